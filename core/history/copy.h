@@ -12,6 +12,8 @@ typedef struct {
   size_t size, requested;
   mp_copy_state state;
   uint32_t stack;
+  mp_holding_kind kind; /* MP_HOLDS_OTHER unless the host has declared it */
+  const char *owner;
 } mp_block_copy;
 
 /* A stitch appears only while a block uses it, and with that block's size. */
@@ -26,6 +28,13 @@ typedef struct {
 } mp_segment_copy;
 
 typedef struct {
+  bool taken;
+  uint32_t allocations; /* the device's count at the census, or in a copy, how many it has made since */
+  const char *code;
+  size_t expected[MP_HOLDING_KINDS];
+} mp_census_facts;
+
+typedef struct {
   mp_segment_copy *segments;
   mp_block_copy *blocks;
   mp_event *events;   /* with Unix microseconds for ticks */
@@ -34,6 +43,9 @@ typedef struct {
   uint64_t dropped_events;
   mp_stacks stacks; /* without an index */
   mp_oom_info last_oom;
+  mp_census_facts census;
+  mp_step_log steps;
+  size_t peak_live;
   int device;
   size_t capacity, limit;
   size_t host_limit; /* These three are what the marks of their kinds last said. */

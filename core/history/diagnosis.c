@@ -6,6 +6,8 @@ const char *const mp_part_names[] = {"live",          "rounding",      "pending"
 const char *const mp_cause_names[] = {"fragmentation", "other_streams", "pending", "private_pools",
                                       "live",          "limit",         "foreign"};
 
+enum { SLIGHT_DIVISOR = 100 };
+
 static void divide(mp_oom_info *oom, size_t size, mp_part part, size_t bytes, mp_part rest) {
   oom->parts[part] += mp_min(bytes, size);
   oom->parts[rest] += mp_excess(size, bytes);
@@ -41,5 +43,12 @@ mp_diagnosis mp_diagnose(const mp_oom_info *oom, size_t capacity) {
                             mp_excess(capacity, ours)};
   if (diagnosis.shortfall)
     diagnosis.cause = needed > capacity ? MP_CAUSE_LIVE : oom->limit <= ours ? MP_CAUSE_LIMIT : MP_CAUSE_FOREIGN;
+
+  /* A full card always has some idle bytes, and CUDA's own, that would have served the last request. They are not to
+   * blame if they are that few, or fewer than what a leak or a spike has added. */
+  size_t excuse = diagnosis.cause == MP_CAUSE_FOREIGN ? diagnosis.foreign : ours - oom->free - parts[MP_PART_LIVE];
+  bool is_slight = excuse < mp_max(parts[MP_PART_LIVE] / SLIGHT_DIVISOR, mp_trend_bytes(&oom->trend));
+  if (is_slight && diagnosis.cause != MP_CAUSE_LIMIT && (diagnosis.shortfall || oom->size > oom->free))
+    diagnosis.cause = MP_CAUSE_LIVE;
   return diagnosis;
 }

@@ -2,8 +2,8 @@
  * message applies these rules to a device, and `why` applies them to a snapshot. */
 #pragma once
 
-#include "moonpool.h"
-#include "support/base.h"
+#include "history/holdings.h"
+#include "history/steps.h"
 
 /* They add up to what is reserved. */
 typedef enum {
@@ -28,6 +28,12 @@ typedef struct {
   bool capturing;
   size_t free, limit;
   size_t parts[MP_PARTS];
+
+  int64_t step; /* the steps that had ended */
+  mp_trend trend;
+  bool has_kinds; /* and an origin: the host has taken a census */
+  mp_origin origin;
+  size_t kinds[MP_HOLDING_KINDS];
 } mp_oom_info;
 
 /* Adds a block to the parts, as the request sees it. `releasable` is how much of an idle one could go to the driver. */

@@ -107,6 +107,10 @@ typedef struct {
    * releases some, moonpool then makes no call that would spoil any capture in the context. So meanwhile it moves idle
    * memory only away from streams that are declared to last. */
   int unseen_captures;
+
+  /* A request has run out of memory, and its message is about to be written: it may call moonpool_set_census. It runs
+   * under no lock. */
+  void (*take_census)(void);
 } moonpool_host;
 
 /* Call it once, before any device is used. From then on PyTorch's expandable_segments setting is the host's to read,
@@ -119,6 +123,27 @@ enum {
   MOONPOOL_STREAM_CAPTURED /* Another library's graph may hold its blocks, so it lends no more. This is final too. */
 };
 int moonpool_declare_stream(moonpool *, int device, void *stream, int kind);
+
+enum { MOONPOOL_PARAMETERS = 1, MOONPOOL_BUFFERS, MOONPOOL_GRADIENTS, MOONPOOL_OPTIMIZER, MOONPOOL_COMMUNICATION };
+
+typedef struct {
+  const void *address;   /* of a block, or NULL */
+  size_t expected_bytes; /* With no address: bytes of this kind that the step has yet to allocate. */
+  const char *owner;     /* the layer, as "Class.attribute", or NULL */
+  int device, kind;
+} moonpool_holding;
+
+/* Its strings are not copied, and must stay as they are for the life of the process. */
+typedef struct {
+  size_t struct_size;
+  const moonpool_holding *holdings;
+  size_t count;
+  const char *code; /* JSON that snapshots carry under that key, or NULL */
+} moonpool_census;
+
+/* Says what live blocks hold, for OOM messages and snapshots, in place of the last census. A block keeps its kind until
+ * it is freed. The first holding for a block counts, and one whose address is no live block's is passed over. */
+int moonpool_set_census(moonpool *, const moonpool_census *census);
 
 /* ---- Private pools and graph capture ---- */
 

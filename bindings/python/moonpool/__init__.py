@@ -139,9 +139,10 @@ def snapshot() -> dict[str, Any]: ...
 def snapshot(path: str | os.PathLike[str]) -> None: ...
 def snapshot(path: str | os.PathLike[str] | None = None) -> dict[str, Any] | None:
     """Saves every device's blocks and moonpool's history, or with no path returns them."""
-    core = _started().core
+    session = _started()
     if path is not None:
-        core.call("save_snapshot", os.fsencode(path))
+        session.census.take()
+        session.core.call("save_snapshot", os.fsencode(path))
         return None
     with tempfile.TemporaryDirectory() as folder:
         snapshot(f"{folder}/snapshot.pickle")

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import stat
@@ -25,7 +26,15 @@ STACK_CHECK = _layout.PACKAGE / "_stack_check.py"
 TORCH = Path(torch.__file__).parent
 FLAGS = ["-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-pthread"]
 _MAJOR, _MINOR = map(int, torch.__version__.split(".")[:2])
-LANGUAGE = [f"-DMP_TORCH_VERSION={100 * _MAJOR + _MINOR}", "-std=c++20", "-Werror=overloaded-virtual"]
+
+
+def language() -> list[str]:
+    """The compiler's flags for this PyTorch's interface."""
+    flags = [f"-DMP_TORCH_VERSION={100 * _MAJOR + _MINOR}", "-std=c++20", "-Werror=overloaded-virtual"]
+    headers = [TORCH / "include/torch/csrc/autograd" / name for name in ("function.h", "node.h")]
+    text = "".join(header.read_text(errors="replace") for header in headers if header.exists())
+    found = re.search(r"(shared|intrusive)_ptr<Node> get_current_node\(\);", text)
+    return [*flags, f"-DMP_NODE_IS_{found[1].upper()}"] if found else flags
 
 
 def _cache() -> Path:
@@ -143,7 +152,7 @@ def compile_to(library: Path, extra_flags: tuple[str, ...] = ()) -> None:
         stacks, made = f"{scratch}/stacks.o", f"{scratch}/made.so"
         compile_stacks(common, stacks, log)
         inputs = [f"{SOURCES}/allocator.cpp", stacks, str(_layout.LIBRARY)]
-        _run([*common, *LANGUAGE, "-shared", *inputs, *torch_flags(), "-o", made], log)
+        _run([*common, *language(), "-shared", *inputs, *torch_flags(), "-o", made], log)
         os.replace(made, library)
 
 

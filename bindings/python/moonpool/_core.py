@@ -25,6 +25,14 @@ class Progress(Structure):
     ]
 
 
+class Holding(Structure):
+    _fields_ = [("address", c_void_p), ("expected_bytes", c_size_t), ("owner", c_char_p), *_each(c_int, "device kind")]
+
+
+class Census(Structure):
+    _fields_ = [("struct_size", c_size_t), ("holdings", POINTER(Holding)), ("count", c_size_t), ("code", c_char_p)]
+
+
 class _Stat(Structure):
     _fields_ = _each(c_int64, "current peak allocated freed")
 
@@ -63,6 +71,7 @@ _PARAMETERS: dict[str, list[type]] = {
     "set_run_name": [c_char_p],
     "save_snapshot": [c_char_p],
     "set_progress": [POINTER(Progress)],
+    "set_census": [POINTER(Census)],
     "set_metrics": [c_void_p, c_void_p],
     "get_stats": [c_int, POINTER(Stats)],
 }
@@ -98,3 +107,4 @@ class Core:
     def call(self, name: str, *arguments: object) -> None:
         if getattr(self._library, f"moonpool_{name}")(self.address, *arguments):
             raise Error(self._library.moonpool_last_error().decode(errors="replace"))
+CensusFunction = CFUNCTYPE(None)

@@ -11,6 +11,7 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moonpool import _captures, _compiler, _core, _exits, _garbage, _neighbours, _sharing
+from moonpool._census import Census
 from moonpool._errors import Error
 from moonpool._steps import StepCounter
 
@@ -44,6 +45,10 @@ class Session:
         self._reclaim = _core.ReclaimFunction(self._receive_shortage)
         self._collect_garbage = _core.GarbageFunction(_garbage.Collector(self.core).collect)
         self.core.shim.moonpool_torch_set_garbage_collector(self._collect_garbage)
+
+        self.census = Census(self.core)
+        self._take_census = _core.CensusFunction(self.census.take)
+        self.core.shim.moonpool_torch_set_census_taker(self._take_census)
 
         self._neighbours = _neighbours.Watcher(self.core.shim.moonpool_torch_need_plain)
         sys.meta_path.insert(0, self._neighbours)
@@ -84,6 +89,7 @@ class Session:
 
     def _end_step(self) -> None:
         if self.running:
+            self.census.before_step_ends()
             self.core.call("step")
 
     def _receive_metrics(self, _: object, text: bytes) -> None:
@@ -111,5 +117,6 @@ class Session:
         """The core outlives the interpreter, and must not call into it then."""
         self.core.shim.moonpool_torch_stop_stacks()
         self.core.shim.moonpool_torch_set_garbage_collector(None)
+        self.core.shim.moonpool_torch_set_census_taker(None)
         self.set_on_shortage(None)
         self.set_on_metrics(None)

@@ -14,6 +14,7 @@ typedef enum {
 
 /* Each keeps a live block's free off the hot path. */
 enum { MP_OVERSIZE = 1, MP_HAS_USES = 2, MP_STITCHED = 4, MP_WANTS_FREE_STACK = 8, MP_IN_GRAPH = 16 };
+enum { MP_DECLARED = 64, MP_OF_THIS_STEP = 128 }; /* see serve/census.h */
 
 /* When a block last became idle. */
 typedef struct {
@@ -52,6 +53,7 @@ struct mp_block {
   uint8_t state;
   uint8_t marks;
   uint32_t serial; /* of its segment in a private pool, and otherwise 0 */
+  uint32_t holding; /* while it is marked MP_DECLARED */
 };
 
 /* One plain allocation, or a run of mapped pages. The blocks of a plain one are all of one heap. */

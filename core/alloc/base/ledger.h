@@ -26,6 +26,7 @@ typedef struct {
   size_t peak_live;                /* up to the last step */
   size_t host_limit, policy_limit; /* SIZE_MAX for none */
   mp_oom_info last_oom;
+  mp_step_log steps;
   char lost[256]; /* the sticky error, once there has been one */
 } mp_ledger;
 

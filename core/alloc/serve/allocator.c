@@ -20,11 +20,13 @@ static void connect_parts(mp_device *device, moonpool *allocator, int ordinal, m
                         .router = {PTHREAD_RWLOCK_INITIALIZER, &device->pools},
                         .view = {&allocator->policy, cache, gpu, &device->pools},
                         .attribution = {cache, &device->pools},
+                        .census = {cache},
                         .allocator = allocator};
 }
 
 static void free_device(mp_device *device) {
   mp_stacks_destroy(&device->attribution.stacks);
+  free(device->census.holdings);
   mp_router_destroy(&device->router);
   free(device->backing.releases.items);
   pthread_mutex_destroy(&device->slow_path.lock);

@@ -3,7 +3,7 @@
 
 #include "alloc/policy/file_writer.h"
 #include "alloc/policy/state.h"
-#include "alloc/serve/attribution.h"
+#include "alloc/serve/census.h"
 #include "alloc/serve/run.h"
 #include "alloc/streams/routes.h"
 
@@ -17,6 +17,7 @@ typedef struct {
   mp_router router;
   mp_policy_view view;
   mp_attribution attribution;
+  mp_census census;
   moonpool *allocator;
 } mp_device;
 

@@ -24,21 +24,22 @@ static sizes count_items(const mp_device *device) {
                  device->attribution.stacks.frames.count};
 }
 
-static mp_block_copy copy_block(const mp_block *block) {
+static mp_block_copy copy_block(const mp_census *census, const mp_block *block) {
   static const mp_copy_state states[] = {
       [MP_IDLE] = MP_COPY_IDLE, [MP_LIVE] = MP_COPY_LIVE, [MP_PENDING] = MP_COPY_PENDING, [MP_LENT] = MP_COPY_LENT};
   bool active = mp_is_active(block);
+  const moonpool_holding *holding = mp_holding_of(census, block);
   return (mp_block_copy){block->address,       block->heap->stream->key, block->size, active ? block->requested : 0,
-                         states[block->state], active ? block->stack : 0};
+                         states[block->state], active ? block->stack : 0, holding ? holding->kind : 0, holding ? holding->owner : NULL};
 }
 
-static void copy_segment(mp_copy *copy, const mp_walk *at, mp_block_copy **next_block) {
+static void copy_segment(const mp_census *census, mp_copy *copy, const mp_walk *at, mp_block_copy **next_block) {
   mp_segment_copy *segment = &copy->segments[copy->segment_count++];
   mp_copy_backing backing = at->stitch ? MP_COPY_STITCH : at->mapped ? MP_COPY_MAPPED : MP_COPY_PLAIN;
   *segment = (mp_segment_copy){backing, at->edge->address, .pool = at->pool->id,
                                .small = at->edge->next->heap->kind == MP_SMALL};
   MP_EACH_BLOCK (block, at->edge) {
-    *(*next_block)++ = copy_block(block);
+    *(*next_block)++ = copy_block(census, block);
     segment->size += block->size;
     segment->block_count++;
   }
@@ -48,6 +49,9 @@ static void fill(const mp_device *device, mp_copy *copy) {
   MP_ASSERT(mp_holds_lock(&device->cache));
   copy->streams[0] = 0; /* for marks, which have none */
   copy->last_oom = device->cache.ledger.last_oom;
+  copy->census = mp_copy_census_facts(&device->census);
+  copy->steps = device->cache.ledger.steps;
+  copy->peak_live = mp_max(device->cache.ledger.peak_live, mp_step_peak(&device->cache.ledger));
   copy->device = device->gpu.ordinal;
   copy->capacity = device->gpu.capacity;
   copy->host_limit = device->cache.ledger.host_limit;
@@ -56,7 +60,7 @@ static void fill(const mp_device *device, mp_copy *copy) {
   copy->limit = mp_limit_bytes(&device->cache.ledger);
   mp_stacks_copy(&device->attribution.stacks, &copy->stacks);
   mp_block_copy *next_block = copy->blocks;
-  MP_EACH_SEGMENT (at, &device->pools) copy_segment(copy, &at, &next_block);
+  MP_EACH_SEGMENT (at, &device->pools) copy_segment(&device->census, copy, &at, &next_block);
   for (uint32_t i = 0; i < device->streams.count; i++) copy->streams[i] = device->streams.all[i]->key;
   if (!copy->events) return;
   copy->event_count = mp_ring_copy(&device->cache.ledger.ring, copy->events);

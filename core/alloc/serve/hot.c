@@ -38,6 +38,7 @@ int mp_alloc_slowly(mp_device *device, size_t size, void *stream, uintptr_t *add
   mp_pool_unpin(&device->pools, pool);
   if (*address || report.kind == MP_ON_OOM)
     mp_attribute_request(&device->attribution, source, key, *address, events_before);
+  if (report.kind == MP_ON_OOM) mp_explain_oom(device, &report.oom.info);
   if (report.kind != MP_NOTICES) mp_announce(device->allocator, &report);
   return status;
 }

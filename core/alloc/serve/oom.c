@@ -35,6 +35,20 @@ mp_oom_report mp_gather_oom(const mp_pools *pools, const mp_oom_question *questi
   return oom;
 }
 
+void mp_explain_oom(mp_device *device, mp_oom_info *oom) {
+  MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
+  if (device->allocator->host.take_census) device->allocator->host.take_census();
+  mp_ledger *ledger = &device->cache.ledger;
+  mp_lock(&device->cache);
+  mp_sum_kinds(&device->census, &device->attribution, oom);
+  const mp_step_log *log = &ledger->steps;
+  oom->step = log->count ? log->records[log->count - 1].step : 0;
+  oom->trend = mp_trend_of(log->records, log->count, oom->parts[MP_PART_LIVE] + oom->size,
+                           oom->kinds[MP_HOLDS_OPTIMIZER] + oom->kinds[MP_HOLDS_GRADIENTS]);
+  if (ledger->last_oom.time_us == oom->time_us) ledger->last_oom = *oom; /* unless another thread's has come since */
+  mp_unlock(&device->cache);
+}
+
 #define SIZE(bytes) mp_format_size(bytes).text
 
 static void name_cause(const mp_oom_info *oom, size_t capacity, char *text, size_t room) {
@@ -53,6 +67,8 @@ static void name_cause(const mp_oom_info *oom, size_t capacity, char *text, size
     snprintf(text, room, "%s: other processes and CUDA hold %s", name, SIZE(found.foreign));
   } else if (found.shortfall) {
     snprintf(text, room, "%s: the job needs at least %s more", name, SIZE(found.shortfall));
+  } else if (found.cause == MP_CAUSE_LIVE) {
+    snprintf(text, room, "%s", name);
   } else if (oom->parts[MP_PART_RELEASABLE] > found.largest_idle_bytes) {
     snprintf(text, room, "%s, beside %s that was not released", name, SIZE(oom->parts[MP_PART_RELEASABLE]));
   } else {
@@ -60,8 +76,44 @@ static void name_cause(const mp_oom_info *oom, size_t capacity, char *text, size
   }
 }
 
+static void name_step(const mp_oom_info *oom, char *text, size_t room) {
+  static const char *const places[MP_ORIGINS] = {[MP_IN_FORWARD] = " in forward",
+                                                 [MP_IN_BACKWARD] = " in backward",
+                                                 [MP_IN_OPTIMIZER] = " in the optimiser",
+                                                 [MP_IN_OPTIMIZER_STATE] = " in the optimiser",
+                                                 [MP_IN_LOADING] = " in loading"};
+  const char *place = places[oom->origin] ? places[oom->origin] : "";
+  const mp_trend *trend = &oom->trend;
+  char pattern[128] = "";
+  if (trend->pattern == MP_PATTERN_GROWTH) {
+    snprintf(pattern, sizeof pattern, "; what stays live between steps has grown by %s since step %lld",
+             SIZE(trend->growth), (long long)trend->first_step);
+  } else if (trend->pattern == MP_PATTERN_SPIKE) {
+    snprintf(pattern, sizeof pattern, ", which wants %s more than any before it", SIZE(mp_trend_bytes(trend)));
+  }
+  if (oom->step) snprintf(text, room, " It ran out%s in step %lld%s.", place, (long long)oom->step + 1, pattern);
+  if (!oom->step && oom->has_kinds) snprintf(text, room, " It ran out%s before any step had ended.", place);
+}
+
+/* The largest first, down to a hundredth of all that is live. */
+static void name_kinds(mp_oom_info oom, char *text, size_t room) {
+  size_t used = 0;
+  for (;;) {
+    size_t largest = 0;
+    for (size_t kind = 0; kind < MP_HOLDING_KINDS; kind++) largest = oom.kinds[kind] > oom.kinds[largest] ? kind : largest;
+    if (oom.kinds[largest] <= oom.parts[MP_PART_LIVE] / 100 || (!used && largest == MP_HOLDS_OTHER &&
+        oom.kinds[largest] >= oom.parts[MP_PART_LIVE])) break;
+    used += (size_t)snprintf(text + used, room - used, "%s%s %s", used ? ", " : " Live: ", mp_holding_labels[largest],
+                             SIZE(oom.kinds[largest]));
+    oom.kinds[largest] = 0;
+  }
+  snprintf(text + used, room - used, "%s", used ? "." : "");
+}
+
 void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *message, size_t room) {
-  char limit[64] = "", pools[160] = "", cause[160];
+  char limit[64] = "", pools[160] = "", cause[160], step[224] = "", kinds[MP_HOLDING_KINDS * 48];
+  name_step(&oom->info, step, sizeof step);
+  name_kinds(oom->info, kinds, sizeof kinds);
   name_cause(&oom->info, memory->capacity, cause, sizeof cause);
   if (memory->limit != SIZE_MAX) snprintf(limit, sizeof limit, "; the limit is %s", SIZE(memory->limit));
   if (oom->pools_live || oom->pools_idle) {
@@ -70,8 +122,8 @@ void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *me
   }
   snprintf(message, room,
            "CUDA out of memory. Tried to allocate %s. GPU %d has a capacity of %s, of which %s is free%s. "
-           "%s is live, %s is pending on other streams, and %s is reserved but unallocated.%s The cause is %s.%s",
+           "%s is live, %s is pending on other streams, and %s is reserved but unallocated.%s The cause is %s.%s%s%s",
            SIZE(oom->request.size), memory->device, SIZE(memory->capacity), SIZE(oom->info.free), limit,
            SIZE(memory->live), SIZE(memory->pending), SIZE(memory->idle), pools, cause,
-           oom->info.capturing ? " Nothing can be released during a graph capture." : "");
+           oom->info.capturing ? " Nothing can be released during a graph capture." : "", step, kinds);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "alloc/policy/hooks.h"
-#include "alloc/streams/pools.h"
+#include "alloc/serve/allocator.h"
 
 typedef struct {
   mp_request request;
@@ -12,5 +12,8 @@ typedef struct {
 
 /* Under the device lock, and the slow-path lock, so that no bytes are on their way into a stitch. */
 mp_oom_report mp_gather_oom(const mp_pools *pools, const mp_oom_question *question);
+
+/* Hold no lock. Asks the host for a census, and adds the kinds and the trend. The request must have its stack. */
+void mp_explain_oom(mp_device *device, mp_oom_info *oom);
 
 void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *message, size_t room);

@@ -26,6 +26,13 @@ static int end_step(mp_device *device) {
   return status ? status : mp_unless_lost(&device->cache, MOONPOOL_OK);
 }
 
+static void record_step(mp_device *device, int64_t step) {
+  mp_ledger *ledger = &device->cache.ledger;
+  mp_lock(&device->cache);
+  mp_log_step(&ledger->steps, step, mp_live_bytes(&device->streams), mp_step_peak(ledger));
+  mp_unlock(&device->cache);
+}
+
 int mp_end_step(moonpool *allocator) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   int status = MOONPOOL_OK;
@@ -36,6 +43,7 @@ int mp_end_step(moonpool *allocator) {
     mp_lock_slow_path(&device->slow_path);
     int own = end_step(device);
     mp_log_mark(&device->cache, MP_EVENT_STEP, (uint64_t)step);
+    record_step(device, step);
     mp_unlock_slow_path(&device->slow_path);
     if (own) status = own;
   }

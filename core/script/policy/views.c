@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <unistd.h>
 
+#include "script/vm/holding_rules.h"
 #include "script/vm/oom_rules.h"
 #include "script/vm/tables.h"
 
@@ -88,6 +89,8 @@ static void push_block(lua_State *L, const mp_block_copy *block) {
   MP_SET_NUMBER(L, "stream", block->stream);
   MP_SET_NUMBER(L, "stack", block->stack);
   mp_set_string(L, "state", states[block->state]);
+  if (block->kind) mp_set_string(L, "kind", mp_holding_names[block->kind]);
+  if (block->owner) mp_set_string(L, "owner", block->owner);
 }
 
 static void push_segments(lua_State *L, const mp_copy *copy) {
@@ -140,7 +143,18 @@ static void set_last_oom(lua_State *L, const mp_oom_info *oom) {
   mp_set_parts(L, oom);
   if (oom->limit != SIZE_MAX) FIGURE(limit);
   mp_set_boolean(L, "capturing", oom->capturing);
+  FIGURE(step);
+  mp_set_trend(L, &oom->trend);
+  if (oom->has_kinds) mp_set_kinds(L, "kinds", oom->kinds);
   lua_setfield(L, -2, "last_oom");
+}
+
+static void set_census(lua_State *L, const mp_census_facts *census) {
+  lua_newtable(L);
+  MP_SET_NUMBER(L, "allocations_since", census->allocations);
+  mp_set_string(L, "code", census->code);
+  mp_set_kinds(L, "expected", census->expected);
+  lua_setfield(L, -2, "census");
 }
 
 static void push_value(lua_State *L, const mp_event *event, const moonpool *allocator) {
@@ -188,6 +202,9 @@ void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator) 
   if (copy->limit != SIZE_MAX) MP_SET_NUMBER(L, "limit", copy->limit);
   MP_SET_NUMBER(L, "dropped", copy->dropped_events);
   if (copy->last_oom.size) set_last_oom(L, &copy->last_oom);
+  if (copy->census.taken) set_census(L, &copy->census);
+  mp_set_steps(L, &copy->steps);
+  MP_SET_NUMBER(L, "peak_live", copy->peak_live);
   lua_newtable(L);
   if (copy->host_limit != SIZE_MAX) MP_SET_NUMBER(L, "limit", copy->host_limit);
   if (copy->plain) MP_SET_NUMBER(L, "require_plain", 1);

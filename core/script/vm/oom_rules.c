@@ -3,14 +3,8 @@
 
 #include <lauxlib.h>
 
+#include "script/vm/holding_rules.h"
 #include "script/vm/tables.h"
-
-static size_t size_field(lua_State *L, int table, const char *key, size_t if_nil) {
-  lua_getfield(L, table, key);
-  size_t size = lua_isnil(L, -1) ? if_nil : mp_to_size(lua_tonumber(L, -1));
-  lua_pop(L, 1);
-  return size;
-}
 
 void mp_set_parts(lua_State *L, const mp_oom_info *oom) {
   for (mp_part part = 0; part < MP_PARTS; part++) MP_SET_NUMBER(L, mp_part_names[part], oom->parts[part]);
@@ -24,7 +18,7 @@ static moonpool_block to_block(lua_State *L, int table) {
   int state = states[luaL_checkoption(L, -1, NULL, names)];
   lua_pop(L, 1);
   return (moonpool_block){
-      .size = size_field(L, table, "size", 0), .requested = size_field(L, table, "requested", 0), .state = state};
+      .size = mp_size_field(L, table, "size", 0), .requested = mp_size_field(L, table, "requested", 0), .state = state};
 }
 
 /* (segments, stream, pool, releasable) */
@@ -41,8 +35,8 @@ static int split_up(lua_State *L) {
       lua_settop(L, BLOCKS);
       lua_rawgeti(L, BLOCKS, b);
       moonpool_block block = to_block(L, BLOCK);
-      block.stream = (void *)size_field(L, SEGMENT, "stream", 0);
-      block.pool = size_field(L, SEGMENT, "pool", 0);
+      block.stream = (void *)mp_size_field(L, SEGMENT, "stream", 0);
+      block.pool = mp_size_field(L, SEGMENT, "pool", 0);
       lua_pushvalue(L, RELEASABLE);
       lua_pushvalue(L, SEGMENT);
       lua_pushvalue(L, BLOCK);
@@ -55,13 +49,14 @@ static int split_up(lua_State *L) {
   return 1;
 }
 
-/* (parts, {size, free, limit, capacity}) */
+/* (parts, {size, free, limit, capacity}, trend or nil) */
 static int diagnose(lua_State *L) {
-  mp_oom_info oom = {.size = size_field(L, 2, "size", 0),
-                     .free = size_field(L, 2, "free", 0),
-                     .limit = size_field(L, 2, "limit", SIZE_MAX)};
-  for (mp_part part = 0; part < MP_PARTS; part++) oom.parts[part] = size_field(L, 1, mp_part_names[part], 0);
-  mp_diagnosis found = mp_diagnose(&oom, size_field(L, 2, "capacity", SIZE_MAX));
+  mp_oom_info oom = {.size = mp_size_field(L, 2, "size", 0),
+                     .free = mp_size_field(L, 2, "free", 0),
+                     .limit = mp_size_field(L, 2, "limit", SIZE_MAX),
+ .trend = lua_istable(L, 3) ? mp_to_trend(L, 3) : (mp_trend){0}};
+  for (mp_part part = 0; part < MP_PARTS; part++) oom.parts[part] = mp_size_field(L, 1, mp_part_names[part], 0);
+  mp_diagnosis found = mp_diagnose(&oom, mp_size_field(L, 2, "capacity", SIZE_MAX));
   lua_newtable(L);
   mp_set_string(L, "cause", mp_cause_names[found.cause]);
   MP_SET_NUMBER(L, "largest_idle_bytes", found.largest_idle_bytes);
@@ -79,5 +74,6 @@ int mp_open_oom_rules(lua_State *L) {
     lua_rawseti(L, -2, (int)part + 1);
   }
   lua_setfield(L, -2, "PARTS");
+  mp_add_holding_rules(L);
   return 1;
 }

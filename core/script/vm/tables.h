@@ -1,4 +1,4 @@
-/* Setting a field of the table on top of a Lua stack. */
+/* Setting a field of the table on top of a Lua stack, and reading a size from one. */
 #pragma once
 
 #include <lua.h>
@@ -19,3 +19,10 @@ static inline void mp_set_string(lua_State *L, const char *key, const char *valu
 
 /* Saturates, and takes NaN for 0. */
 static inline size_t mp_to_size(lua_Number n) { return n >= 0x1p63 ? SIZE_MAX : n > 0 ? (size_t)n : 0; }
+
+static inline size_t mp_size_field(lua_State *L, int table, const char *key, size_t if_nil) {
+  lua_getfield(L, table, key);
+  size_t size = lua_isnil(L, -1) ? if_nil : mp_to_size(lua_tonumber(L, -1));
+  lua_pop(L, 1);
+  return size;
+}

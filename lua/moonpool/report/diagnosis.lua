@@ -1,9 +1,11 @@
 -- The facts of a snapshot's last OOM, or of its peak.
 
+local holdings = require("moonpool.report.holdings")
 local kinds = require("moonpool.snapshot.kinds")
 local moment = require("moonpool.snapshot.moment")
 local oom_rules = require("moonpool.report.oom_rules")
 local stacks = require("moonpool.snapshot.stacks")
+local steps = require("moonpool.report.steps")
 
 local diagnosis = {}
 
@@ -12,6 +14,7 @@ diagnosis.PARTS = oom_rules.PARTS
 local MiB = 2 ^ 20
 local SMALL_PAGE, PAGE = 2 * MiB, 20 * MiB -- PyTorch's, and the least of the default policy's
 local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * MiB
+local PATTERNS = { first_step = true, steady = true, growth = true, spike = true }
 
 ---A segment that is mostly idle.
 ---@class moonpool.Pin
@@ -26,6 +29,7 @@ local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * MiB
 ---@field stream integer
 ---@field pool integer
 ---@field frames table[]?
+---@field origin moonpool.JobPart? "backward" for all that is within that pass.
 ---@field capturing boolean?
 ---@field time_us number?
 
@@ -49,6 +53,14 @@ local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * MiB
 ---@field sites moonpool.Site[]
 ---@field pins moonpool.Pin[]
 ---@field pools {pool: integer, live: integer, idle: integer}[]
+---@field holders moonpool.Holder[]
+---@field kinds table<string, integer> Live bytes.
+---@field inferred boolean Whether the kinds rest on stacks, and not on what the job declared.
+---@field expected table<string, integer> By kind: what the first step had yet to allocate.
+---@field ends moonpool.StepEnd[]
+---@field step integer? The steps that had ended.
+---@field trend moonpool.Trend?
+---@field peak_live integer The most that the device is known to have had in use.
 ---@field unknown string[] Sentences.
 
 ---@param trace moonpool.Trace
@@ -100,7 +112,7 @@ end
 
 ---@param self moonpool.Diagnosis
 local function list_holders(self)
-  local all, pools = {}, {}
+  local all, pools = table.move(self.holders, 1, #self.holders, 1, {}), {}
   for _, segment in ipairs(self.segments) do
     local busy, idle, live, loose = {}, 0, 0, 0
     for _, block in ipairs(segment.blocks) do
@@ -108,7 +120,9 @@ local function list_holders(self)
       loose = loose + (block.state == "idle" and releasable(segment, block) or 0)
       busy[#busy + 1] = block.state ~= "idle" and block or nil
     end
-    table.move(busy, 1, #busy, #all + 1, all)
+    for _, block in ipairs(busy) do
+      all[#all + 1] = block.state == "pending" and block or nil
+    end
     if segment.pool ~= 0 then
       local pool = pools[segment.pool] or { pool = segment.pool, live = 0, idle = 0 }
       self.pools[#self.pools + 1] = not pools[segment.pool] and pool or nil
@@ -124,6 +138,30 @@ local function list_holders(self)
   end)
 end
 
+---What the allocator recorded at an OOM outranks what can be worked out afterwards.
+---@param self moonpool.Diagnosis
+---@param snap moonpool.Snapshot
+---@param recorded table<string, any>
+local function find_kinds_and_step(self, snap, recorded)
+  local held, request = holdings.at(snap, self.device, self.index, self.segments), self.request
+  self.holders, self.kinds, self.inferred, self.ends = held.rows, held.kinds, held.inferred, held.ends
+  for kind in pairs(recorded.kinds and self.kinds or {}) do
+    self.kinds[kind], self.inferred = recorded.kinds[kind] or 0, false
+  end
+  if request and snap:trace(self.device):column("action")[self.index] == "oom" then
+    local origin, in_backward = held.origin(request.frames)
+    request.origin = in_backward and "backward" or origin
+  end
+  self.step = recorded.pattern and recorded.step or steps.ended(snap, self.device, held.ends, self.index)
+  local needed, made_once = self.parts.live + (request and request.size or 0), self.kinds.optimizer + self.kinds.gradients
+  self.trend = PATTERNS[recorded.pattern] and recorded
+    or self.step and steps.trend(snap, self.device, held.ends, self.step, needed, made_once)
+  local own = snap.own[self.device]
+  local is_fresh = request and self.step == 0 and own and own.census and own.census.allocations_since == 0
+  self.expected = is_fresh and own.census.expected or {}
+  self.peak_live = own and own.peak_live or select(2, moment.peak(snap, self.device))
+end
+
 ---@param self moonpool.Diagnosis
 local function name_cause(self)
   local size, free, limit, capacity = self.request and self.request.size, self.free, self.limit, self.capacity
@@ -134,7 +172,8 @@ local function name_cause(self)
   else
     capacity = capacity or self.reserved + (free or 0)
   end
-  local verdict = oom_rules.diagnose(self.parts, { size = size, free = free, limit = limit, capacity = capacity })
+  local refusal = { size = size, free = free, limit = limit, capacity = capacity }
+  local verdict = oom_rules.diagnose(self.parts, refusal, self.trend)
   self.cause, self.largest_idle_bytes = size and verdict.cause or "none", verdict.largest_idle_bytes
   self.foreign = self.capacity and free and verdict.foreign
   self.shortfall = free and not self.limited and verdict.shortfall > 0 and verdict.shortfall or nil
@@ -194,6 +233,12 @@ function diagnosis.of(snap, device)
     sites = {},
     pins = {},
     pools = {},
+    holders = {},
+    kinds = {},
+    inferred = true,
+    expected = {},
+    ends = {},
+    peak_live = 0,
     unknown = {},
   }
   local entry = oom_index and trace:entry(oom_index) --[[@as table?]]
@@ -213,6 +258,7 @@ function diagnosis.of(snap, device)
   for _, name in ipairs(diagnosis.PARTS) do
     self.parts[name], self.reserved = parts[name], self.reserved + parts[name]
   end
+  find_kinds_and_step(self, snap.view_of or snap, own_oom or {})
   name_cause(self)
   list_holders(self)
   note_unknowns(self, own ~= nil, own_oom ~= nil)

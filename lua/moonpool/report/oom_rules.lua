@@ -1,9 +1,19 @@
--- The rules by which the OOM message names a cause: core/history/diagnosis.h. In a job's states C supplies this
--- module; elsewhere this file finds it.
+-- The rules by which the OOM message names a cause: diagnosis.h, holdings.h and steps.h in core/history. In a job's
+-- states C supplies this module; elsewhere this file finds it.
 
 ---@alias moonpool.Parts table<string, integer> Bytes, by the names in PARTS. They add up to what is reserved.
 ---@alias moonpool.Releasable fun(segment: moonpool.Segment, block: moonpool.Block): integer
 ---@alias moonpool.Cause "live"|"fragmentation"|"other_streams"|"pending"|"private_pools"|"foreign"|"limit"
+
+---@alias moonpool.JobPart "other"|"forward"|"backward"|"optimizer"|"optimizer_state"|"communication"|"loading"
+---@alias moonpool.StepRecord {step: integer, floor: integer, peak: integer, swing: integer}
+
+---@class moonpool.Trend
+---@field pattern "first_step"|"steady"|"growth"|"spike"
+---@field first_step integer
+---@field growth integer How far the floor between steps has risen since `first_step`.
+---@field swing integer What this step wants above its floor.
+---@field earlier_swing integer The most that an earlier one did.
 
 ---A limit or a capacity that is nil has no bound.
 ---@alias moonpool.Refusal {size: integer?, free: integer?, limit: number?, capacity: number?}
@@ -17,7 +27,11 @@
 ---@class moonpool.OomRules
 ---@field PARTS string[]
 ---@field split_up fun(all: moonpool.Segment[], stream: integer, pool: integer, f: moonpool.Releasable): moonpool.Parts
----@field diagnose fun(parts: moonpool.Parts, refusal: moonpool.Refusal): moonpool.Verdict
+---@field diagnose fun(parts: moonpool.Parts, refusal: moonpool.Refusal, trend: moonpool.Trend?): moonpool.Verdict
+---@field KINDS table<string, string> Each kind's label.
+---@field origin fun(frames: any): moonpool.JobPart, boolean And whether it is within the backward pass.
+---@field undeclared_kind fun(origin: moonpool.JobPart, birth: string, in_private_pool: boolean): string
+---@field trend fun(records: moonpool.StepRecord[], needed: integer, made_once: integer): moonpool.Trend
 local oom_rules = require("moonpool.native").oom_rules
 
 return oom_rules

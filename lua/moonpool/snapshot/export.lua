@@ -1,5 +1,6 @@
 -- From the core's copies to PyTorch's tree, with what that lacks under the key "moonpool".
 
+local cjson = require("cjson")
 local kinds = require("moonpool.snapshot.kinds")
 local suggest = require("moonpool.suggest")
 local traces = require("moonpool.snapshot.trace")
@@ -129,6 +130,26 @@ local function trace_of(copy, stacks)
   return trace, marks
 end
 
+---@param copy table
+---@return table
+local function census_of(copy)
+  local blocks = list({})
+  for _, segment in ipairs(copy.segments) do
+    for _, block in ipairs(segment.blocks) do
+      blocks[#blocks + 1] = block.kind and { address = block.address, kind = block.kind, owner = block.owner }
+    end
+  end
+  return { allocations_since = copy.census.allocations_since, expected = copy.census.expected, blocks = blocks }
+end
+
+---@param json string?
+---@return table?
+local function code_of(json)
+  local is_json, code = pcall(cjson.decode, json)
+  kinds.restore(code)
+  return is_json and type(code) == "table" and code or nil
+end
+
 ---One device's trace and marks.
 ---@param copy table
 ---@return moonpool.Trace trace
@@ -162,7 +183,11 @@ function export.tree(copies, run, policy)
       dropped_events = copy.dropped,
       marks = marks,
       last_oom = copy.last_oom,
+      peak_live = copy.peak_live,
+      steps = copy.steps and list(copy.steps),
+      census = copy.census and census_of(copy),
     }
+    own.code = own.code or copy.census and code_of(copy.census.code)
   end
   table.sort(tree.segments, function(a, b)
     return a.address < b.address

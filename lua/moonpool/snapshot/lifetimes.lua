@@ -5,6 +5,7 @@
 
 local kinds = require("moonpool.snapshot.kinds")
 local ranges = require("moonpool.snapshot.ranges")
+local stacks = require("moonpool.snapshot.stacks")
 local traces = require("moonpool.snapshot.trace")
 
 local lifetimes = {}
@@ -185,6 +186,11 @@ local function blocks_of(snap, device)
   for _, id in pairs(open) do
     b.by_birth[#b.by_birth + 1] = id
     if id > survivors and frees_have_own_stacks then b.frames[id] = nil end
+    -- moonpool's live blocks keep their stacks, so one that has none never had any.
+    local has_lost_stack = trace.count > 1 and (id > survivors or not snap.own[device])
+    if has_lost_stack and not (type(b.frames[id]) == "table" and b.frames[id][1]) then
+      b.frames[id] = stacks.BEFORE_TRACE
+    end
   end
   table.sort(b.by_birth, function(first, second)
     return b.address[first] < b.address[second]

@@ -49,6 +49,9 @@ end
 ---@field dropped_events integer
 ---@field marks moonpool.Mark[]
 ---@field last_oom table<string, any>?
+---@field peak_live integer? This and what follows are missing from release 0.1's files.
+---@field steps moonpool.StepRecord[]?
+---@field census {allocations_since: integer, expected: table<string, integer>, blocks: table[]}?
 
 ---@class moonpool.Snapshot
 ---@field path string

@@ -101,6 +101,7 @@ end
 ---@param snap moonpool.Snapshot
 ---@param device integer
 ---@return integer index
+---@return integer bytes
 function moment.peak(snap, device)
   local b, count, changes = snap:lifetimes(device).blocks, snap:trace(device).count, {}
   for index = 0, count + 1 do
@@ -117,7 +118,7 @@ function moment.peak(snap, device)
       most, best = bytes, index
     end
   end
-  return best
+  return best, most
 end
 
 return moment

@@ -152,22 +152,53 @@ local function read_trace(raw, device)
   return trace
 end
 
+---An annotation's device is only the one that was current, and its step is the whole process's. Of several kinds of
+---optimiser, the first to step counts.
 ---@param annotations any
----@return table<integer, integer[]>
+---@return integer[]
 local function read_steps(annotations)
-  local steps = {}
+  local times, leader = {}, nil
   for _, note in ipairs(type(annotations) == "table" and annotations or {}) do
     local is_step = type(note) == "table" and note.stage == "END" and tostring(note.name):find("^Optimizer%.step")
     if is_step and type(note.time_us) == "number" and note.time_us % 1 == 0 then
-      local device = type(note.device) == "number" and note.device % 1 == 0 and note.device or 0
-      steps[device] = steps[device] or {}
-      table.insert(steps[device], note.time_us)
+      leader = leader or note.name
+      times[#times + 1] = note.name == leader and note.time_us or nil
     end
   end
-  for _, times in pairs(steps) do
-    table.sort(times)
+  table.sort(times)
+  return times
+end
+
+---@param bytes any
+---@param what string
+---@param index integer
+local function check_kinds(bytes, what, index)
+  for kind in pairs(dict(bytes, what, index)) do
+    whole(bytes, tostring(kind), nil, what, index)
   end
-  return steps
+end
+
+---What came after release 0.1, and so may be missing.
+---@param device table
+---@param index integer
+local function check_steps_and_census(device, index)
+  if device.peak_live ~= nil then whole(device, "peak_live", nil, "moonpool's device", index) end
+  for at, record in ipairs(device.steps ~= nil and list(device.steps, '"steps"') or {}) do
+    for key in ("step floor peak swing"):gmatch("%S+") do
+      whole(dict(record, "step", at), key, nil, "step", at)
+    end
+  end
+  local oom = device.last_oom or {}
+  for key in (oom.pattern ~= nil and "step first_step growth swing earlier_swing" or ""):gmatch("%S+") do
+    whole(oom, key, nil, "moonpool's OOM", index)
+  end
+  if oom.kinds ~= nil then check_kinds(oom.kinds, "the kinds of moonpool's OOM", index) end
+  if device.census == nil then return end
+  whole(dict(device.census, "census", index), "allocations_since", nil, "census", index)
+  check_kinds(device.census.expected, "what is expected by census", index)
+  for at, block in ipairs(list(device.census.blocks, 'a census\'s "blocks"')) do
+    whole(dict(block, "declared block", at), "address", nil, "declared block", at)
+  end
 end
 
 ---@param raw any
@@ -186,6 +217,7 @@ local function read_own(raw)
     for key in (device.last_oom ~= nil and OOM_FIGURES or ""):gmatch("%S+") do
       whole(dict(device.last_oom, "moonpool's OOM", index), key, key == "limit" and 0 or nil, "moonpool's OOM", index)
     end
+    check_steps_and_census(device, index)
     for at, mark in ipairs(list(device.marks, '"marks"')) do
       whole(dict(mark, "mark", at), "at", nil, "mark", at)
       local value = mark.value
@@ -225,7 +257,11 @@ function read.tree(tree)
     all_traces[index - 1] = read_trace(raw, index - 1)
     tree.device_traces[index] = all_traces[index - 1]
   end
-  local steps = read_steps(tree.external_annotations)
+  local steps, times = {}, read_steps(tree.external_annotations)
+  for device in pairs(all_traces) do
+    steps[device] = times
+  end
+  stacks.learn(tree.moonpool and tree.moonpool.code)
   return { tree = tree, own = own, by_device = by_device, traces = all_traces, steps = steps }
 end
 

@@ -4,6 +4,9 @@ local text = require("moonpool.text")
 
 local stacks = { NONE = "(no stack)" }
 
+---Stands for the frames of a block that is older than the recording.
+stacks.BEFORE_TRACE = {}
+
 local LONGEST_NAME, DEEPEST = 120, 1000
 
 -- Libraries that only carry a call on, and so say nothing of what the memory is for.
@@ -20,6 +23,22 @@ local PARTS = "accelerator amp ao autograd backends compiler cuda distributions 
 for word in PARTS:gmatch("%S+") do
   TORCH_PARTS[word] = true
 end
+
+-- A file of PyTorch's does not say what was installed, but these are nobody's own code wherever they lie.
+local WELL_KNOWN = {}
+local NAMES = "accelerate apex bitsandbytes composer deepspeed diffusers einops flash_attn liger_kernel lightning "
+  .. "lightning_fabric peft pytorch_lightning sentence_transformers sglang timm torchao torchaudio torchmetrics "
+  .. "torchtune torchvision transformer_engine transformers triton trl unsloth vllm xformers"
+for word in NAMES:gmatch("%S+") do
+  WELL_KNOWN[word] = true
+end
+
+-- The files of the frames that the binding adds outside Python's.
+local NODE, LABEL = "<autograd>", "<label>"
+
+---From the snapshots that have been read: installed packages by path, and each file's forward methods.
+---@type table<string, boolean>, table<string, table<string, {first_line: number, last_line: number, name: string}>>
+local installed, forwards = {}, {}
 
 ---@class moonpool.Frame
 ---@field filename string
@@ -42,11 +61,19 @@ local function python_library(filename)
   local part = path:match("/torch/(optim)/") or path:match("/torch/(distributed)/")
   if part then return "torch." .. part end
   if package then return package end
+  for after in path:gmatch("[^/]+()") do
+    if installed[path:sub(2, after - 1)] then return path:sub(1, after - 1):match("([^/.]+)[^/]*$") end
+  end
   -- PyTorch may be built in place, and a user's own folder may be called torch too.
   local inside = path:match("^.*/torch/([^/.]+)") or ""
   if TORCH_PARTS[inside] or inside:find("^_") then return "torch" end
   if path:find("/torchinductor_") or path:find("^/<eval_with_key") then return "torch" end
   if path:find("/moonpool/python/") then return "moonpool" end
+  for folder in path:gmatch("([^/]+)/") do
+    package = WELL_KNOWN[folder] and folder or package
+  end
+  -- A checkout of one has scripts too, which are the user's to change.
+  if package and not path:match("^.*/" .. package .. "(/.*)$"):find("/examples/") then return package end
   return (path:find("/lib/python%d") or path:find("/Lib/") or path:find("^/<frozen ")) and "Python" or nil
 end
 
@@ -60,6 +87,9 @@ local function read_frame(raw)
   local filename, name = as_text(raw.filename), as_text(raw.name)
   local line = type(raw.line) == "number" and raw.line >= 0 and raw.line < 2 ^ 31 and raw.line or 0
   local python = filename:sub(-3) == ".py" or filename:sub(-6) == ".ipynb" or filename:sub(1, 1) == "<"
+  if filename == NODE or filename == LABEL then
+    return { filename = filename, name = name, line = 0, python = false, library = "torch" }
+  end
   if python and libraries[filename] == nil then libraries[filename] = python_library(filename) or false end
   local library = python and libraries[filename] or not python and "native code" or nil
   return { filename = filename, name = name, line = line, python = python, library = library }
@@ -81,7 +111,7 @@ local function read_stack(frames)
   for index = 1, type(frames) == "table" and math.min(#frames, DEEPEST) or 0 do
     list[index] = read_frame(frames[index])
     has_python = has_python or list[index].python
-    has_torch = has_torch or list[index].name:find("c10::", 1, true) ~= nil
+    has_torch = has_torch or list[index].library == "torch" or list[index].name:find("c10::", 1, true) ~= nil
   end
   for _, frame in ipairs((has_python or has_torch) and {} or list) do -- a C program's
     if not is_native_plumbing(frame.name) then frame.library = nil end
@@ -113,6 +143,17 @@ local function landmarks(list)
   return nil, called
 end
 
+---The backward pass has a thread with no Python on it, so its blocks are known by this.
+---@param list moonpool.Frame[]
+---@return string?
+local function autograd_node(list)
+  for _, frame in ipairs(list) do
+    local node = frame.filename == NODE and frame.name:sub(1, LONGEST_NAME)
+      or not frame.python and frame.name:sub(1, 200):match("^torch::autograd::[%w:]-(%w+)::apply%(")
+    if node then return text.one_line(node) end
+  end
+end
+
 ---@param list moonpool.Frame[]
 ---@return string
 local function name_site(list)
@@ -122,11 +163,9 @@ local function name_site(list)
   for _, frame in ipairs(list) do
     if frame.python then return describe(frame) end
   end
-  for _, frame in ipairs(list) do -- The backward pass has a thread with no Python on it.
-    local node = frame.name:sub(1, 200):match("^torch::autograd::[%w:]-(%w+)::apply%(")
-    if node then return node .. " (backward pass)" end
-  end
-  return list[1] and "(native code)" or stacks.NONE
+  local node = autograd_node(list)
+  if node then return node .. " (backward pass)" end
+  return list[1] and list[1].filename ~= LABEL and "(native code)" or stacks.NONE
 end
 
 ---@type table<table, string>
@@ -137,8 +176,78 @@ local sites = setmetatable({}, { __mode = "k" })
 ---@return string
 function stacks.site(frames)
   if type(frames) ~= "table" then return stacks.NONE end
+  if frames == stacks.BEFORE_TRACE then return "(before the trace)" end
   sites[frames] = sites[frames] or name_site(read_stack(frames))
   return sites[frames]
+end
+
+---Takes note of what a job has said of its code. What is malformed is passed over.
+---@param code any
+function stacks.learn(code)
+  if type(code) ~= "table" then return end
+  for _, path in ipairs(type(code.packages) == "table" and code.packages or {}) do
+    if type(path) == "string" and not installed[path] then
+      installed[path], libraries = true, {}
+    end
+  end
+  for _, method in ipairs(type(code.modules) == "table" and code.modules or {}) do
+    local has_lines = type(method) == "table" and type(method.first_line) == "number"
+    if has_lines and type(method.last_line) == "number" then
+      local filename = as_text(method.filename)
+      forwards[filename] = forwards[filename] or {}
+      forwards[filename][method.first_line] = method
+    end
+  end
+end
+
+---Whose code a stack is in. Each is one line that is safe to print.
+---@class moonpool.Place
+---@field line string? The user's own.
+---@field package string? The innermost that it called, other than PyTorch; with no such line, PyTorch too.
+---@field module string? The innermost nn.Module that is not PyTorch's, if there is one; by class, or else by file.
+---@field node string?
+---@field label string?
+---@field python boolean?
+
+---@param frame moonpool.Frame
+---@return string
+local function module_name(frame)
+  for _, method in pairs(forwards[frame.filename] or {}) do
+    if method.first_line <= frame.line and frame.line <= method.last_line then
+      return text.one_line(as_text(method.name):sub(1, LONGEST_NAME))
+    end
+  end
+  return text.one_line(frame.filename:sub(-LONGEST_NAME):match("[^/\\]*$"))
+end
+
+---@param list moonpool.Frame[]
+---@return moonpool.Place
+local function find_place(list)
+  local own, called = landmarks(list)
+  local place, module = { line = own and describe(own), node = autograd_node(list) }, nil
+  local python = false
+  for _, frame in ipairs(list) do
+    python = python or frame.python
+    if frame.filename == LABEL then place.label = text.one_line(frame.name) end
+    if frame.name == "forward" and (not module or module.library == "torch" and PLUMBING[frame.library] == nil) then
+      module = frame.library ~= "torch.distributed" and frame or module
+    end
+  end
+  place.package = called and text.one_line(called.library or "") or not own and (python or place.node) and "torch" or nil
+  place.python = python
+  place.module = module and module_name(module)
+  return place
+end
+
+---@type table<table, moonpool.Place>
+local places = setmetatable({}, { __mode = "k" })
+
+---@param frames any
+---@return moonpool.Place
+function stacks.place(frames)
+  if type(frames) ~= "table" then return {} end
+  places[frames] = places[frames] or find_place(read_stack(frames))
+  return places[frames]
 end
 
 ---Each frame with its whole path, innermost first.

@@ -9,13 +9,13 @@
 
 #include <optional>
 
+#include "frames.hpp"
 #include "history.hpp"
 #include "host.hpp"
 #include "imports.hpp"
 #include "page_server.hpp"
 #include "pools.hpp"
 #include "settings.hpp"
-#include "stacks.h"
 #include "stats.hpp"
 
 namespace moonpool_torch {
@@ -91,7 +91,7 @@ class Allocator final : public cache::CUDAAllocator {
     auto note = [](void *, int, size_t request, size_t limit, size_t free) { refusal = {request, limit, free}; };
     check(moonpool_attach_oom_observer(started, note, nullptr));
     check(moonpool_set_reclaim(started, reclaim, nullptr));
-    check(moonpool_set_stack_source(started, mp_python_stack, nullptr));
+    check(moonpool_set_stack_source(started, Frames::gather, nullptr));
     device_count_ = static_cast<DeviceIndex>(device_count);
     core = started;
     pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
@@ -486,6 +486,7 @@ extern "C" void moonpool_torch_set_reclaim(moonpool_reclaim_fn *callback) { user
 extern "C" void moonpool_torch_set_garbage_collector(void (*collect)(int, size_t)) {
   Host::garbage_collector = collect;
 }
+extern "C" void moonpool_torch_set_census_taker(void (*take)()) { Host::census_taker = take; }
 extern "C" void moonpool_torch_watch_capture(Capture *capture) { Pools::watched = capture; }
 
 // An error in one of these two is raised by the thread's next request.

@@ -8,13 +8,17 @@ namespace moonpool_torch {
 class Host {
  public:
   static inline std::atomic<void (*)(int, size_t)> garbage_collector;
+  static inline std::atomic<void (*)()> census_taker;
 
   static void attach(moonpool *allocator) {
     auto collect_garbage = [](int device, size_t size) {
       if (auto *collect = garbage_collector.load()) collect(device, size);
       guarded(collect_shared_blocks);
     };
-    moonpool_host host{sizeof host, alloc, free, on_miss, collect_garbage, true};
+    auto take_census = [] {
+      if (auto *take = census_taker.load()) take();
+    };
+    moonpool_host host{sizeof host, alloc, free, on_miss, collect_garbage, true, take_census};
     check(moonpool_set_host(allocator, &host));
   }
 

@@ -1,0 +1,230 @@
+"""Finds which storages are parameters, buffers, gradients and optimiser state, from the job's modules and optimisers.
+
+Those are noted as they are made, since a search of all Python's objects would be too slow for a job that catches OOMs.
+"""
+
+import contextlib
+import enum
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+
+class Kind(enum.IntEnum):
+    """As in moonpool.h."""
+
+    PARAMETERS = 1
+    BUFFERS = 2
+    GRADIENTS = 3
+    OPTIMIZER = 4
+    COMMUNICATION = 5
+
+
+class Holding(NamedTuple):
+    """A storage, or with no address, bytes that the first step has yet to allocate."""
+
+    address: int | None
+    expected_bytes: int
+    owner: str | None
+    device: int
+    kind: Kind
+
+
+_PLAIN = torch.Tensor, nn.Parameter
+_HALF = torch.float16, torch.bfloat16
+_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
+
+# By id, since a module need not be hashable.
+_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
+
+
+def _note(known: weakref.WeakValueDictionary[int, Any], thing: object, *_: object) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        known[id(thing)] = thing
+
+
+def _note_calls(owner: type, name: str, known: weakref.WeakValueDictionary[int, Any]) -> None:
+    method: Callable[..., None] = getattr(owner, name)
+
+    @functools.wraps(method)
+    def noting(self: object, *arguments: object, **options: object) -> None:
+        _note(known, self)
+        method(self, *arguments, **options)
+
+    setattr(owner, name, noting)
+
+
+def watch() -> None:
+    """From now on every module and optimiser is known, and by this one search those that were made before."""
+    for thing in gc.get_objects():
+        if issubclass(type(thing), nn.Module | torch.optim.Optimizer):
+            _note(_modules if isinstance(thing, nn.Module) else _optimizers, thing)
+    note_module = functools.partial(_note, _modules)
+    module_hooks.register_module_module_registration_hook(note_module)
+    module_hooks.register_module_parameter_registration_hook(note_module)
+    module_hooks.register_module_buffer_registration_hook(note_module)
+    _note_calls(nn.Module, "__setstate__", _modules)  # A copy, or one from a pickle, registers nothing.
+    _note_calls(torch.optim.Optimizer, "__setstate__", _optimizers)
+    _note_calls(torch.optim.Optimizer, "add_param_group", _optimizers)
+
+
+def _alive(known: weakref.WeakValueDictionary[int, Any]) -> list[Any]:
+    return [thing for reference in known.valuerefs() if (thing := reference()) is not None]
+
+
+def modules() -> list[nn.Module]:
+    return _alive(_modules)
+
+
+def _leaves(value: object, depth: int = 4) -> Iterator[torch.Tensor]:
+    """The tensors with storage on a GPU within a value, which may be a DTensor, a quantised one, a list or a dict."""
+    inner: Iterable[object] = ()
+    if isinstance(value, torch.Tensor):
+        if type(value) not in _PLAIN and hasattr(value, "__tensor_flatten__"):
+            inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+        elif value.layout == torch.strided:
+            if value.is_cuda:
+                yield value
+        elif value.layout == torch.sparse_coo:
+            inner = value._values(), value._indices()
+    elif isinstance(value, list | tuple | dict):
+        inner = list(value.values() if isinstance(value, dict) else value)
+    for item in inner if depth else ():
+        yield from _leaves(item, depth - 1)
+
+
+def is_layer(kind: type) -> bool:
+    """Whether it is one of PyTorch's own building blocks, such as Linear, whose name says little of a model."""
+    return kind.__module__.startswith("torch.") and "Transformer" not in kind.__name__
+
+
+def _owners(all_modules: list[nn.Module]) -> dict[int, str]:
+    """For each layer, the nearest class around it that is no layer, and its attribute there."""
+    parents = {}
+    for module in all_modules:
+        for name, child in list(vars(module).get("_modules", {}).items()):
+            parents[id(child)] = module, name
+    owners = {}
+    for module in all_modules:
+        outer, attribute = module, type(module).__name__
+        for _ in range(32):  # Modules may refer to each other in a ring.
+            if not is_layer(type(outer)) or id(outer) not in parents:
+                break
+            outer, name = parents[id(outer)]
+            attribute = attribute if name.isdigit() and isinstance(outer, _CONTAINERS) else name
+        if outer is not module:
+            owners[id(module)] = f"{_class_name(outer)}.{attribute}"
+    return owners
+
+
+def _class_name(module: nn.Module) -> str:
+    """FSDP2 gives a module a subclass of its own."""
+    kind = type(module)
+    return (kind.__bases__[-1] if kind.__module__.startswith("torch.distributed.fsdp") else kind).__name__
+
+
+def _state_tensors(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> int:
+    """The fewest tensors of a parameter's size that it will keep."""
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam):
+        return 2 + bool(group.get("amsgrad"))
+    return int(type(optimizer) is torch.optim.SGD and bool(group.get("momentum")))
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found: list[Holding] = []
+        self.owners: dict[int, str] = {}  # by a parameter's id
+        self.shards: list[tuple[torch.Tensor, nn.Module]] = []
+        self.trainable_halves: set[int] = set()
+
+    def add(self, kind: Kind, value: object, owner: str | None) -> None:
+        for tensor in _leaves(value):
+            if address := torch._C._data_address(tensor):  # Unlike data_ptr(), it never copies a lazy clone.
+                self.found.append(Holding(address, 0, owner, tensor.get_device(), kind))
+
+    def expect(self, kind: Kind, parameter: torch.Tensor, copies: int) -> None:
+        for tensor in _leaves(parameter):
+            self.found.append(Holding(None, copies * tensor.nbytes, None, tensor.get_device(), kind))
+
+    def add_parameter(self, parameter: torch.Tensor, owner: str | None, kind: Kind = Kind.PARAMETERS) -> None:
+        self.add(kind, parameter, owner)
+        if parameter.is_leaf:
+            self.add(Kind.GRADIENTS, parameter.grad, owner)
+        # Megatron's and FSDP1's gradients, and bitsandbytes' scales.
+        extras = vars(parameter)
+        if extras:
+            self.add(Kind.GRADIENTS, [extras.get("main_grad"), extras.get("_saved_grad_shard")], owner)
+            self.add(kind, getattr(extras.get("quant_state"), "absmax", None), owner)
+
+    def add_gathered(self, module: nn.Module) -> None:
+        """While FSDP runs a module, that has whole parameters in place of its shards."""
+        owner = _class_name(module)
+        if hasattr(type(module), "_get_fsdp_state"):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+                for part in group.fsdp_params if group else ():
+                    whole = getattr(part, "_unsharded_param", None)
+                    self.add(Kind.COMMUNICATION, [part.all_gather_outputs, getattr(whole, "grad", None)], owner)
+                    self.shards.append((part.sharded_param, part._module_info.module))
+        if (parameter := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
+            self.add(Kind.COMMUNICATION, [vars(parameter).get(n) for n in ("_full_param_padded", "_mp_shard")], owner)
+            self.add(Kind.PARAMETERS, vars(parameter).get("_local_shard"), owner)
+            self.shards.append((parameter, module))
+
+    def add_module(self, module: nn.Module, owner: str | None) -> None:
+        for name, parameter in list(module._parameters.items()):
+            if parameter is not None:
+                self.owners[id(parameter)] = owner or f"{_class_name(module)}.{name}"
+                self.add_parameter(parameter, self.owners[id(parameter)])
+                if parameter.requires_grad and parameter.dtype in _HALF:
+                    self.trainable_halves.add(id(parameter))
+        for name, buffer in list(module._buffers.items()):
+            self.add(Kind.BUFFERS, buffer, owner or f"{_class_name(module)}.{name}")
+
+    def add_optimizer(self, optimizer: torch.optim.Optimizer, has_masters: bool, is_first_step: bool) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                owner, state = self.owners.get(id(parameter)), optimizer.state.get(parameter)
+                if not owner:
+                    is_master = has_masters and parameter.dtype == torch.float32
+                    self.add_parameter(parameter, None, Kind.OPTIMIZER if is_master else Kind.PARAMETERS)
+                self.add(Kind.OPTIMIZER, state, owner)
+                if is_first_step and parameter.requires_grad and not state:
+                    self.expect(Kind.GRADIENTS, parameter, parameter.is_leaf and parameter.grad is None)
+                    self.expect(Kind.OPTIMIZER, parameter, _state_tensors(optimizer, group))
+
+
+def holdings(is_first_step: bool = False) -> list[Holding]:
+    """A storage may come more than once, and its first kind is the right one. It allocates nothing on a GPU.
+
+    An OOM may come while a module is half made, or another thread changes one. What cannot be read is left out.
+    """
+    search, all_modules, optimizers = _Search(), modules(), _alive(_optimizers)
+    unreadable = contextlib.suppress(Exception)
+    with torch._C.DisableTorchFunction():
+        owners = _owners(all_modules)
+        for module in all_modules:
+            with unreadable:
+                search.add_gathered(module)
+        for shard, module in search.shards:
+            with unreadable:
+                search.owners[id(shard)] = owners.get(id(module)) or _class_name(module)
+                search.add_parameter(shard, search.owners[id(shard)])
+        for module in all_modules:
+            with unreadable:
+                search.add_module(module, owners.get(id(module)))
+        for optimizer in optimizers:
+            with unreadable:
+                search.trainable_halves -= {id(p) for group in optimizer.param_groups for p in group["params"]}
+        # Half-precision weights that train, and that no optimiser has, are trained through copies in full precision.
+        for optimizer in optimizers:
+            with unreadable:
+                search.add_optimizer(optimizer, bool(search.trainable_halves), is_first_step)
+    return search.found
