@@ -17,7 +17,7 @@ static CUresult find_owner(uintptr_t address, size_t size, int *owner) {
   return CUDA_ERROR_INVALID_VALUE;
 }
 
-static void load(uintptr_t from, void *bytes, size_t size) {
+void load_bytes(uintptr_t from, void *bytes, size_t size) {
   if (!on_device(from)) {
     memmove(bytes, (void *)from, size);
   } else if (backed) {
@@ -27,7 +27,7 @@ static void load(uintptr_t from, void *bytes, size_t size) {
   }
 }
 
-static void store(uintptr_t to, const void *bytes, size_t size) {
+void store_bytes(uintptr_t to, const void *bytes, size_t size) {
   if (!on_device(to)) {
     memmove((void *)to, bytes, size);
   } else if (backed) {
@@ -39,7 +39,7 @@ static void store(uintptr_t to, const void *bytes, size_t size) {
 
 /* For a memset, or a copy that has neither side on the host. */
 static CUresult move_through_buffer(operation work) {
-  if (!backed && on_device(work.to) && work.size > LARGEST_CACHED_COPY) {
+  if (on_device(work.to) && !keeps_bytes(work.size)) {
     copy_cache_write(work.to, NULL, work.size);
     return CUDA_SUCCESS;
   }
@@ -49,8 +49,8 @@ static CUresult move_through_buffer(operation work) {
   for (size_t i = 0; work.kind == FILL && i < words; i++) buffer[i] = (uint32_t)work.from;
   for (size_t done = 0; done < work.size; done += room) {
     size_t size = mp_min(room, work.size - done);
-    if (work.kind != FILL) load(work.from + done, buffer, size);
-    store(work.to + done, buffer, size);
+    if (work.kind != FILL) load_bytes(work.from + done, buffer, size);
+    store_bytes(work.to + done, buffer, size);
   }
   free(buffer);
   return CUDA_SUCCESS;
@@ -59,9 +59,9 @@ static CUresult move_through_buffer(operation work) {
 static CUresult move_bytes(operation work) {
   if (work.kind == FILL || (on_device(work.from) && on_device(work.to))) return move_through_buffer(work);
   if (on_device(work.to)) {
-    store(work.to, (void *)work.from, work.size);
+    store_bytes(work.to, (void *)work.from, work.size);
   } else {
-    load(work.from, (void *)work.to, work.size);
+    load_bytes(work.from, (void *)work.to, work.size);
   }
   return CUDA_SUCCESS;
 }

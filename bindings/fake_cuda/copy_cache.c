@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fake_cuda.h"
 #include "state.h"
+#include "support/array.h"
 
 enum { MOST_ENTRIES = 256 };
 
@@ -15,8 +17,12 @@ typedef struct {
   char *bytes;
 } cached_copy;
 
-static cached_copy entries[MOST_ENTRIES]; /* the oldest first */
+static cached_copy *entries; /* the oldest first */
+static size_t room;
 static atomic_size_t count;
+/* The open spans of fake_cuda_keep_copies: in all, and of this thread. */
+static atomic_int spans;
+static _Thread_local int own_spans;
 
 static void drop_first(size_t dropped) {
   for (size_t i = 0; i < dropped; i++) free(entries[i].bytes);
@@ -31,10 +37,19 @@ static size_t overlap(const cached_copy *kept, uintptr_t address, size_t size, u
 }
 
 void copy_cache_clear(void) {
-  if (!count) return;
+  if (!count || spans) return;
   LISTS_LOCKED();
   drop_first(count);
 }
+
+void fake_cuda_keep_copies(int keep) {
+  if (!keep && !own_spans) return;
+  own_spans += keep ? 1 : -1;
+  spans += keep ? 1 : -1;
+  if (!keep) copy_cache_clear();
+}
+
+bool keeps_bytes(size_t size) { return backed || own_spans || size <= LARGEST_CACHED_COPY; }
 
 void copy_cache_write(uintptr_t address, const void *bytes, size_t size) {
   LISTS_LOCKED();
@@ -43,10 +58,10 @@ void copy_cache_write(uintptr_t address, const void *bytes, size_t size) {
     size_t shared = overlap(kept, address, size, &first);
     if (shared) memset(kept->bytes + (first - kept->address), 0, shared);
   }
-  char *copy = bytes && size <= LARGEST_CACHED_COPY ? malloc(size) : NULL;
-  if (!copy) return;
-  if (count == MOST_ENTRIES) drop_first(1);
-  entries[count++] = (cached_copy){address, size, memcpy(copy, bytes, size)};
+  if (!bytes || !keeps_bytes(size)) return;
+  if (count >= MOST_ENTRIES && !spans) drop_first(1);
+  char *copy = count < room || mp_array_enlarge(&entries, &room, count + 1, sizeof *entries) ? malloc(size) : NULL;
+  if (copy) entries[count++] = (cached_copy){address, size, memcpy(copy, bytes, size)};
 }
 
 void copy_cache_read(uintptr_t address, void *bytes, size_t size) {

@@ -15,8 +15,8 @@ $(BUILD)/obj/unimplemented_driver.o: bindings/fake_cuda/unimplemented.h bindings
 	@$(COMPILE) -include $< -c $(@:.o=.c) -o $@
 
 # nodelete: its fork handler, and the imports that point into it, outlive a dlclose.
-$(FAKE_CUDA): $(call objects,$(wildcard bindings/fake_cuda/*.c core/tools/fake/*.c) core/support/error.c) \
-  $(BUILD)/obj/unimplemented_driver.o
+$(FAKE_CUDA): $(call objects,$(wildcard bindings/fake_cuda/*.c core/tools/fake/*.c)) \
+  $(call objects,core/support/array.c core/support/error.c) $(BUILD)/obj/unimplemented_driver.o
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete,-z,defs \
 	  -Wl,--version-script=bindings/fake_cuda/hidden.map $^ -pthread -ldl -o $@

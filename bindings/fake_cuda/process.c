@@ -52,6 +52,12 @@ static int visible_devices(void) {
   return count;
 }
 
+int installed_ordinal(int device) {
+  const char *list = getenv("CUDA_VISIBLE_DEVICES");
+  for (int skipped = 0; list && skipped < device; skipped++) list = strchr(list, ',') ? strchr(list, ',') + 1 : NULL;
+  return list ? (int)strtol(list, NULL, 10) : device;
+}
+
 static void exit_if_violated(void) {
   if (!strict || !violated || !exiting) return;
   fputs("moonpool: the fake GPU saw a violation, and MOONPOOL_FAKE_STRICT is set\n", stderr);

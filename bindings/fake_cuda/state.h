@@ -67,6 +67,8 @@ static inline void unlock_lists(const int *unused) { pthread_mutex_unlock(&lists
 
 /* The number of devices before CUDA_VISIBLE_DEVICES hides any. It does not start CUDA. */
 int installed_devices(void);
+/* A visible device's place among those. */
+int installed_ordinal(int device);
 /* Fails if the driver has not started, or a fault was injected. */
 CUresult check_call(const char *function);
 CUresult result_of(mp_outcome outcome);
@@ -116,6 +118,9 @@ typedef struct {
 static inline bool on_device(uintptr_t address) { return address - MP_FAKE_FIRST_ADDRESS < (uintptr_t)48 << 40; }
 /* Does the work, or adds it to the stream's capture. */
 CUresult submit(CUstream stream, operation work);
+/* These move bytes at once and check nothing. The address may be the host's. */
+void load_bytes(uintptr_t from, void *bytes, size_t size);
+void store_bytes(uintptr_t to, const void *bytes, size_t size);
 
 /* ---- copy_cache.c ---- */
 
@@ -123,6 +128,8 @@ CUresult submit(CUstream stream, operation work);
 void copy_cache_write(uintptr_t address, const void *bytes, size_t size);
 void copy_cache_read(uintptr_t address, void *bytes, size_t size);
 void copy_cache_clear(void);
+/* Whether so many bytes that this thread writes to a device can be read back. */
+bool keeps_bytes(size_t size);
 enum { LARGEST_CACHED_COPY = 64 << 10 };
 
 /* ---- captures.c ---- */

@@ -25,7 +25,7 @@ static const library libraries[] = {
 /* Calls with these in their names need no device, or do not return an error code. */
 static const char *const passed_through[] = {
     "ErrorString", "ErrorName", "GetStatus", "GetLastError", "Version", "GetProperty", "ChannelDesc",
-    "cuFile", "ncclGroupStart", "ncclGroupEnd"};
+    "cuFile"};
 /* clang-format on */
 
 static const library *library_of(const char *name) {

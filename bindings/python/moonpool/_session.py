@@ -10,7 +10,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moonpool import _captures, _compiler, _core, _exits, _garbage, _neighbours, _sharing
+from moonpool import _captures, _compiler, _core, _exits, _fake_objects, _garbage, _neighbours, _sharing
 from moonpool._census import Census
 from moonpool._errors import Error
 from moonpool._steps import StepCounter
@@ -32,6 +32,7 @@ class Session:
         if not self.core.shim.moonpool_torch_install():
             raise Error(_TOO_LATE)
         _sharing.install()
+        _fake_objects.install()
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # NCCL's own default is 1; see _neighbours.py.
 
         self.steps = StepCounter(self._end_step)

@@ -27,6 +27,7 @@ PACKAGE = BUILD / "lib/moonpool/python"
 FAKE = BUILD / "lib/moonpool/fake_cuda"
 TESTS = Path(__file__).parent
 FOREVER = str(10**9)
+TORCHRUN = "-m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1".split()
 
 
 def environment(**more):

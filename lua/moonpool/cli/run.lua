@@ -1,5 +1,6 @@
 -- `moonpool run`: sets up the environment in which Python installs the allocator, and becomes the command.
 
+local cards = require("moonpool.cards")
 local failure = require("moonpool.failure")
 local name = require("moonpool.policy.name")
 local native = require("moonpool.native")
@@ -81,16 +82,16 @@ end
 
 ---@param variables table<string, string>
 ---@param root string
----@param bytes integer
+---@param given moonpool.Cards
 ---@param words string[]
-local function add_fake(variables, root, bytes, words)
+local function add_fake(variables, root, given, words)
   local folder = root .. "/lib/moonpool/fake_cuda"
   if not files.exists(folder .. "/libcuda.so.1") then
     failure.raise("--fake: this moonpool was built without the CUDA Toolkit's headers, so it has no fake GPU")
   end
-  local ranks = table.concat(words, " "):match(" %-%-nproc[-_]per[-_]node[ =](%d+)")
-  variables.MOONPOOL_FAKE_DEVICES = setting("MOONPOOL_FAKE_DEVICES") or ranks or "1"
-  variables.MOONPOOL_FAKE_BYTES = ("%.0f"):format(bytes)
+  local count = cards.count(given, words)
+  variables.MOONPOOL_FAKE_DEVICES = tostring(count)
+  variables.MOONPOOL_FAKE_BYTES = ("%.0f"):format(given.bytes)
   variables.LD_LIBRARY_PATH = before("LD_LIBRARY_PATH", folder)
   -- LD_PRELOAD cannot hold a space, so a path with one is left to the search.
   variables.LD_PRELOAD = before("LD_PRELOAD", (folder:find(" ") and "" or folder .. "/") .. "libcuda.so.1")
@@ -98,18 +99,8 @@ local function add_fake(variables, root, bytes, words)
   -- What Inductor tunes by the fake's timings must not reach a real run.
   local tuned = ("%s/torchinductor_%s"):format(setting("TMPDIR") or "/tmp", setting("USER") or setting("LOGNAME") or "")
   variables.TORCHINDUCTOR_CACHE_DIR = (setting("TORCHINDUCTOR_CACHE_DIR") or tuned) .. "/moonpool-fake"
-  terminal.say(("this is a fake GPU of %s: no kernel runs, so all values are garbage"):format(size.format(bytes)))
-end
-
----@param text string
----@return integer?
----@return string?
-local function card_size(text)
-  local bytes, problem = size.parse(text)
-  if bytes and bytes < 2 * size.MiB then
-    return nil, ('"%s" is too small for a card; give a unit, as in 24GiB'):format(text)
-  end
-  return bytes, problem
+  local these = count == 1 and "this is a fake GPU" or ("these are %d fake GPUs"):format(count)
+  terminal.say(("%s of %s: %s"):format(these, size.format(given.bytes), cards.WARNING))
 end
 
 ---@type moonpool.Command
@@ -121,7 +112,7 @@ return {
   flags = {
     { name = "policy", value = "POLICY", help = "a shipped name or a file; by default MOONPOOL_POLICY, or default" },
     { name = "run-name", value = "NAME", help = "for the names of files" },
-    { name = "fake", value = "SIZE", parse = card_size, help = "run on a fake GPU of this size" },
+    { name = "fake", value = "SIZE", parse = cards.parse, help = "run on fake GPUs, such as 24GiB, h100 or 8x80GiB" },
   },
   run = function(flags, ...)
     local words, root = { ... }, native.program_path():match("^(.*)/bin/[^/]*$") or "."

@@ -1,0 +1,179 @@
+/* What one call of NCCL sends and receives. In a collective each rank tells every other what it was asked to do, and
+ * adds the bytes that the other needs if the device keeps so many. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "communicator.h"
+
+typedef struct {
+  const char *name;
+  bool from_root, to_root; /* Only the root has an input, or an output. */
+  bool splits, joins;      /* The input, or the output, has a part for each rank. */
+  bool reduces;
+} pattern;
+
+static const pattern patterns[] = {
+    [JOIN] = {"ncclCommInitRank"},
+    [SPLIT] = {"ncclCommSplit", .joins = true},
+    [ALL_REDUCE] = {"ncclAllReduce", .reduces = true},
+    [REDUCE] = {"ncclReduce", .to_root = true, .reduces = true},
+    [BROADCAST] = {"ncclBroadcast", .from_root = true},
+    [ALL_GATHER] = {"ncclAllGather", .joins = true},
+    [REDUCE_SCATTER] = {"ncclReduceScatter", .splits = true, .reduces = true},
+    [ALL_TO_ALL] = {"ncclAlltoAll", .splits = true, .joins = true},
+    [GATHER] = {"ncclGather", .to_root = true, .joins = true},
+    [SCATTER] = {"ncclScatter", .from_root = true, .splits = true},
+    [SEND] = {"ncclSend"},
+    [RECEIVE] = {"ncclRecv"},
+};
+
+static const pattern *pattern_of(const nccl_call *call) { return &patterns[call->signature.kind]; }
+static size_t part_size(const nccl_call *call) { return call->signature.count * size_of_type(call->signature.type); }
+static bool is_root(const nccl_call *call) { return call->communicator->rank == call->signature.root; }
+static bool is_on_host(const nccl_call *call) { return call->signature.kind == JOIN || call->signature.kind == SPLIT; }
+
+static size_t input_size(const nccl_call *call) {
+  if (call->signature.kind == RECEIVE || (pattern_of(call)->from_root && !is_root(call))) return 0;
+  return part_size(call) * (size_t)(pattern_of(call)->splits ? call->communicator->size : 1);
+}
+
+static size_t output_size(const nccl_call *call) {
+  if (call->signature.kind == SEND || (pattern_of(call)->to_root && !is_root(call))) return 0;
+  return part_size(call) * (size_t)(pattern_of(call)->joins ? call->communicator->size : 1);
+}
+
+static stream_state *capturing_stream(const nccl_call *call) {
+  stream_state *stream = state_of(call->stream);
+  return stream && stream->capture ? stream : NULL;
+}
+
+static nccl_result check_buffer(const nccl_call *call, uintptr_t address, size_t size) {
+  int device = call->communicator->device;
+  if (!size || (on_device(address) ? mp_fake_can_access(gpu, device, address, size) : is_pinned(address)))
+    return NCCL_OK;
+  mp_fake_report(gpu, "%s uses %zu bytes at %#" PRIxPTR ", to which device %d has no access", pattern_of(call)->name,
+                 size, address, device);
+  return nccl_fail(INVALID_ARGUMENT, "%s: device %d has no access to a buffer", pattern_of(call)->name, device);
+}
+
+nccl_result check_nccl_call(const nccl_call *call) {
+  const signature *asked = &call->signature;
+  const char *name = pattern_of(call)->name;
+  if (!call->communicator) return nccl_fail(INVALID_ARGUMENT, "%s: the communicator is NULL", name);
+  if (is_on_host(call)) return NCCL_OK;
+  if (asked->type < 0 || asked->type >= TYPE_COUNT || asked->reduction < 0 || asked->reduction >= REDUCTION_COUNT)
+    return nccl_fail(INVALID_ARGUMENT, "%s: there is no such type or reduction", name);
+  if (asked->root < 0 || asked->root >= call->communicator->size)
+    return nccl_fail(INVALID_ARGUMENT, "%s: there is no rank %d", name, asked->root);
+  if (state_of(call->stream) && stream_device(call->stream) != call->communicator->device)
+    return nccl_fail(CUDA_FAILED, "%s: the stream is of another device than the communicator", name);
+  nccl_result result = check_buffer(call, call->input, input_size(call));
+  return result ? result : check_buffer(call, call->output, output_size(call));
+}
+
+static void occupy(const nccl_call *call, uintptr_t address, size_t size) {
+  if (work_is_async && size && on_device(address))
+    mp_fake_launch(gpu, call->communicator->device, (uintptr_t)call->stream, address, size);
+}
+
+static nccl_result peer_left(const nccl_call *call, int peer) {
+  return nccl_fail(REMOTE_ERROR, "%s: rank %d has left, or the communicator was aborted", pattern_of(call)->name, peer);
+}
+
+static nccl_result no_host_memory(void) { return nccl_fail(SYSTEM_ERROR, "the host is out of memory"); }
+
+static nccl_result send_part(const nccl_call *call, int peer, channel on, size_t size) {
+  void *bytes = malloc(size + 1);
+  if (!bytes) return no_host_memory();
+  if (size) load_bytes(call->input + (pattern_of(call)->splits ? (size_t)peer * size : 0), bytes, size);
+  bool sent = mesh_send(call->communicator->mesh, peer, (envelope){call->signature, size, .channel = on}, bytes);
+  free(bytes);
+  return sent ? NCCL_OK : peer_left(call, peer);
+}
+
+nccl_result post(const nccl_call *call) {
+  stream_state *capturing = capturing_stream(call);
+  if (capturing) {
+    return capture_work(capturing, (operation){KERNEL}) ? nccl_fail(CUDA_FAILED, "the capture has failed") : NCCL_OK;
+  }
+  occupy(call, call->input, input_size(call));
+  occupy(call, call->output, output_size(call));
+  size_t size = part_size(call);
+  if (call->signature.kind == RECEIVE) return NCCL_OK;
+  if (call->signature.kind == SEND)
+    return keeps_bytes(size) ? send_part(call, call->signature.root, POINT_TO_POINT, size) : NCCL_OK;
+  nccl_result result = NCCL_OK;
+  for (int peer = 0; !result && peer < call->communicator->size; peer++) {
+    bool needed = input_size(call) && (!pattern_of(call)->to_root || peer == call->signature.root);
+    result = send_part(call, peer, COLLECTIVE, needed && keeps_bytes(size) ? size : 0);
+  }
+  return result;
+}
+
+/* On a GPU, ranks that disagree hang or corrupt memory. */
+static nccl_result receive_part(const nccl_call *call, int peer, signature expected, message **out) {
+  *out = mesh_receive(call->communicator->mesh, peer, expected.kind == SEND ? POINT_TO_POINT : COLLECTIVE);
+  if (!*out) return peer_left(call, peer);
+  const signature *theirs = &(*out)->envelope.signature;
+  if (!memcmp(theirs, &expected, sizeof expected)) return NCCL_OK;
+  nccl_fail(INVALID_USAGE,
+            "rank %d calls %s for %" PRIu64 " items, and rank %d calls %s for %" PRIu64
+            "; calls must agree in kind, count, type, reduction and root",
+            call->communicator->rank, pattern_of(call)->name, expected.count, peer, patterns[theirs->kind].name,
+            theirs->count);
+  mp_fake_report(gpu, "in NCCL, %s", nccl_last_error());
+  return INVALID_USAGE;
+}
+
+/* It waits only if bytes will come, so that a pipeline may post its receives early. */
+static nccl_result collect_from_peer(const nccl_call *call) {
+  if (!keeps_bytes(part_size(call))) return NCCL_OK;
+  signature expected = {call->signature.count, SEND, call->signature.type, .root = call->communicator->rank};
+  message *part;
+  nccl_result result = receive_part(call, call->signature.root, expected, &part);
+  if (!result && part->envelope.size) store_bytes(call->output, part->bytes, part->envelope.size);
+  free(part);
+  return result;
+}
+
+static nccl_result check_distinct_device(const nccl_call *call, int peer, const message *part) {
+  if (peer == call->communicator->rank || memcmp(part->bytes, (void *)call->input, part->envelope.size) != 0)
+    return NCCL_OK;
+  return nccl_fail(INVALID_USAGE, "Duplicate GPU detected: ranks %d and %d are on one device", call->communicator->rank,
+                   peer);
+}
+
+static nccl_result collect_from_all(const nccl_call *call, char *total) {
+  size_t size = part_size(call);
+  nccl_result result = NCCL_OK;
+  for (int peer = 0; !result && peer < call->communicator->size; peer++) {
+    message *part;
+    result = receive_part(call, peer, call->signature, &part);
+    if (!result && part->envelope.size) {
+      if (call->signature.kind == JOIN) {
+        result = check_distinct_device(call, peer, part);
+      } else if (total) {
+        reduce(&call->signature, total, part->bytes, peer, call->communicator->size);
+      } else if (!pattern_of(call)->reduces) {
+        store_bytes(call->output + (pattern_of(call)->joins ? (size_t)peer * size : 0), part->bytes, size);
+      }
+    }
+    free(part);
+  }
+  return result;
+}
+
+nccl_result collect(const nccl_call *call) {
+  if (capturing_stream(call)) return NCCL_OK;
+  size_t size = output_size(call);
+  if (size && !is_on_host(call)) copy_cache_write(call->output, NULL, size);
+  if (call->signature.kind == SEND) return NCCL_OK;
+  if (call->signature.kind == RECEIVE) return collect_from_peer(call);
+  char *total = NULL;
+  if (pattern_of(call)->reduces && size && keeps_bytes(size) && !(total = calloc(1, size))) return no_host_memory();
+  nccl_result result = collect_from_all(call, total);
+  if (total && !result) store_bytes(call->output, total, size);
+  free(total);
+  return result;
+}

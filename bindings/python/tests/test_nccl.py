@@ -1,0 +1,113 @@
+"""Jobs of several ranks over the fake NCCL, under torchrun. spec/bindings/fake_cuda has NCCL's own rules."""
+
+import gc
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import MIB, MOONPOOL, TORCHRUN, command
+from torch import nn
+
+RANKS, WIDTH, LAYERS = 3, 1536, 6
+LAYER_BYTES = WIDTH * WIDTH * 4
+
+
+def network():
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False, device="cuda") for _ in range(LAYERS)))
+
+
+def live(which="current"):
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
+
+
+def objects_arrive(rank):
+    def of(sender):
+        return {"rank": sender, "text": "x" * (50_000 * sender)}  # The last is more than a device keeps of a tensor.
+
+    everyone, found = [of(sender) for sender in range(RANKS)], [None] * RANKS
+    dist.all_gather_object(found, of(rank))
+    assert found == everyone
+    found = [None] * RANKS if rank == 1 else None
+    dist.gather_object(of(rank), found, dst=1)
+    assert found == (everyone if rank == 1 else None)
+    found = list(everyone) if rank == 2 else [None] * RANKS
+    dist.broadcast_object_list(found, src=2)
+    assert found == everyone
+    found = [None]
+    dist.scatter_object_list(found, everyone if rank == 0 else None)
+    assert found == [of(rank)]
+    found = [None] * RANKS
+    if rank == 0:
+        dist.send_object_list(everyone, dst=2)
+    if rank == 2:
+        dist.recv_object_list(found, src=0)
+        assert found == everyone
+    ends, found = dist.new_group([0, 2]), [None] * 2
+    if rank != 1:
+        dist.all_gather_object(found, rank, group=ends)
+        assert found == [0, 2]
+
+
+def barrier_waits_and_counts_add_up(rank):
+    if rank == 1:
+        time.sleep(0.3)
+        Path("prepared").touch()
+    dist.barrier()
+    assert Path("prepared").exists()
+    count = torch.tensor([10**rank], device="cuda")
+    dist.all_reduce(count)
+    assert count.item() == 111
+
+
+def ddp_has_its_buckets():
+    model = network()
+    before = live()
+    model = nn.parallel.DistributedDataParallel(model)
+    assert live() - before == pytest.approx(LAYERS * LAYER_BYTES, abs=MIB)
+    for _ in range(3):  # The second step sends the buckets' new order through the device.
+        model(torch.empty(1, WIDTH, device="cuda")).sum().backward()
+
+
+def fsdp_gathers_one_layer_at_a_time():
+    from torch.distributed.fsdp import fully_shard
+
+    before, model, seen = live(), network(), []
+    for layer in model:
+        fully_shard(layer)
+    fully_shard(model)
+    sharded = live()
+    assert sharded - before == LAYERS * LAYER_BYTES // RANKS
+    for layer in model:
+        layer.register_forward_pre_hook(lambda *_: seen.append(live() - sharded))
+    model(torch.empty(1, WIDTH, device="cuda")).sum().backward()
+    # A layer has its whole weight, and the buffer into which that was gathered.
+    assert seen == pytest.approx([2 * LAYER_BYTES] * LAYERS, abs=MIB)
+    assert live() - sharded == pytest.approx(LAYERS * LAYER_BYTES // RANKS, abs=MIB)
+
+
+def be_rank():
+    rank = int(os.environ["RANK"])
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+    assert torch.cuda.device_count() == RANKS + 1 and torch.cuda.get_allocator_backend() == "moonpool"
+    objects_arrive(rank)
+    barrier_waits_and_counts_add_up(rank)
+    ddp_has_its_buckets()
+    gc.collect()
+    fsdp_gathers_one_layer_at_a_time()
+    dist.destroy_process_group()
+    os.write(1, b"done\n")
+
+
+def test_three_ranks_exchange_objects_and_train_under_ddp_and_fsdp(tmp_path):
+    words = MOONPOOL, "run", "--fake", f"{RANKS + 1}x2GiB", "--", sys.executable, *TORCHRUN, f"--nproc-per-node={RANKS}"
+    result = command(*words, __file__, cwd=tmp_path)
+    assert result.stdout == "done\n" * RANKS and "lacks" not in result.stderr
+
+
+if __name__ == "__main__":
+    be_rank()
