@@ -67,6 +67,12 @@
 ---@field unpickle fun(self, progress: fun(fraction: number)?, kinds: table): any
 ---@field close fun(self)
 
+---A job that takes all its processes with it, when it ends, is stopped or is closed, or when this program ends.
+---@class moonpool.KeptJob
+---@field wait fun(self, seconds: number): integer? Its status, or -1 if it was stopped, once no process is left.
+---@field stop fun(self)
+---@field close fun(self) Removes its folder too.
+
 ---@class moonpool.Native
 ---@field read_file fun(path: string): moonpool.Reader
 ---@field read_bytes fun(bytes: string): moonpool.Reader
@@ -77,6 +83,8 @@
 ---@field program_path fun(): string
 ---@field environment fun(): string[] Each is NAME=VALUE.
 ---@field exec fun(words: string[], variables: table<string, string>): string Returns only why it could not.
+---@field make_folder fun(prefix: string): string?, string? A new and private one.
+---@field start_job fun(words: string[], variables: table, folder: string, log: string): moonpool.KeptJob?, string?
 ---@field shipped fun(): table<string, string>
 ---@field now fun(): number In seconds.
 ---@field is_terminal fun(descriptor: integer): boolean

@@ -10,6 +10,7 @@ from moonpool._errors import Error
 
 MetricsFunction = CFUNCTYPE(None, c_void_p, c_char_p)
 GarbageFunction = CFUNCTYPE(None, c_int, c_size_t)
+CensusFunction = CFUNCTYPE(None)
 ReclaimFunction = CFUNCTYPE(None, c_void_p, c_int, c_size_t)
 
 
@@ -107,4 +108,3 @@ class Core:
     def call(self, name: str, *arguments: object) -> None:
         if getattr(self._library, f"moonpool_{name}")(self.address, *arguments):
             raise Error(self._library.moonpool_last_error().decode(errors="replace"))
-CensusFunction = CFUNCTYPE(None)

@@ -10,7 +10,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moonpool import _captures, _compiler, _core, _exits, _fake_objects, _garbage, _neighbours, _sharing
+from moonpool import _captures, _compiler, _core, _exits, _fake_objects, _fit, _garbage, _neighbours, _sharing
 from moonpool._census import Census
 from moonpool._errors import Error
 from moonpool._steps import StepCounter
@@ -40,6 +40,7 @@ class Session:
         self.on_shortage: Callable[[int, int], object] | None = None
         self._deferred: dict[str, tuple[object, ...]] = {}
         self._forked = False
+        self._probe: _fit.Probe | None = None
 
         # The core may call these at any time, so they last as long as the process.
         self._metrics = _core.MetricsFunction(self._receive_metrics)
@@ -91,6 +92,8 @@ class Session:
     def _end_step(self) -> None:
         if self.running:
             self.census.before_step_ends()
+            if self._probe:
+                self._probe.after_step()
             self.core.call("step")
 
     def _receive_metrics(self, _: object, text: bytes) -> None:
@@ -107,6 +110,7 @@ class Session:
         self._neighbours.check()
         for name, arguments in self._deferred.items():
             self.core.call(name, *arguments)
+        self._probe = _fit.start()
         if "MOONPOOL_LAUNCH" in os.environ and os.environ.get("LOCAL_RANK", "0") == "0":
             policy = os.environ.get("MOONPOOL_POLICY") or "default"
             print(f"moonpool: PyTorch {torch.__version__} runs under the policy {policy}", file=sys.stderr, flush=True)

@@ -1,6 +1,5 @@
 """Jobs of several ranks over the fake NCCL, under torchrun. spec/bindings/fake_cuda has NCCL's own rules."""
 
-import gc
 import os
 import sys
 import time
@@ -75,6 +74,7 @@ def ddp_has_its_buckets():
 def fsdp_gathers_one_layer_at_a_time():
     from torch.distributed.fsdp import fully_shard
 
+    network()(torch.empty(1, WIDTH, device="cuda")).sum().backward()  # for cuBLAS's workspaces
     before, model, seen = live(), network(), []
     for layer in model:
         fully_shard(layer)
@@ -85,8 +85,9 @@ def fsdp_gathers_one_layer_at_a_time():
         layer.register_forward_pre_hook(lambda *_: seen.append(live() - sharded))
     model(torch.empty(1, WIDTH, device="cuda")).sum().backward()
     # A layer has its whole weight, and the buffer into which that was gathered.
-    assert seen == pytest.approx([2 * LAYER_BYTES] * LAYERS, abs=MIB)
+    assert seen == pytest.approx([2 * LAYER_BYTES] * LAYERS, abs=MIB), seen
     assert live() - sharded == pytest.approx(LAYERS * LAYER_BYTES // RANKS, abs=MIB)
+    return model
 
 
 def be_rank():
@@ -96,9 +97,9 @@ def be_rank():
     assert torch.cuda.device_count() == RANKS + 1 and torch.cuda.get_allocator_backend() == "moonpool"
     objects_arrive(rank)
     barrier_waits_and_counts_add_up(rank)
+    kept = fsdp_gathers_one_layer_at_a_time()  # What is dropped would go at a time of the collector's choosing.
     ddp_has_its_buckets()
-    gc.collect()
-    fsdp_gathers_one_layer_at_a_time()
+    del kept
     dist.destroy_process_group()
     os.write(1, b"done\n")
 

@@ -23,12 +23,17 @@ int mp_push_environment(lua_State *L) {
   return 1;
 }
 
+bool mp_set_variables(lua_State *L, int at) {
+  luaL_checktype(L, at, LUA_TTABLE);
+  for (lua_pushnil(L); lua_next(L, at); lua_pop(L, 1)) {
+    if (setenv(luaL_checkstring(L, -2), luaL_checkstring(L, -1), 1)) return false;
+  }
+  return true;
+}
+
 /* exec(words, variables) returns only the reason why it could not. */
 int mp_exec(lua_State *L) {
-  luaL_checktype(L, 2, LUA_TTABLE);
-  for (lua_pushnil(L); lua_next(L, 2); lua_pop(L, 1)) {
-    if (setenv(luaL_checkstring(L, -2), luaL_checkstring(L, -1), 1)) return luaL_error(L, "%s", strerror(errno));
-  }
+  if (!mp_set_variables(L, 2)) return luaL_error(L, "%s", strerror(errno));
   const char *const *words = mp_check_strings(L, 1);
   fflush(NULL);
   if (words[0]) execvp(words[0], (char *const *)words);

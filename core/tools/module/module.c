@@ -35,6 +35,8 @@ int luaopen_moonpool_native(lua_State *L) {
                                        {"program_path", mp_push_program_path},
                                        {"environment", mp_push_environment},
                                        {"exec", mp_exec},
+                                       {"make_folder", mp_make_folder},
+                                       {"start_job", mp_start_job},
                                        {"read_file", mp_read_file},
                                        {"read_bytes", mp_read_bytes},
                                        {"shipped", mp_push_shipped},

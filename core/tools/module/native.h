@@ -37,6 +37,10 @@ int mp_push_status(lua_State *L, int status);
 int mp_push_program_path(lua_State *L);
 int mp_push_environment(lua_State *L);
 int mp_exec(lua_State *L);
+/* Sets the variables in the table at `at`. False, with errno, if it cannot. */
+bool mp_set_variables(lua_State *L, int at);
+int mp_make_folder(lua_State *L);
+int mp_start_job(lua_State *L);
 
 /* Ends the program if any output has been lost. */
 void mp_flush_output(void);

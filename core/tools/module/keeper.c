@@ -1,0 +1,162 @@
+/* Running a job that must leave nothing behind, for `moonpool fit`.
+ *
+ * Launchers give their workers sessions of their own, so no signal to a group reaches them all. Instead a keeper
+ * process stands above the job and inherits every orphan. It also cleans up if this program is killed. */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "support/clock.h"
+#include "tools/module/native.h"
+
+#define JOB_TYPE "moonpool.kept_job"
+enum { CHECK_MS = 20, STOPPED = -1, CANNOT_RUN = 127, BY_SIGNAL = 128 };
+
+typedef struct {
+  pid_t keeper;
+  int line; /* A byte asks the keeper to stop the job; it answers with the status; the line's end dismisses it. */
+} kept_job;
+
+/* ---- The keeper ---- */
+
+static pid_t parent_of(const char *process) {
+  char path[300], text[512] = "";
+  snprintf(path, sizeof path, "/proc/%s/stat", process);
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) return 0;
+  const char *name_end = read(file, text, sizeof text - 1) > 0 ? strrchr(text, ')') : NULL;
+  close(file);
+  return name_end ? (pid_t)strtol(name_end + strlen(") S "), NULL, 10) : 0;
+}
+
+/* Only children are signalled, since their ids cannot be reused before they are reaped. Their own children then become
+ * ours. It is SIGKILL because many jobs answer SIGTERM by saving a checkpoint. */
+static void kill_descendants(void) {
+  for (pid_t reaped = 0; reaped >= 0; mp_sleep_us(1000)) {
+    DIR *processes = opendir("/proc");
+    if (!processes) return;
+    for (const struct dirent *entry; (entry = readdir(processes));) {
+      pid_t process = (pid_t)strtol(entry->d_name, NULL, 10);
+      if (process > 0 && parent_of(entry->d_name) == getpid()) kill(process, SIGKILL);
+    }
+    closedir(processes);
+    while ((reaped = waitpid(-1, NULL, WNOHANG)) > 0) continue;
+  }
+}
+
+static int await_job(pid_t job, int line) {
+  do {
+    int status;
+    for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+      if (ended == job) return WIFEXITED(status) ? WEXITSTATUS(status) : BY_SIGNAL + WTERMSIG(status);
+    }
+  } while (poll(&(struct pollfd){line, POLLIN}, 1, CHECK_MS) <= 0);
+  return STOPPED;
+}
+
+static _Noreturn void become_job(const char *const *words, const char *log, const sigset_t *signals) {
+  int input = open("/dev/null", O_RDONLY | O_CLOEXEC), output = open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+  setsid();
+  sigprocmask(SIG_SETMASK, signals, NULL);
+  if (dup2(input, STDIN_FILENO) >= 0 && dup2(output, STDOUT_FILENO) >= 0 && dup2(output, STDERR_FILENO) >= 0)
+    execvp(words[0], (char *const *)words);
+  fprintf(stderr, "%s: %s\n", words[0], strerror(errno));
+  _exit(CANNOT_RUN);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
+  remove(path);
+  return 0;
+}
+
+static _Noreturn void be_keeper(int line, const char *const *words, const char *folder, const char *log) {
+  sigset_t all, before;
+  sigfillset(&all);
+  sigprocmask(SIG_SETMASK, &all, &before);
+  signal(SIGCHLD, SIG_DFL);
+  setsid();
+  pid_t job = prctl(PR_SET_CHILD_SUBREAPER, 1) ? -1 : fork();
+  if (!job) become_job(words, log, &before);
+  int status = job < 0 ? CANNOT_RUN : await_job(job, line);
+  kill_descendants();
+  send(line, &status, sizeof status, MSG_NOSIGNAL);
+  for (char byte; read(line, &byte, 1) > 0;) continue;
+  nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+  _exit(0);
+}
+
+/* ---- Lua's side ---- */
+
+static int wait_for_job(lua_State *L) {
+  const kept_job *job = luaL_checkudata(L, 1, JOB_TYPE);
+  int status = CANNOT_RUN;
+  if (poll(&(struct pollfd){job->line, POLLIN}, 1, (int)(luaL_checknumber(L, 2) * 1000)) <= 0) return 0;
+  if (read(job->line, &status, sizeof status) != sizeof status) return luaL_error(L, "the job's keeper has died");
+  lua_pushinteger(L, status);
+  return 1;
+}
+
+static int stop_job(lua_State *L) {
+  const kept_job *job = luaL_checkudata(L, 1, JOB_TYPE);
+  send(job->line, "", 1, MSG_NOSIGNAL);
+  return 0;
+}
+
+static int close_job(lua_State *L) {
+  kept_job *job = luaL_checkudata(L, 1, JOB_TYPE);
+  if (job->line < 0) return 0;
+  shutdown(job->line, SHUT_RDWR); /* A later keeper has a copy. */
+  close(job->line);
+  job->line = -1;
+  waitpid(job->keeper, NULL, 0);
+  return 0;
+}
+
+static int push_failure(lua_State *L) {
+  lua_pushnil(L);
+  lua_pushstring(L, strerror(errno));
+  return 2;
+}
+
+int mp_make_folder(lua_State *L) {
+  const char *pattern = lua_pushfstring(L, "%sXXXXXX", luaL_checkstring(L, 1));
+  char *path = memcpy(lua_newuserdata(L, strlen(pattern) + 1), pattern, strlen(pattern) + 1);
+  if (!mkdtemp(path)) return push_failure(L);
+  lua_pushstring(L, path);
+  return 1;
+}
+
+/* start_job(words, variables, folder, log). The variables become this program's too. */
+int mp_start_job(lua_State *L) {
+  static const luaL_Reg methods[] = {{"wait", wait_for_job}, {"stop", stop_job}, {"close", close_job}, {NULL, NULL}};
+  const char *folder = luaL_checkstring(L, 3), *log = luaL_checkstring(L, 4);
+  if (!mp_set_variables(L, 2)) return push_failure(L);
+  const char *const *words = mp_check_strings(L, 1);
+  luaL_argcheck(L, words[0], 1, "a command expected");
+  kept_job *job = lua_newuserdata(L, sizeof *job);
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return push_failure(L);
+  fflush(NULL);
+  *job = (kept_job){fork(), ends[0]};
+  if (job->keeper <= 0) close(ends[0]);
+  if (!job->keeper) be_keeper(ends[1], words, folder, log);
+  close(ends[1]);
+  if (job->keeper < 0) return push_failure(L);
+  if (luaL_newmetatable(L, JOB_TYPE)) {
+    lua_newtable(L);
+    luaL_setfuncs(L, methods, 0);
+    lua_setfield(L, -2, "__index");
+  }
+  lua_setmetatable(L, -2);
+  return 1;
+}

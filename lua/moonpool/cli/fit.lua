@@ -1,0 +1,134 @@
+-- `moonpool fit`.
+
+local arguments = require("moonpool.cli.arguments")
+local cards = require("moonpool.cards")
+local failure = require("moonpool.failure")
+local present = require("moonpool.fit.present")
+local search = require("moonpool.fit.search")
+local size = require("moonpool.size")
+local terminal = require("moonpool.terminal")
+local trial = require("moonpool.fit.trial")
+
+---Allowances, not measurements: the true amounts vary with the driver, the libraries and the number of communicators.
+local CONTEXT_BYTES, NCCL_BYTES = 768 * size.MiB, size.GiB
+
+---So far above the card, the live peak guides a search as well as the need, which takes many replays.
+local FAR_ABOVE = 1.25
+
+---@param word string
+---@return {low: integer, high: integer}?
+---@return string?
+local function parse_range(word)
+  local first, last = word:match("^(%d+)%.%.(%d+)$")
+  local low, high = first and arguments.whole(first), last and arguments.whole(last)
+  if low and high and low <= high then return { low = low, high = high } end
+  return nil, ('"%s" is not a range; write the lowest and the highest number, as in 1..256'):format(word)
+end
+
+---@param word string
+---@return number?
+---@return string?
+local function parse_steps(word)
+  local count = arguments.whole(word)
+  if count and count > 0 then return count end
+  return nil, ('"%s" is not a whole number of 1 or more'):format(word)
+end
+
+---@param word string
+---@return integer?
+---@return string?
+local function parse_overhead(word)
+  if word:find("^%d+$") and word:find("[^0]") then return nil, ('"%s" has no unit; write such as 1GiB'):format(word) end
+  return size.parse(word)
+end
+
+---@param what moonpool.FitJob
+---@param range {low: integer, high: integer}
+---@param room_bytes integer
+---@return moonpool.Trial
+---@return table<string, integer> largest By policy.
+local function find_largest(what, range, room_bytes)
+  local trials, tried, largest = {}, {}, {}
+
+  ---@param number integer
+  ---@param is_likely_to_fit boolean
+  ---@return moonpool.Trial
+  local function trial_of(number, is_likely_to_fit)
+    if trials[number] then return trials[number] end
+    local digits, words = ("%.0f"):format(number), {}
+    for at, word in ipairs(what.words) do
+      words[at] = word:gsub("{}", digits)
+    end
+    local this = { words = words, devices = what.devices, steps = what.steps }
+    local made = trial.run(this, room_bytes, "the job with " .. digits, not is_likely_to_fit)
+    local peak = made.exceeds_bytes and "over " .. size.format(made.exceeds_bytes) or size.format(made:peak_live())
+    terminal.say(("%s %s: its live peak is %s"):format(digits, made:fits("default") and "fits" or "does not fit", peak))
+    trials[number], tried[#tried + 1] = made, number
+    return made
+  end
+
+  for _, policy in ipairs({ "default", "pytorch" }) do
+    largest[policy] = search.largest(range.low, range.high, room_bytes, function(number, is_likely_to_fit)
+      local made = trial_of(number, is_likely_to_fit)
+      if made.exceeds_bytes or made:leaking_user() or made:depends_on_card() then return false end
+      return made:fits(policy), made:peak_live() > FAR_ABOVE * room_bytes and made:peak_live() or made:need(policy)
+    end, { unpack(tried) })
+  end
+  return trials[largest.default or range.low], largest
+end
+
+---@type moonpool.Command
+return {
+  summary = "Says whether a job fits a card, and by how much, with no GPU.",
+  example = "moonpool fit --card 80GiB --largest 1..256 -- python train.py --batch {}",
+  operands = { "COMMAND..." },
+  takes_rest = true,
+  flags = {
+    { name = "card", value = "SIZE", parse = cards.parse, help = "such as 80GiB, h100, a100-40 or 8xh100" },
+    { name = "largest", value = "A..B", parse = parse_range, help = "find the highest number for {} in the command" },
+    {
+      name = "overhead",
+      value = "SIZE",
+      parse = parse_overhead,
+      help = "for the CUDA context and NCCL (768 MiB; 1,792 MiB with several cards)",
+    },
+    { name = "steps", value = "N", parse = parse_steps, help = "watch N steps (until the peak has settled)" },
+    { name = "json", help = "print JSON" },
+  },
+  run = function(flags, ...)
+    local words = { ... }
+    local card = flags.card or failure.raise("fit needs --card, as in --card 80GiB or --card h100")
+    if flags.largest and not table.concat(words, " "):find("{}", 1, true) then
+      failure.raise("--largest needs {} in the command, where the number goes")
+    end
+    local what = { words = words, devices = cards.count(card, words), steps = flags.steps }
+    local overhead_bytes = flags.overhead or CONTEXT_BYTES + (what.devices > 1 and NCCL_BYTES or 0)
+    local room_bytes = card.bytes - overhead_bytes
+    if room_bytes < 2 * size.MiB then
+      failure.raise("an --overhead of %s leaves nothing of the card", size.format(overhead_bytes))
+    end
+    terminal.say("the job will run on a fake GPU: " .. cards.WARNING)
+
+    local judged, largest
+    if flags.largest then
+      judged, largest = find_largest(what, flags.largest, room_bytes)
+    else
+      judged, largest = trial.run(what, room_bytes, "the job"), {}
+    end
+    ---@type moonpool.FitAnswer
+    local answer = {
+      trial = judged,
+      card = card,
+      devices = what.devices,
+      overhead_bytes = overhead_bytes,
+      range = flags.largest,
+      largest = largest,
+    }
+    if flags.json then
+      terminal.print_json(present.json(answer))
+    else
+      terminal.print(unpack(present.text(answer, terminal.width())))
+    end
+    return judged:fits("default") and 0 or 1
+  end,
+}

@@ -1,0 +1,4 @@
+local kinds = {}
+function kinds.of() return { at_peak = {}, } end
+function kinds.listed() return {} end
+return kinds

@@ -1,0 +1,205 @@
+-- The answer of `moonpool fit`, as text and as JSON.
+
+local grid = require("moonpool.grid")
+local json = require("moonpool.json")
+local kinds = require("moonpool.fit.kinds")
+local size = require("moonpool.size")
+local text = require("moonpool.text")
+
+local present = {}
+
+local EXPANDABLE = "pytorch:expandable_segments=true"
+
+---@class moonpool.FitAnswer
+---@field trial moonpool.Trial With --largest, that of the largest number, or else of the lowest.
+---@field card moonpool.Cards
+---@field devices integer
+---@field overhead_bytes integer
+---@field range {low: integer, high: integer}?
+---@field largest table<string, integer> By policy.
+
+---@param answer moonpool.FitAnswer
+---@param policy string
+---@return integer
+local function needed(answer, policy)
+  return answer.trial:need(policy) + answer.overhead_bytes
+end
+
+---@param trial moonpool.Trial
+---@return string
+local function watching(trial)
+  local outcomes, steps = {}, size.counted(trial.steps, "step")
+  for _, user in ipairs(trial.users) do
+    outcomes[user.process.outcome or "none"] = true
+  end
+  if trial.steps == 0 then
+    local how = trial.was_stopped and "was stopped once its peak had stood for a while" or "ran to its end"
+    return ("The job %s, and no step ended."):format(how)
+  end
+  if not trial.was_stopped then return ("The job ended after %s."):format(steps) end
+  if outcomes.rising then return ("The peak had not settled after %s."):format(steps) end
+  return (outcomes.settled and "The peak had settled after %s." or "The job was stopped after %s."):format(steps)
+end
+
+---@param trial moonpool.Trial
+---@return boolean
+local function has_settled(trial)
+  for _, user in ipairs(trial.users) do
+    if user.process.outcome == "rising" then return false end
+  end
+  return not trial.exceeds_bytes
+end
+
+---@param trial moonpool.Trial
+---@return string?
+local function worst(trial)
+  local first, last = trial.users[1], trial.users[#trial.users]
+  if first == last then return nil end
+  local name = first.process.rank and first.process ~= last.process and "Rank " .. first.process.rank
+    or "Device " .. first.demand.device
+  local sentence = "%s is the worst of %d, and is shown; the lowest live peak is %s less."
+  local spread = first.demand.peak_live - last.demand.peak_live
+  if spread == 0 then return ("All %d GPUs have the same live peak."):format(#trial.users) end
+  return sentence:format(name, #trial.users, size.format(spread))
+end
+
+---What this job in particular leaves in doubt.
+---@param answer moonpool.FitAnswer
+---@return string[]
+local function notes(answer)
+  local trial, list, seen = answer.trial, {}, { ooms = 0, growth = 0 }
+
+  ---@param condition any
+  ---@param format string
+  ---@param ... any
+  local function note(condition, format, ...)
+    list[#list + 1] = condition and format:format(...) or nil
+  end
+
+  for _, user in ipairs(trial.users) do
+    seen.ooms, seen.growth = seen.ooms + user.process.ooms, math.max(seen.growth, user.process.growth_bytes)
+    seen.differ, seen.cut = seen.differ or user.process.steps_differ, seen.cut or not user.is_whole
+  end
+  if trial.exceeds_bytes then return { ("It also ran out on a card of %s."):format(size.format(trial.exceeds_bytes)) } end
+  if seen.growth > 0 and trial.was_stopped then
+    local spare = trial.room_bytes - trial:need("default")
+    local full = ("; at that rate the card is full near step %s"):format(size.commas(trial.steps + spare / seen.growth))
+    note(true, "Live memory grows by %s a step%s.", size.format(seen.growth), spare > 0 and full or "")
+  end
+  note(not has_settled(trial), "--steps N gives the verdict for N steps.")
+  note(
+    seen.differ and trial.was_stopped and has_settled(trial),
+    "Its steps differ, so a later one may need more. Put the longest batch first, or watch more with --steps."
+  )
+  note(seen.ooms > 0, "It caught %s and went on, so it may adapt to its card.", size.counted(seen.ooms, "OOM"))
+  note(
+    trial:depends_on_card(),
+    "It ran out on this card, though its trace from a larger one fits: it may limit or size itself by its card."
+  )
+  note(seen.cut, "Its trace was too long to keep whole, so the needs come from the latest part.")
+  note(trial.lacking[1], "It went on without %s, which the fake GPU lacks.", table.concat(trial.lacking, ", "))
+  note(
+    not trial:fits("pytorch") and trial:fits(EXPANDABLE),
+    "PyTorch's allocator fits it with PYTORCH_ALLOC_CONF=expandable_segments:True."
+  )
+  return list
+end
+
+local UNKNOWN = "No kernel ran, so this cannot know shapes that depend on values (mixtures of experts, masks, "
+  .. "generation), or cuDNN's workspaces. Nor does it know what comes after the last step seen, such as evaluation."
+
+---@param answer moonpool.FitAnswer
+---@return string
+local function headline(answer)
+  local trial, range, largest = answer.trial, answer.range, answer.largest.default
+  local card = answer.card.name and ("%s (%s)"):format(answer.card.name, size.format(answer.card.bytes))
+    or size.format(answer.card.bytes)
+  card = answer.devices > 1 and ("%d x %s"):format(answer.devices, card) or card
+  if range and largest then
+    local top = largest == range.high and ", the top of the range" or ""
+    return ("The largest that fits on %s is %.0f%s."):format(card, largest, top)
+  end
+  if range then return ("Not even %.0f fits on %s."):format(range.low, card) end
+  if trial:leaking_user() and not trial.ran_out then return ("It does not fit on %s for long."):format(card) end
+  return ("It %s on %s."):format(trial:fits("default") and "fits" or "does not fit", card)
+end
+
+---@param answer moonpool.FitAnswer
+---@return string[][]
+local function verdict_rows(answer)
+  local trial, rows = answer.trial, { { "allocator", "needs", "verdict", answer.range and "largest" } }
+  for index, policy in ipairs({ "default", "pytorch" }) do
+    local bytes, largest = needed(answer, policy), answer.largest[policy]
+    local margin = size.format(math.abs(answer.card.bytes - bytes))
+    local verdict = trial:fits(policy) and ("fits, with %s to spare"):format(margin)
+      or bytes > answer.card.bytes and margin .. " short"
+      or "fits so far"
+    local is_bound = trial.exceeds_bytes or trial:depends_on_card()
+    rows[#rows + 1] = {
+      index == 1 and "moonpool" or "PyTorch's own",
+      (is_bound and "at least " or "") .. size.format(bytes),
+      is_bound and "does not fit" or verdict,
+      answer.range and (largest and ("%.0f"):format(largest) or "none"),
+    }
+  end
+  return rows
+end
+
+---@param answer moonpool.FitAnswer
+---@return string[][]
+local function kind_rows(answer)
+  local found, trial = answer.trial.kinds, answer.trial
+  local rows = { { "", "at the peak", found.after_step and "as a step ends" } }
+  for _, kind in ipairs(kinds.listed(found)) do
+    local after_step = found.after_step and size.format(found.after_step[kind.name] or 0)
+    rows[#rows + 1] = { kind.label, size.format(found.at_peak[kind.name] or 0), after_step }
+  end
+  if not trial:depends_on_card() then
+    rows[#rows + 1] = { "lost in moonpool", size.format(math.max(0, trial:need("default") - trial:peak_live())) }
+  end
+  local overhead = answer.devices > 1 and "CUDA context and NCCL" or "CUDA context"
+  rows[#rows + 1] = { overhead .. " (--overhead)", size.format(answer.overhead_bytes) }
+  return rows
+end
+
+---@param answer moonpool.FitAnswer
+---@param width integer?
+---@return string[] lines
+function present.text(answer, width)
+  local trial = answer.trial
+  local opening = { headline(answer), not trial.exceeds_bytes and watching(trial) or nil }
+  opening[#opening + 1] = not trial.exceeds_bytes and worst(trial) or nil
+  local lines = { grid.wrap(table.concat(opening, " "), "", width), "", grid.format(verdict_rows(answer), "lrlr", width) }
+  if not trial.exceeds_bytes then lines[#lines + 1] = "\n" .. grid.format(kind_rows(answer), "lr", width) end
+  lines[#lines + 1] = ""
+  for _, note in ipairs(notes(answer)) do
+    lines[#lines + 1] = grid.wrap(text.one_line(note), "", width)
+  end
+  lines[#lines + 1] = grid.wrap(UNKNOWN, "", width)
+  return lines
+end
+
+---@param answer moonpool.FitAnswer
+---@return table
+function present.json(answer)
+  local trial, first = answer.trial, answer.trial.users[1]
+
+  ---@param policy string
+  ---@return table
+  local function verdict(policy)
+    local largest = answer.range and (answer.largest[policy] or json.null)
+    return { fits = trial:fits(policy), needed_bytes = needed(answer, policy), largest = largest }
+  end
+
+  local object, remarks = verdict("default"), notes(answer)
+  remarks[#remarks + 1] = UNKNOWN
+  object.pytorch, object.notes = verdict("pytorch"), remarks
+  object.card_bytes, object.overhead_bytes = answer.card.bytes, answer.overhead_bytes
+  object.steps, object.settled = trial.steps, has_settled(trial)
+  object.rank = first and first.process.rank or json.null
+  object.kinds = trial.kinds.at_peak or json.null
+  object.kinds_after_step = trial.kinds.after_step or json.null
+  return object
+end
+
+return present
