@@ -3,12 +3,8 @@
 
 #include <string.h>
 
-const char *const mp_holding_names[] = {"other",      "parameters",    "buffers",     "gradients",
-                                        "optimizer",  "communication", "activations", "optimizer_temporaries",
-                                        "graph_pools"};
-const char *const mp_holding_labels[] = {"other tensors",   "parameters",           "buffers",
-                                         "gradients",       "optimiser state",      "DDP and FSDP buffers",
-                                         "activations",     "optimiser temporaries", "graph pools"};
+const char *const mp_holding_names[] = {"other", "parameters", "buffers", "gradients", "optimizer", "optimizer_temporaries", "communication", "activations", "graph_pools"};
+const char *const mp_holding_labels[] = {"other tensors", "parameters", "buffers", "gradients", "optimiser state", "optimiser temporaries", "DDP and FSDP buffers", "activations", "graph pools"};
 const char *const mp_origin_names[] = {"other",           "forward",       "backward", "optimizer",
                                        "optimizer_state", "communication", "loading"};
 

@@ -124,12 +124,19 @@ enum {
 };
 int moonpool_declare_stream(moonpool *, int device, void *stream, int kind);
 
-enum { MOONPOOL_PARAMETERS = 1, MOONPOOL_BUFFERS, MOONPOOL_GRADIENTS, MOONPOOL_OPTIMIZER, MOONPOOL_COMMUNICATION };
+enum {
+  MOONPOOL_PARAMETERS = 1,
+  MOONPOOL_BUFFERS,
+  MOONPOOL_GRADIENTS,
+  MOONPOOL_OPTIMIZER,
+  MOONPOOL_OPTIMIZER_TEMPORARIES,
+  MOONPOOL_COMMUNICATION
+};
 
 typedef struct {
   const void *address;   /* of a block, or NULL */
   size_t expected_bytes; /* With no address: bytes of this kind that the step has yet to allocate. */
-  const char *owner;     /* the layer, as "Class.attribute", or NULL */
+  const char *owner;     /* the class of its module, or NULL */
   int device, kind;
 } moonpool_holding;
 

@@ -23,7 +23,8 @@ class Kind(enum.IntEnum):
     BUFFERS = 2
     GRADIENTS = 3
     OPTIMIZER = 4
-    COMMUNICATION = 5
+    OPTIMIZER_TEMPORARIES = 5
+    COMMUNICATION = 6
 
 
 class Holding(NamedTuple):
@@ -37,8 +38,8 @@ class Holding(NamedTuple):
 
 
 _PLAIN = torch.Tensor, nn.Parameter
+_ADAMS = torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam
 _HALF = torch.float16, torch.bfloat16
-_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 
 # By id, since a module need not be hashable.
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -100,41 +101,40 @@ def _leaves(value: object, depth: int = 4) -> Iterator[torch.Tensor]:
         yield from _leaves(item, depth - 1)
 
 
-def is_layer(kind: type) -> bool:
+def _is_layer(kind: type) -> bool:
     """Whether it is one of PyTorch's own building blocks, such as Linear, whose name says little of a model."""
     return kind.__module__.startswith("torch.") and "Transformer" not in kind.__name__
 
 
 def _owners(all_modules: list[nn.Module]) -> dict[int, str]:
-    """For each layer, the nearest class around it that is no layer, and its attribute there."""
-    parents = {}
-    for module in all_modules:
-        for name, child in list(vars(module).get("_modules", {}).items()):
-            parents[id(child)] = module, name
+    """For each module, the nearest class around it that is no layer, or else its own."""
+    parents = {id(child): module for module in all_modules for child in list(vars(module).get("_modules", {}).values())}
     owners = {}
     for module in all_modules:
-        outer, attribute = module, type(module).__name__
+        outer = module
         for _ in range(32):  # Modules may refer to each other in a ring.
-            if not is_layer(type(outer)) or id(outer) not in parents:
-                break
-            outer, name = parents[id(outer)]
-            attribute = attribute if name.isdigit() and isinstance(outer, _CONTAINERS) else name
-        if outer is not module:
-            owners[id(module)] = f"{_class_name(outer)}.{attribute}"
+            outer = parents.get(id(outer), outer) if _is_layer(_class_of(outer)) else outer
+        owners[id(module)] = _class_of(module if _is_layer(_class_of(outer)) else outer).__name__
     return owners
 
 
-def _class_name(module: nn.Module) -> str:
+def _class_of(module: nn.Module) -> type:
     """FSDP2 gives a module a subclass of its own."""
     kind = type(module)
-    return (kind.__bases__[-1] if kind.__module__.startswith("torch.distributed.fsdp") else kind).__name__
+    return kind.__bases__[-1] if kind.__module__.startswith("torch.distributed.fsdp") else kind
 
 
 def _state_tensors(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> int:
     """The fewest tensors of a parameter's size that it will keep."""
-    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam):
+    if type(optimizer) in _ADAMS:
         return 2 + bool(group.get("amsgrad"))
     return int(type(optimizer) is torch.optim.SGD and bool(group.get("momentum")))
+
+
+def _updates_all_at_once(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
+    """By default Adam works out the denominators of all parameters together."""
+    is_foreach = group.get("foreach") is not False and not group.get("fused")
+    return type(optimizer) in _ADAMS and is_foreach and len(optimizer.param_groups) == 1
 
 
 class _Search:
@@ -165,7 +165,7 @@ class _Search:
 
     def add_gathered(self, module: nn.Module) -> None:
         """While FSDP runs a module, that has whole parameters in place of its shards."""
-        owner = _class_name(module)
+        owner = _class_of(module).__name__
         if hasattr(type(module), "_get_fsdp_state"):
             state = module._get_fsdp_state()  # type: ignore[operator]
             for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
@@ -178,15 +178,14 @@ class _Search:
             self.add(Kind.PARAMETERS, vars(parameter).get("_local_shard"), owner)
             self.shards.append((parameter, module))
 
-    def add_module(self, module: nn.Module, owner: str | None) -> None:
-        for name, parameter in list(module._parameters.items()):
+    def add_module(self, module: nn.Module, owner: str) -> None:
+        for parameter in list(module._parameters.values()):
             if parameter is not None:
-                self.owners[id(parameter)] = owner or f"{_class_name(module)}.{name}"
-                self.add_parameter(parameter, self.owners[id(parameter)])
+                self.owners[id(parameter)] = owner
+                self.add_parameter(parameter, owner)
                 if parameter.requires_grad and parameter.dtype in _HALF:
                     self.trainable_halves.add(id(parameter))
-        for name, buffer in list(module._buffers.items()):
-            self.add(Kind.BUFFERS, buffer, owner or f"{_class_name(module)}.{name}")
+        self.add(Kind.BUFFERS, module._buffers, owner)
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer, has_masters: bool, is_first_step: bool) -> None:
         for group in optimizer.param_groups:
@@ -199,6 +198,7 @@ class _Search:
                 if is_first_step and parameter.requires_grad and not state:
                     self.expect(Kind.GRADIENTS, parameter, parameter.is_leaf and parameter.grad is None)
                     self.expect(Kind.OPTIMIZER, parameter, _state_tensors(optimizer, group))
+                    self.expect(Kind.OPTIMIZER_TEMPORARIES, parameter, _updates_all_at_once(optimizer, group))
 
 
 def holdings(is_first_step: bool = False) -> list[Holding]:
@@ -215,11 +215,11 @@ def holdings(is_first_step: bool = False) -> list[Holding]:
                 search.add_gathered(module)
         for shard, module in search.shards:
             with unreadable:
-                search.owners[id(shard)] = owners.get(id(module)) or _class_name(module)
+                search.owners[id(shard)] = owners[id(module)]
                 search.add_parameter(shard, search.owners[id(shard)])
         for module in all_modules:
             with unreadable:
-                search.add_module(module, owners.get(id(module)))
+                search.add_module(module, owners[id(module)])
         for optimizer in optimizers:
             with unreadable:
                 search.trainable_halves -= {id(p) for group in optimizer.param_groups for p in group["params"]}

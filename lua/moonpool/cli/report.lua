@@ -1,5 +1,6 @@
 -- `moonpool report`.
 
+local cures = require("moonpool.replay.cures")
 local failure = require("moonpool.failure")
 local folder = require("moonpool.report.folder")
 local source = require("moonpool.live.source")
@@ -19,7 +20,7 @@ return {
     local snap, out = source.open(word), flags.out or "."
     local clash = not flags.overwrite and folder.clash(snap, out)
     if clash then failure.raise("%s exists; --overwrite replaces it", clash) end
-    for _, path in ipairs(folder.write(snap, out, flags.overwrite)) do
+    for _, path in ipairs(folder.write(snap, cures.diagnose(snap, nil, terminal.progress), out, flags.overwrite)) do
       terminal.write_as_is(text.one_line(path) .. "\n")
     end
     return 0

@@ -23,6 +23,7 @@ local function compare(words, flags)
     end
     collectgarbage()
   end
+  ranks.sort(all)
   if flags.json then
     terminal.print_json(ranks.data(all, ranks.spread(all, FIGURES), totals))
   else

@@ -1,12 +1,15 @@
 -- `moonpool tune`.
 
 local arguments = require("moonpool.cli.arguments")
+local cures = require("moonpool.replay.cures")
 local demand_of = require("moonpool.replay.demand").of
+local diagnosis = require("moonpool.report.diagnosis")
 local evaluation = require("moonpool.tune.evaluation")
 local failure = require("moonpool.failure")
 local grid = require("moonpool.grid")
 local native = require("moonpool.native")
 local present = require("moonpool.tune.present")
+local recorded = require("moonpool.replay.recorded")
 local search = require("moonpool.tune.search")
 local size = require("moonpool.size")
 local source = require("moonpool.live.source")
@@ -76,8 +79,11 @@ return {
     end
     local snap = source.open(path)
     local demand = demand_of(snap, flags.device)
-    if demand.oom and not snap.own[demand.device] then
-      demand.oom.elusive = evaluation.new(demand):cures_oom({ policy = "pytorch" })
+    local conf = not snap.own[demand.device] and recorded.conf(snap, demand.device) or nil
+    if demand.oom then
+      local d = diagnosis.of(snap, demand.device)
+      demand.oom.elusive = conf and not cures.is_faithful(snap, d, demand)
+      demand.oom.rest_bytes, demand.oom.is_open_ended = d.outlook.rest_bytes, d.is_open_ended
     end
     for _, assumption in ipairs(demand.assumptions) do
       terminal.say(assumption)
@@ -108,7 +114,7 @@ return {
         "",
         grid.wrap(wrote .. present.verdict(tuning, demand), "", terminal.width()),
         "",
-        present.torch_text(advice, unset, demand, terminal.width())
+        present.torch_text(advice, unset, conf, demand, terminal.width())
       )
     end
     return tuning.chosen and 0 or 1

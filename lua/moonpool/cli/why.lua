@@ -19,10 +19,10 @@ end
 ---@return table
 local function examine(word, device)
   local snap = source.open(word)
-  local d = diagnosis.of(snap, device)
-  local tried = cures.try(snap, d, terminal.progress)
-  local rank = { path = word, rank = ranks.number(snap), data = why.data(d, tried) }
-  rank.text = why.text(d, tried, terminal.width())
+  local d = cures.diagnose(snap, device, terminal.progress)
+  local rank = { path = word, rank = ranks.number(snap), data = why.data(d) }
+  rank.text = why.text(d, terminal.width())
+  rank.peak_live = d.peak_live
   rank.figures = setmetatable({ reserved_bytes = d.reserved }, { __index = rank.data.parts })
   rank.note, rank.time_us = d.request and "OOM: " .. d.cause, d.request and d.request.time_us
   return rank
@@ -37,7 +37,7 @@ local function of_interest(all, spread)
   for _, rank in ipairs(all) do
     if rank.note and (not first or (rank.time_us or math.huge) < (first.time_us or math.huge)) then first = rank end
   end
-  return first or spread.odd and spread.odd.rank or all[1]
+  return first or spread.highest or spread.odd and spread.odd.rank or all[1]
 end
 
 ---@type moonpool.Command
@@ -55,6 +55,7 @@ return {
       all[index] = examine(word, flags.device)
       collectgarbage()
     end
+    ranks.sort(all)
     local spread = all[2] and ranks.spread(all, FIGURES)
     local chosen = spread and of_interest(all, spread) or all[1]
     if flags.json then

@@ -1,7 +1,6 @@
 -- The globals at the prompt: `snap`, and the functions that act on it or on its job.
 
 local cures = require("moonpool.replay.cures")
-local diagnosis = require("moonpool.report.diagnosis")
 local diff = require("moonpool.report.diff")
 local failure = require("moonpool.failure")
 local files = require("moonpool.files")
@@ -60,8 +59,7 @@ end
 ---@param g table<string, any>
 local function add_reports(g)
   function g.why(snap)
-    local d = diagnosis.of(chosen(g, snap))
-    return why.text(d, cures.try(chosen(g, snap), d, terminal.progress), terminal.width())
+    return why.text(cures.diagnose(chosen(g, snap), nil, terminal.progress), terminal.width())
   end
   function g.summary(snap)
     return summary.text(chosen(g, snap), nil, terminal.width())
@@ -78,7 +76,8 @@ local function add_reports(g)
   function g.report(path, overwrite)
     local clash = not overwrite and folder.clash(chosen(g), check_string(path or ".", "a folder"))
     if clash then failure.raise(EXISTS, clash) end
-    return table.concat(folder.write(chosen(g), check_string(path or ".", "a folder"), overwrite), "\n")
+    local d = cures.diagnose(chosen(g), nil, terminal.progress)
+    return table.concat(folder.write(chosen(g), d, check_string(path or ".", "a folder"), overwrite), "\n")
   end
   function g.save(path, overwrite)
     local snap = chosen(g)

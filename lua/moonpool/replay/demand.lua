@@ -1,6 +1,8 @@
 -- What a recorded job asked of its allocator, without the old allocator's choices.
 
 local failure = require("moonpool.failure")
+local implied = require("moonpool.replay.implied")
+local ranges = require("moonpool.snapshot.ranges")
 local size = require("moonpool.size")
 local strict = require("moonpool.strict")
 local traces = require("moonpool.snapshot.trace")
@@ -20,10 +22,13 @@ local demand = {}
 ---@field mark_count integer
 ---@field peak_live integer
 ---@field oom moonpool.RecordedOom? The last one.
+---@field has_trace boolean
 ---@field assumptions string[]
 
 ---@class moonpool.RecordedOom
----@field elusive boolean? Set by `tune` if PyTorch's own rules do not repeat it, so that a fit proves nothing.
+---@field elusive boolean? Set by `tune` if the job's own allocator does not repeat it, so that a fit proves nothing.
+---@field rest_bytes integer? Set by `tune`: what the step would have gone on to need.
+---@field is_open_ended boolean? Set by `tune`: the job would have gone on to need more, and nothing shows how much.
 ---@field after integer The number of operations before it.
 ---@field size integer
 ---@field stream integer
@@ -61,25 +66,6 @@ local function live_before(segments, trace)
   return blocks
 end
 
----@param segments moonpool.Segment[]
----@param trace moonpool.Trace
----@return table<integer, integer> capacities By the place of each `oom` entry that says what was free.
-local function capacities_at_ooms(segments, trace)
-  local free, action, sizes = trace:column("device_free"), trace:column("action"), trace:column("size")
-  local capacities, bytes = {}, 0
-  for _, segment in ipairs(segments) do
-    bytes = bytes + segment.size
-  end
-  for index = trace.count, 1, -1 do
-    local sign = RESERVED_SIGNS[action[index]]
-    if sign then bytes = bytes - sign * sizes[index] end
-    if action[index] == "oom" and type(free[index]) == "number" then
-      capacities[index] = math.max(bytes, 0) + free[index]
-    end
-  end
-  return capacities
-end
-
 ---Streams keep their handles, except those that CUDA gives a special meaning, and those that are no handle at all.
 ---@return fun(stream: integer): integer
 function demand.stream_namer()
@@ -113,13 +99,32 @@ local function sort_marks(marks)
   return calls_at, labels_at
 end
 
+local LARGEST_SMALL = size.MiB
+
+---A private pool keeps what it once needed. Each of its segments from before the trace is asked for and freed.
+---@param extents moonpool.Extent[]
+---@return {addr: integer, size: integer, stream: integer, pool: integer, mapped: boolean}[]
+local function pool_fillers(extents)
+  local fillers = {}
+  for _, extent in ipairs(extents) do
+    local unit = extent.small and extent.size <= size.GiB and LARGEST_SMALL or extent.size
+    for offset = 0, extent.born == 0 and (extent.pool or 0) ~= 0 and extent.size - 1 or -1, unit do
+      fillers[#fillers + 1] =
+        { addr = extent.address + offset, size = unit, stream = extent.stream, pool = extent.pool, mapped = extent.mapped }
+    end
+  end
+  return fillers
+end
+
 ---@param self moonpool.Demand
----@param segments moonpool.Segment[]
----@param trace moonpool.Trace
----@param step_times integer[]
----@param own table? What moonpool recorded besides.
+---@param snap moonpool.Snapshot
+---@param marks moonpool.Mark[]
+---@param has_pools boolean
 ---@return integer blocks_before
-local function fill(self, segments, trace, step_times, own)
+---@return integer operations_before
+local function fill(self, snap, marks, has_pools)
+  local segments, trace, own = snap:segments_of(self.device), snap:trace(self.device), snap.own[self.device]
+  local step_times = snap.steps[self.device] or {}
   local slot_at, held, spare, slot_count, live = {}, {}, {}, 0, 0
   local stream_of = demand.stream_namer()
 
@@ -155,12 +160,33 @@ local function fill(self, segments, trace, step_times, own)
       call({ kind = "step" })
     end
   end
-  local calls_at, labels_at = sort_marks(own and own.marks or {})
+  local calls_at, labels_at = sort_marks(marks)
 
-  for _, block in ipairs(live_before(segments, trace)) do
-    alloc(block, own and (block.pool or 0) > 0 and { pool = block.pool } or nil)
+  local fillers, homes, known = has_pools and pool_fillers(snap:lifetimes(self.device).extents) or {}, ranges.new(), {}
+  if fillers[1] then call({ kind = "capture_begin" }) end
+  for _, filler in ipairs(fillers) do
+    if not known[filler.pool] then
+      call({ kind = "pool_retain", value = filler.pool })
+      call({ kind = "pool_configure", value = filler.pool, mapped = filler.mapped or not own })
+    end
+    known[filler.pool] = true
+    homes:add({ address = filler.addr, size = filler.size, pool = filler.pool })
+    alloc(filler, { pool = filler.pool })
   end
-  local blocks_before, capacities, unknown = self.count, capacities_at_ooms(segments, trace), nil
+  for _, filler in ipairs(fillers) do
+    free(filler.addr)
+  end
+  if fillers[1] then
+    call({ kind = "capture_end" })
+    call({ kind = "reset_peak" })
+  end
+  local blocks_before = live_before(segments, trace)
+  self.peak_live = 0
+  for _, block in ipairs(blocks_before) do
+    local home = homes:at(block.addr)
+    alloc(block, home and { pool = home.pool })
+  end
+  local operations_before, reserved, unknown = self.count - self.mark_count, nil, nil
   local action, addr, sizes = trace:column("action"), trace:column("addr"), trace:column("size")
   local streams, times = trace:column("stream"), trace:column("time_us")
   for index = 1, trace.count do
@@ -175,7 +201,10 @@ local function fill(self, segments, trace, step_times, own)
       free(event.addr)
     elseif event.action == "oom" then
       self.oom = { after = self.count, size = event.size, stream = stream_of(event.stream) }
-      self.oom.labels, self.oom.capacity = labels_at[index - 1], capacities[index]
+      local spare_bytes = trace:column("device_free")[index]
+      reserved = reserved or implied.reserved(snap, self.device)
+      self.oom.labels = labels_at[index - 1]
+      self.oom.capacity = type(spare_bytes) == "number" and math.max(reserved[index], 0) + spare_bytes or nil
       if own then call({ kind = "oom", value = self.oom }) end
     elseif not (OTHER_ACTIONS[event.action] or RESERVED_SIGNS[event.action]) then
       unknown = event.action
@@ -191,16 +220,16 @@ local function fill(self, segments, trace, step_times, own)
     )
   end
   if trace.count > 0 then step_until(math.huge) end
-  return blocks_before
+  return #blocks_before, operations_before
 end
 
 ---@param self moonpool.Demand
----@param segments moonpool.Segment[]
 ---@param blocks_before integer
----@param is_own boolean
-local function note_assumptions(self, segments, blocks_before, is_own)
+---@param operations_before integer
+local function note_start(self, blocks_before, operations_before)
   local notes, blocks = self.assumptions, size.commas(blocks_before)
-  if self.count - self.mark_count == blocks_before then
+  self.has_trace = self.count - self.mark_count > operations_before
+  if not self.has_trace then
     local note = "There is no trace of allocations, so the %s live blocks are replayed in address order."
     notes[#notes + 1] = note:format(blocks)
   elseif blocks_before > 0 then
@@ -208,13 +237,15 @@ local function note_assumptions(self, segments, blocks_before, is_own)
       blocks
     )
   end
-  if is_own then return end
-  for _, segment in ipairs(segments) do
-    if segment.pool ~= 0 then
-      notes[#notes + 1] = "The job used private pools (e.g., CUDA Graphs), and the file does not say for which "
-        .. "allocations. All go to the default pool, so the job may need more or less than this shows."
-      break
-    end
+end
+
+---@param self moonpool.Demand
+---@param guesses_pools boolean
+local function note_gaps(self, guesses_pools)
+  local notes = self.assumptions
+  if guesses_pools then
+    notes[#notes + 1] = "The job used private pools (e.g., CUDA Graphs), which are found by their addresses. One that was "
+      .. "released before the snapshot is replayed as part of the default pool."
   end
   for index = 2, self.count do
     if self.sizes[index] > 0 and self.streams[index] ~= self.streams[1] then
@@ -226,9 +257,11 @@ end
 
 ---@param snap moonpool.Snapshot
 ---@param device integer
+---@param with_flushes boolean?
 ---@return moonpool.Demand
-local function of_device(snap, device)
-  local segments, trace = snap:segments_of(device), snap:trace(device)
+local function of_device(snap, device, with_flushes)
+  local own, has_pools = snap.own[device], implied.has_pools(snap, device)
+  local marks = own and own.marks or (has_pools or with_flushes) and implied.marks(snap, device) or {}
   ---@type moonpool.Demand
   local self = {
     device = device,
@@ -240,14 +273,11 @@ local function of_device(snap, device)
     labels = {},
     mark_count = 0,
     peak_live = 0,
+    has_trace = false,
     assumptions = {},
   }
-  note_assumptions(
-    self,
-    segments,
-    fill(self, segments, trace, snap.steps[device] or {}, snap.own[device]),
-    snap.own[device] ~= nil
-  )
+  note_start(self, fill(self, snap, marks, has_pools))
+  if not own then note_gaps(self, has_pools and not next(snap:trace(device):column("pool_id"))) end
   return self
 end
 
@@ -266,11 +296,12 @@ end
 ---Raises a failure if there is nothing to replay.
 ---@param snap moonpool.Snapshot
 ---@param device integer? By default, the one with the longest trace that allocates anything.
+---@param with_flushes boolean? Empty the cache where the job did. Otherwise only a job with private pools does so.
 ---@return moonpool.Demand
-function demand.of(snap, device)
+function demand.of(snap, device, with_flushes)
   local devices = used_devices(snap)
   for _, candidate in ipairs(device and { device } or devices) do
-    local found = of_device(snap, candidate)
+    local found = of_device(snap, candidate, with_flushes)
     if found.peak_live > 0 or found.oom then return found end
   end
   if not device or #devices == 0 then

@@ -65,6 +65,8 @@ function Host:call(mark)
     machine:require_plain(value == 1)
   elseif kind == "limit" then
     machine:set_limit(device, value < 0 and math.huge or value)
+  elseif kind == "reset_peak" then
+    machine:reset_peak_stats(device)
   elseif kind == "pool_retain" or kind == "pool_release" then
     self:count_reference(math.max(value, 0), kind == "pool_retain" and 1 or -1)
   elseif kind == "pool_configure" then

@@ -35,6 +35,7 @@ local MOST_DEVICES, REPORT_OPERATIONS, LARGEST_CARD = 64, 256, 2 ^ 46
 ---@field later_from? integer Measure what comes after this many apart, too.
 ---@field stream? integer Leave out the requests of all other streams.
 ---@field to_oom? boolean Stop at the recorded OOM, and make its request.
+---@field rest_bytes? integer And then ask for so much more.
 
 ---@param policy string
 ---@param device integer
@@ -90,7 +91,12 @@ local function feed(machine, device, demand, options, at_split)
     if index == options.later_from then at_split() end
     if index % REPORT_OPERATIONS == 0 then report(machine, options, index / count) end
   end
-  return count, options.to_oom and select(2, job:alloc(demand.oom.size, demand.oom.stream, demand.oom.labels)) or nil
+  local oom = options.to_oom and demand.oom
+  for _, bytes in ipairs(oom and { oom.size, options.rest_bytes ~= 0 and options.rest_bytes or nil } or {}) do
+    local _, problem = job:alloc(bytes, oom.stream, oom.labels)
+    if problem then return count, problem end
+  end
+  return count
 end
 
 ---@param demand moonpool.Demand

@@ -21,18 +21,26 @@ local IDLE = {
   private_pools = "The cause is private pools (e.g., CUDA Graphs): %s was idle in them, where nothing else can use it.",
 }
 
-local ACTIONS = {
-  live = "No allocator setting can cure that. Shrink what the call sites below hold (a smaller batch, activation "
-    .. "checkpointing, lower precision, sharding), or use a larger card.",
-  limit = "Raise the limit (the policy's, or set_per_process_memory_fraction), or shrink what the call sites hold.",
-  foreign = "Look for other processes on the card with nvidia-smi. The CUDA context, NCCL and cuDNN of this process "
-    .. "count too.",
-  fragmentation = "Allocate what lives long before the large temporaries, and keep shapes few.",
-  other_streams = "Use fewer streams, or empty the cache when a stream's work is done.",
+local IDLE_ACTIONS = {
+  fragmentation = "Allocate what lives long before the large temporaries, and keep shapes few: that saves up to %s.",
+  other_streams = "Use fewer streams, or empty the cache when a stream's work is done: that saves up to %s.",
   pending = "The CPU is running ahead of a stream that record_stream has named. Synchronise with that stream now and "
-    .. "then, or set max_pending in the policy.",
+    .. "then, or set max_pending in the policy: that saves up to %s.",
   private_pools = "Delete the graphs and MemPools that are no longer needed, let graphs share one pool, or capture the "
-    .. "largest shape first.",
+    .. "largest shape first: that saves up to %s.",
+}
+
+local PLACES = {
+  forward = " in forward",
+  backward = " in backward",
+  optimizer = " in the optimiser",
+  optimizer_state = " in the optimiser",
+  loading = " in loading",
+}
+
+local POLICIES = {
+  default = { "Run the job under `moonpool run`", own = "Use the policy `default`" },
+  ["pytorch:expandable_segments=true"] = { "Set PYTORCH_ALLOC_CONF=expandable_segments:True" },
 }
 
 ---@param d moonpool.Diagnosis
@@ -67,15 +75,133 @@ function advice.verdict(d)
 end
 
 ---@param d moonpool.Diagnosis
+---@return string?
+local function pattern(d)
+  local trend = d.trend or {}
+  if trend.pattern == "growth" then
+    local sentence = "What stays live between steps has grown by %s since step %s."
+    return sentence:format(size.format(trend.growth), size.commas(trend.first_step))
+  elseif trend.pattern == "spike" and d.request then
+    local sentence = "This step had added %s with that request, and no earlier one more than %s."
+    return sentence:format(size.format(trend.swing), size.format(trend.earlier_swing))
+  end
+end
+
+---The step and what it held, in the terms that people use. Nil if the file shows neither.
+---@param d moonpool.Diagnosis
+---@return string?
+function advice.story(d)
+  local sentences, kinds, place = {}, d.kinds, d.request and PLACES[d.request.origin] or ""
+  local state = kinds.parameters + kinds.gradients + kinds.optimizer
+  if d.request and (d.step or 0) > 0 then
+    sentences[1] = ("Step %s ran out%s."):format(size.commas(d.step + 1), place)
+  elseif place ~= "" then
+    sentences[1] = ("It ran out%s%s."):format(place, d.step and " before any step had ended" or "")
+  end
+  if kinds.activations + state > 0 then
+    local sentence = "Activations hold %s; parameters, gradients and optimiser state hold %s."
+    sentences[#sentences + 1] = sentence:format(size.format(kinds.activations), size.format(state))
+  end
+  sentences[#sentences + 1] = pattern(d)
+  if (d.outlook.rest_bytes or 0) > 0 then
+    local sentence = "Judged by step %s, it would have gone on to need about %s more."
+    sentences[#sentences + 1] = sentence:format(size.commas(d.outlook.step), size.format(d.outlook.rest_bytes))
+  end
+  if d.plan and d.plan.moments[2] then
+    local expected = d.expected.gradients + d.expected.optimizer
+    local sentence = "Gradients and optimiser state of %s were yet to come."
+    sentences[#sentences + 1] = expected > 0 and sentence:format(size.format(expected)) or nil
+  end
+  return sentences[1] and table.concat(sentences, " ")
+end
+
+---The policies under which a faithful replay fits, as far as the job's need is known.
+---@param d moonpool.Diagnosis
+---@return string[]
+function advice.cures(d)
+  local policies = {}
+  for _, tried in ipairs(d.replays or {}) do
+    policies[#policies + 1] = tried.fits and not d.is_open_ended and tried.policy or nil
+  end
+  return policies
+end
+
+---@param d moonpool.Diagnosis
+---@param add fun(format: string, ...: any)
+local function add_cures(d, add)
+  local extent = d.outlook.rest_bytes and "the request and the rest of its step fit"
+    or "the request fits; the file cannot show what the job asks for after it"
+  for _, policy in ipairs(advice.cures(d)) do
+    add("%s. Replayed on the same card, %s.", d.is_own and POLICIES[policy].own or POLICIES[policy][1], extent)
+  end
+end
+
+---@param d moonpool.Diagnosis
+---@param add fun(format: string, ...: any)
+local function add_doubts(d, add)
+  local failed, passed = {}, {}
+  for _, tried in ipairs(d.replays or {}) do
+    table.insert(tried.fits and passed or failed, tried.policy)
+  end
+  if d.other_policies[1] and not d.replays then
+    add("`moonpool why` on the snapshot tries whether another policy would do.")
+  elseif d.replays and not d.replays.is_faithful then
+    add("The file cannot tell whether another allocator would do: a replay does not repeat what the job's own did.")
+  end
+  if failed[1] then add("A replay fails too under %s.", table.concat(failed, " and under ")) end
+  if passed[1] and d.is_open_ended then
+    add("A replay gets past this request under %s, which may not be enough.", table.concat(passed, " and under "))
+  end
+  if d.is_open_ended then
+    add("No earlier step shows how much more this one would have needed. `moonpool fit` finds the whole need.")
+  end
+end
+
+---@param d moonpool.Diagnosis
+---@param add fun(format: string, ...: any)
+local function add_for_cause(d, add)
+  local missing = d.plan.needed_bytes - d.room_bytes
+  if d.cause == "limit" and (d.limited or missing <= d.reserved + (d.free or 0) - d.room_bytes) then
+    local amount = d.limited and "" or " by at least " .. size.format(missing)
+    add("Raise the limit (the policy's, or set_per_process_memory_fraction)%s.", amount)
+  elseif d.cause == "foreign" and missing <= d.foreign then
+    local sentence = "Free at least %s that others hold: look for other processes with nvidia-smi. The CUDA context, "
+      .. "NCCL and cuDNN of this process count too."
+    add(sentence, size.format(missing))
+  elseif IDLE[d.cause] and missing <= 0 then
+    if d.request.capturing then
+      add("Nothing can be released during a graph capture: empty the cache just before it.")
+    elseif d.parts.releasable > d.largest_idle_bytes then
+      add("The cache was not released, as in a graph capture or under a policy that fails early.")
+    end
+    local is_enough = d.plan.needed_bytes <= d.parts.live + (d.free or 0) + d.parts.releasable + d.largest_idle_bytes
+    if is_enough and d.largest_idle_bytes > 0 then add(IDLE_ACTIONS[d.cause], size.format(d.largest_idle_bytes)) end
+  end
+end
+
+---@param d moonpool.Diagnosis
 ---@return string[]
 function advice.actions(d)
-  local actions = { ACTIONS[d.cause] }
-  if not IDLE[d.cause] then return actions end
-  if d.request.capturing then
-    table.insert(actions, 1, "Nothing can be released during a graph capture: empty the cache just before it.")
-  elseif d.parts.releasable > d.largest_idle_bytes then
-    table.insert(actions, 1, "The cache was not released, as in a graph capture or under a policy that fails early.")
+  local actions = {}
+  if not d.plan then return actions end
+
+  ---@param format string
+  ---@param ... any
+  local function add(format, ...)
+    actions[#actions + 1] = format:format(...)
   end
+
+  add_cures(d, add)
+  add_for_cause(d, add)
+  for _, change in ipairs(d.plan.changes) do
+    add("%s", change.advice)
+  end
+  local missing = d.plan.needed_bytes - d.plan.room_bytes
+  if missing > 0 and not (d.trend and d.trend.pattern == "growth" and actions[1]) then
+    local opening = actions[1] and "Or use" or "No one change that is known here can be enough. Make several, or use"
+    add("%s a card with at least %s more.", opening, size.format(missing))
+  end
+  add_doubts(d, add)
   return actions
 end
 

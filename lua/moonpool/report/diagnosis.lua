@@ -1,9 +1,12 @@
 -- The facts of a snapshot's last OOM, or of its peak.
 
+local activations = require("moonpool.report.activations")
+local changes = require("moonpool.report.changes")
 local holdings = require("moonpool.report.holdings")
 local kinds = require("moonpool.snapshot.kinds")
 local moment = require("moonpool.snapshot.moment")
 local oom_rules = require("moonpool.report.oom_rules")
+local outlook = require("moonpool.report.outlook")
 local stacks = require("moonpool.snapshot.stacks")
 local steps = require("moonpool.report.steps")
 
@@ -14,6 +17,7 @@ diagnosis.PARTS = oom_rules.PARTS
 local MiB = 2 ^ 20
 local SMALL_PAGE, PAGE = 2 * MiB, 20 * MiB -- PyTorch's, and the least of the default policy's
 local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * MiB
+local IDLE_CAUSES = { fragmentation = true, other_streams = true, pending = true, private_pools = true }
 local PATTERNS = { first_step = true, steady = true, growth = true, spike = true }
 
 ---A segment that is mostly idle.
@@ -37,6 +41,7 @@ local PATTERNS = { first_step = true, steady = true, growth = true, spike = true
 ---@class moonpool.Diagnosis
 ---@field cause moonpool.Cause|"none"
 ---@field device integer
+---@field is_own boolean The file is moonpool's.
 ---@field index integer The moment that is described.
 ---@field events integer
 ---@field request moonpool.FailedRequest? The one that failed.
@@ -61,6 +66,13 @@ local PATTERNS = { first_step = true, steady = true, growth = true, spike = true
 ---@field step integer? The steps that had ended.
 ---@field trend moonpool.Trend?
 ---@field peak_live integer The most that the device is known to have had in use.
+---@field room_bytes integer The most that the allocator could have reserved at the OOM.
+---@field outlook moonpool.Outlook
+---@field is_open_ended boolean? It failed within a pass through a model, and nothing shows what the rest would need.
+---@field activations moonpool.Activations?
+---@field plan moonpool.Plan? For an OOM.
+---@field other_policies string[] Those that might have avoided it.
+---@field replays {is_faithful: boolean, [integer]: {policy: string, fits: boolean}}? Of those; a job cannot make any.
 ---@field unknown string[] Sentences.
 
 ---@param trace moonpool.Trace
@@ -179,11 +191,25 @@ local function name_cause(self)
   self.shortfall = free and not self.limited and verdict.shortfall > 0 and verdict.shortfall or nil
 end
 
+---@param self moonpool.Diagnosis Of an OOM.
+---@param snap moonpool.Snapshot
+local function find_remedies(self, snap)
+  local b, own = snap:lifetimes(self.device).blocks, snap.own[self.device]
+  self.room_bytes = self.limited and self.reserved or math.min(self.reserved + (self.free or 0), self.limit or math.huge)
+  self.outlook = self.request.origin and outlook.of(b, self) or {}
+  self.is_open_ended = not self.outlook.rest_bytes and (self.request.origin or "other") ~= "other"
+  self.activations = activations.of(b, self)
+  self.plan = changes.plan(self)
+  -- No policy makes live memory smaller.
+  if not IDLE_CAUSES[self.cause] or self.plan.needed_bytes > self.room_bytes then return end
+  self.other_policies[1] = not (own and snap.tree.moonpool.policy == "default") and "default" or nil
+  if not own and not snap:is_expandable(self.device) then self.other_policies[2] = "pytorch:expandable_segments=true" end
+end
+
 ---@param self moonpool.Diagnosis
----@param is_own boolean
 ---@param is_recorded boolean Whether the allocator worked the parts out itself.
-local function note_unknowns(self, is_own, is_recorded)
-  local notes, guessed_pools, mapped = self.unknown, false, false
+local function note_unknowns(self, is_recorded)
+  local notes, is_own, guessed_pools, mapped = self.unknown, self.is_own, false, false
   for _, segment in ipairs(self.segments) do
     guessed_pools, mapped = guessed_pools or segment.pool_unknown == true, mapped or segment.mapped
   end
@@ -193,6 +219,9 @@ local function note_unknowns(self, is_own, is_recorded)
   if self.request and not self.free then notes[#notes + 1] = "It does not show what was free, which is taken as 0." end
   if not self.request and self.events <= 1 then
     notes[#notes + 1] = "There is no trace, so an earlier OOM or a higher peak would not show."
+  end
+  if self.inferred and self.kinds.other < self.parts.live then
+    notes[#notes + 1] = "Kinds are inferred from stacks, sizes and lifetimes."
   end
   if is_recorded then return end
   if self.index < self.events then
@@ -221,6 +250,7 @@ function diagnosis.of(snap, device)
   local self = {
     cause = "none",
     device = device,
+    is_own = own ~= nil,
     index = index,
     events = trace.count,
     capacity = own and own.capacity,
@@ -239,6 +269,9 @@ function diagnosis.of(snap, device)
     expected = {},
     ends = {},
     peak_live = 0,
+    room_bytes = 0,
+    outlook = {},
+    other_policies = {},
     unknown = {},
   }
   local entry = oom_index and trace:entry(oom_index) --[[@as table?]]
@@ -261,7 +294,8 @@ function diagnosis.of(snap, device)
   find_kinds_and_step(self, snap.view_of or snap, own_oom or {})
   name_cause(self)
   list_holders(self)
-  note_unknowns(self, own ~= nil, own_oom ~= nil)
+  if request then find_remedies(self, snap.view_of or snap) end
+  note_unknowns(self, own_oom ~= nil)
   if own_oom and not oom_index then
     table.insert(self.unknown, "The trace no longer holds the OOM, so the call sites are those at the snapshot.")
   end

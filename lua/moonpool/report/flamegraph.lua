@@ -2,7 +2,6 @@
 
 local assets = require("moonpool.report.assets")
 local buffer = require("string.buffer")
-local diagnosis = require("moonpool.report.diagnosis")
 local markup = require("moonpool.report.markup")
 local size = require("moonpool.size")
 local stacks = require("moonpool.snapshot.stacks")
@@ -57,12 +56,13 @@ local function add_block(parent, block, pool, folded)
 end
 
 ---@param snap moonpool.Snapshot
+---@param d moonpool.Diagnosis
 ---@param by_segment boolean
 ---@return moonpool.Flame root
 ---@return string when
-local function tree_of(snap, by_segment)
+local function tree_of(snap, d, by_segment)
   local root, folded = { name = "reserved", class = "group", size = 0, children = {}, by_name = {} }, {}
-  local devices, d = snap:devices(), diagnosis.of(snap)
+  local devices = snap:devices()
   local at_oom = d.request and d.index < d.events
   for _, device in ipairs(devices) do
     for _, segment in ipairs(at_oom and device == d.device and d.segments or snap:segments_of(device)) do
@@ -116,11 +116,12 @@ local function draw(out, node, offset, depth, total)
 end
 
 ---@param snap moonpool.Snapshot
+---@param d moonpool.Diagnosis
 ---@param title string
 ---@param by_segment boolean
 ---@return string
-local function svg(snap, title, by_segment)
-  local out, root, when = buffer.new(), tree_of(snap, by_segment)
+local function svg(snap, d, title, by_segment)
+  local out, root, when = buffer.new(), tree_of(snap, d, by_segment)
   local depth = draw(out, root, 0, 0, root.size)
   return markup.fill(assets["flamegraph.svg"], {
     height = tostring(TOP + (depth + 1) * ROW + MARGIN),
@@ -131,15 +132,17 @@ local function svg(snap, title, by_segment)
 end
 
 ---@param snap moonpool.Snapshot
+---@param d moonpool.Diagnosis
 ---@return string
-function flamegraph.by_segment(snap)
-  return svg(snap, "Memory by segment", true)
+function flamegraph.by_segment(snap, d)
+  return svg(snap, d, "Memory by segment", true)
 end
 
 ---@param snap moonpool.Snapshot
+---@param d moonpool.Diagnosis
 ---@return string
-function flamegraph.by_state(snap)
-  return svg(snap, "Memory by state", false)
+function flamegraph.by_state(snap, d)
+  return svg(snap, d, "Memory by state", false)
 end
 
 return flamegraph

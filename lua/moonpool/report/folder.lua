@@ -2,7 +2,8 @@
 
 local failure = require("moonpool.failure")
 local files = require("moonpool.files")
-local reports = require("moonpool.report")
+local flamegraph = require("moonpool.report.flamegraph")
+local plots = require("moonpool.report.plots")
 local store = require("moonpool.store")
 
 local folder = {}
@@ -33,13 +34,14 @@ end
 
 ---Raises a failure if a file cannot be written.
 ---@param snap moonpool.Snapshot
+---@param d moonpool.Diagnosis
 ---@param path string
 ---@param overwrite boolean?
 ---@return string[] paths
-function folder.write(snap, path, overwrite)
+function folder.write(snap, d, path, overwrite)
   local paths = paths_in(snap, path)
-  for index, name in ipairs(NAMES) do
-    local written, problem = store.write(paths[index], reports[name:match("^[^.]+")](snap), overwrite)
+  for index, make in ipairs({ plots.trace, plots.segments, flamegraph.by_segment, flamegraph.by_state }) do
+    local written, problem = store.write(paths[index], make(snap, d), overwrite)
     if not written then failure.raise("%s", problem) end
   end
   return paths

@@ -19,7 +19,7 @@ local holdings = {}
 ---@field frames table[]?
 ---@field born integer
 ---@field kind string
----@field owner string? The layer that the census named.
+---@field owner string? The module that the census named.
 ---@field label string? From _set_memory_metadata, or a tag.
 ---@field origin moonpool.JobPart
 ---@field is_earlier boolean It was born before the last step ended.

@@ -11,10 +11,22 @@ local function checked(snap)
   return snap
 end
 
+---@type table<moonpool.Snapshot, moonpool.Diagnosis>
+local diagnoses = setmetatable({}, { __mode = "kv" })
+
+---A dump has several reports of one snapshot.
+---@param snap any
+---@return moonpool.Diagnosis
+local function diagnosis_of(snap)
+  local d = diagnoses[checked(snap)] or require("moonpool.report.diagnosis").of(snap)
+  diagnoses[snap] = d
+  return d
+end
+
 ---@param snap moonpool.Snapshot
 ---@return string
 function reports.why(snap)
-  return require("moonpool.report.why").of(checked(snap))
+  return require("moonpool.report.why").text(diagnosis_of(snap))
 end
 
 ---@param snap moonpool.Snapshot
@@ -32,25 +44,25 @@ end
 ---@param snap moonpool.Snapshot
 ---@return string
 function reports.trace_plot(snap)
-  return require("moonpool.report.plots").trace(checked(snap))
+  return require("moonpool.report.plots").trace(snap, diagnosis_of(snap))
 end
 
 ---@param snap moonpool.Snapshot
 ---@return string
 function reports.segment_plot(snap)
-  return require("moonpool.report.plots").segments(checked(snap))
+  return require("moonpool.report.plots").segments(snap, diagnosis_of(snap))
 end
 
 ---@param snap moonpool.Snapshot
 ---@return string
 function reports.segment_flamegraph(snap)
-  return require("moonpool.report.flamegraph").by_segment(checked(snap))
+  return require("moonpool.report.flamegraph").by_segment(snap, diagnosis_of(snap))
 end
 
 ---@param snap moonpool.Snapshot
 ---@return string
 function reports.memory_flamegraph(snap)
-  return require("moonpool.report.flamegraph").by_state(checked(snap))
+  return require("moonpool.report.flamegraph").by_state(snap, diagnosis_of(snap))
 end
 
 return reports

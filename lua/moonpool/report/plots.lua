@@ -2,7 +2,6 @@
 
 local advice = require("moonpool.report.advice")
 local assets = require("moonpool.report.assets")
-local diagnosis = require("moonpool.report.diagnosis")
 local kinds = require("moonpool.snapshot.kinds")
 local markup = require("moonpool.report.markup")
 local size = require("moonpool.size")
@@ -101,15 +100,18 @@ end
 local function diagnosis_data(d)
   local data = { device = d.device, index = d.index, headline = advice.headline(d), verdict = advice.verdict(d) }
   data.parts, data.advice, data.unknown = list(why.parts(d)), list(advice.actions(d)), list(d.unknown)
+  data.story, data.kinds, data.owners = advice.story(d), list(why.kinds(d.kinds)), why.owners(d)
+  kinds.restore(data.owners)
   return data
 end
 
 ---@param snap moonpool.Snapshot
+---@param d moonpool.Diagnosis
 ---@param title string
 ---@param script string
 ---@return string
-local function page(snap, title, script)
-  local data = { diagnosis = diagnosis_data(diagnosis.of(snap)), devices = list({}) }
+local function page(snap, d, title, script)
+  local data = { diagnosis = diagnosis_data(d), devices = list({}) }
   local stack_number = stack_numberer(data)
   for index, device in ipairs(snap:devices()[1] and snap:devices() or { 0 }) do
     data.devices[index] = device_data(snap, device, stack_number)
@@ -125,15 +127,17 @@ local function page(snap, title, script)
 end
 
 ---@param snap moonpool.Snapshot
+---@param d moonpool.Diagnosis
 ---@return string
-function plots.trace(snap)
-  return page(snap, "Allocations over time", "trace_plot.js")
+function plots.trace(snap, d)
+  return page(snap, d, "Allocations over time", "trace_plot.js")
 end
 
 ---@param snap moonpool.Snapshot
+---@param d moonpool.Diagnosis
 ---@return string
-function plots.segments(snap)
-  return page(snap, "Segments", "segment_plot.js")
+function plots.segments(snap, d)
+  return page(snap, d, "Segments", "segment_plot.js")
 end
 
 return plots

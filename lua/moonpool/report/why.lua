@@ -4,18 +4,14 @@ local advice = require("moonpool.report.advice")
 local diagnosis = require("moonpool.report.diagnosis")
 local grid = require("moonpool.grid")
 local json = require("moonpool.json")
+local oom_rules = require("moonpool.report.oom_rules")
+local owners = require("moonpool.report.owners")
 local size = require("moonpool.size")
 local stacks = require("moonpool.snapshot.stacks")
 
 local why = {}
 
-local LISTED, BAR_WIDTH = 8, 30
-
----Another policy, and whether the request fitted when the job was replayed under it.
----@class moonpool.Cure
----@field policy string
----@field fits boolean
----@field advice string?
+local LISTED, LISTED_OWNERS, BAR_WIDTH = 8, 5, 30
 
 ---The parts, with what is free and what others hold. They add up to the card.
 ---@param d moonpool.Diagnosis
@@ -32,18 +28,35 @@ function why.parts(d)
   return rows
 end
 
+---The kinds that hold anything, the largest first. None if nothing is known of any block.
+---@param kinds table<string, integer>
+---@return {name: string, label: string, bytes: integer}[]
+function why.kinds(kinds)
+  local rows = {}
+  for name, bytes in pairs(kinds) do
+    rows[#rows + 1] = bytes > 0 and { name = name, label = oom_rules.KINDS[name], bytes = bytes } or nil
+  end
+  table.sort(rows, function(a, b)
+    return a.bytes > b.bytes or a.bytes == b.bytes and a.name < b.name
+  end)
+  return (rows[2] or kinds.other == 0) and rows or {}
+end
+
 ---@param d moonpool.Diagnosis
 ---@param width integer?
 ---@return string
 local function parts_table(d, width)
-  local rows, whole = {}, math.max(1, d.reserved + (d.free or 0) + (d.foreign or 0))
-  for index, part in ipairs(why.parts(d)) do
+  local parts, rows, whole = why.parts(d), {}, math.max(1, d.reserved + (d.free or 0) + (d.foreign or 0))
+  for index, kind in ipairs(why.kinds(d.kinds)) do
+    table.insert(parts, 1 + index, { label = "  " .. kind.label, bytes = kind.bytes })
+  end
+  for index, part in ipairs(parts) do
     rows[index] = { "", part.label, part.bytes and size.format(part.bytes) or "unknown", "" }
   end
   local total = d.request and d.capacity or not d.request and d.reserved
   rows[#rows + 1] = { "", d.request and "the card" or "reserved", total and size.format(total) or "unknown" }
   local bar_width = width and math.min(BAR_WIDTH, grid.room_beside(rows, width)) or BAR_WIDTH
-  for index, part in ipairs(why.parts(d)) do
+  for index, part in ipairs(parts) do
     rows[index][4] = bar_width > 0 and ("#"):rep(math.floor((part.bytes or 0) / whole * bar_width + 0.5)) or nil
   end
   return grid.format(rows, "llrl", width)
@@ -67,9 +80,32 @@ function why.sites_table(sites, most, width)
 end
 
 ---@param d moonpool.Diagnosis
+---@return {title: string, rows: string[][]}[] tables Each row is a size, a name and a remark.
+function why.owners(d)
+  local tables = {}
+  for _, by in ipairs({ "labels", "modules", "packages" }) do
+    local list, rows = owners.of(d.holders, by), {}
+    for index = 1, math.min(#list, LISTED_OWNERS) do
+      local owner = list[index]
+      local remark = by == "modules" and "mostly " .. oom_rules.KINDS[owner.kind] or "mostly from " .. owner.site
+      rows[index] = { size.format(owner.size), owner.name, remark }
+    end
+    local title = by:gsub("^%l", string.upper) .. " that hold the most"
+    tables[#tables + 1] = rows[by == "packages" and 2 or 1] and { title = title, rows = rows } or nil
+  end
+  return tables
+end
+
+---@param d moonpool.Diagnosis
 ---@param add fun(title: string, body: string?)
 ---@param width integer?
 local function add_holders(d, add, width)
+  for _, group in ipairs(why.owners(d)) do
+    for _, row in ipairs(group.rows) do
+      table.insert(row, 1, "")
+    end
+    add(group.title, grid.format(group.rows, "lrll", width))
+  end
   local rows = {}
   for index, pool in ipairs(d.pools) do
     rows[index] =
@@ -85,21 +121,6 @@ local function add_holders(d, add, width)
   if rows[1] then add("Small blocks that pin large segments", grid.format(rows, "lrlrl", width)) end
 end
 
----@param d moonpool.Diagnosis
----@param cures moonpool.Cure[]?
----@return string[]
-local function actions(d, cures)
-  local list, failed = {}, {}
-  for _, cure in ipairs(cures or {}) do
-    table.insert(cure.fits and list or failed, cure.advice or cure.policy)
-  end
-  for _, action in ipairs(advice.actions(d)) do
-    list[#list + 1] = action
-  end
-  if failed[1] then list[#list + 1] = ("A replay fails too under %s."):format(table.concat(failed, " and under ")) end
-  return list
-end
-
 ---@param sentences string[]
 ---@param width integer?
 ---@return string
@@ -112,11 +133,14 @@ local function bullets(sentences, width)
 end
 
 ---@param d moonpool.Diagnosis
----@param cures moonpool.Cure[]?
 ---@param width integer?
 ---@return string
-function why.text(d, cures, width)
-  local sections = { advice.headline(d) .. (d.request and "\n" .. grid.wrap(advice.verdict(d) or "", "", width) or "") }
+function why.text(d, width)
+  local opening = { advice.headline(d) }
+  for _, paragraph in ipairs({ advice.verdict(d) or false, advice.story(d) }) do
+    opening[#opening + 1] = paragraph and grid.wrap(paragraph, "", width) or nil
+  end
+  local sections = { table.concat(opening, "\n") }
 
   ---@param title string
   ---@param body string?
@@ -124,19 +148,13 @@ function why.text(d, cures, width)
     sections[#sections + 1] = title .. "\n" .. body
   end
 
-  local site = d.request and stacks.site(d.request.frames)
+  local site, actions = d.request and stacks.site(d.request.frames), advice.actions(d)
+  if actions[1] then add("What to do", bullets(actions, width)) end
   if site and site ~= stacks.NONE then add("The request", "  " .. site) end
   add("Memory at that moment", parts_table(d, width))
-  if d.request then add("What to do", bullets(actions(d, cures), width)) end
   add_holders(d, add, width)
   if d.unknown[1] then add("Unknown", bullets(d.unknown, width)) end
   return table.concat(sections, "\n\n") .. "\n"
-end
-
----@param snap moonpool.Snapshot
----@return string
-function why.of(snap)
-  return why.text(diagnosis.of(snap))
 end
 
 ---@param sites moonpool.Site[]
@@ -153,9 +171,8 @@ end
 
 ---For JSON.
 ---@param d moonpool.Diagnosis
----@param cures moonpool.Cure[]?
 ---@return table
-function why.data(d, cures)
+function why.data(d)
   local data = {
     cause = d.cause,
     device = d.device,
@@ -167,14 +184,17 @@ function why.data(d, cures)
     shortfall_bytes = d.shortfall or json.null,
     parts = { free_bytes = json.null, foreign_bytes = json.null },
     sites = why.sites_data(d.sites, LISTED),
+    needed_bytes = d.plan and d.plan.needed_bytes or json.null,
+    peak_live_bytes = d.peak_live,
     kinds = d.kinds,
     kinds_inferred = d.inferred,
     step = d.step or json.null,
     pattern = d.trend and d.trend.pattern or json.null,
     pins = {},
     pools = {},
-    cures = {},
-    advice = d.request and actions(d, cures) or {},
+    cures = advice.cures(d),
+    changes = {},
+    advice = advice.actions(d),
     unknown = d.unknown,
   }
   for _, part in ipairs(why.parts(d)) do
@@ -188,8 +208,14 @@ function why.data(d, cures)
   for index, pool in ipairs(d.pools) do
     data.pools[index] = { pool = pool.pool, live_bytes = pool.live, idle_bytes = pool.idle }
   end
-  for _, cure in ipairs(cures or {}) do
-    data.cures[#data.cures + 1] = cure.fits and cure.policy or nil
+  for index, change in ipairs(d.plan and d.plan.changes or {}) do
+    data.changes[index] = { change = change.name, saves_bytes = change.saves_bytes }
+  end
+  for _, by in ipairs({ "labels", "modules", "packages" }) do
+    data[by] = {}
+    for index, owner in ipairs(owners.of(d.holders, by)) do
+      data[by][index] = { name = owner.name, bytes = owner.size, kind = owner.kind, site = owner.site }
+    end
   end
   return data
 end

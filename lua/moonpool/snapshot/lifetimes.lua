@@ -90,7 +90,7 @@ local function extents_of(snap, device)
       open:add(extent)
     end
   end
-  local pools, is_own = {}, snap.own[device] ~= nil
+  local pools, pool_ids, is_own = {}, trace:column("pool_id"), snap.own[device] ~= nil
   for _, mark in ipairs(snap:marks(device)) do
     if mark.kind == "pool" then pools[mark.at + 1] = mark.value end
   end
@@ -106,7 +106,7 @@ local function extents_of(snap, device)
           address = from,
           size = size[index],
           stream = trace:column("stream")[index],
-          pool = kinds.pool_number(trace:column("pool_id")[index])
+          pool = kinds.pool_number(pool_ids[index])
             or is_own and 0
             or neighbour and neighbour.pool
             or nil,
@@ -116,9 +116,9 @@ local function extents_of(snap, device)
           died = index,
         })
       end
-    elseif pools[index] and action[index] == "alloc" then
+    elseif action[index] == "alloc" and (pools[index] or pool_ids[index]) then
       local home = open:at(addr[index])
-      if home then home.pool = pools[index] end
+      if home then home.pool = pools[index] or home.pool or kinds.pool_number(pool_ids[index]) end
     end
   end
   cut(open, closed, 0, math.huge, 0)

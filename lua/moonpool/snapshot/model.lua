@@ -91,6 +91,17 @@ function Snapshot:marks(device)
   return self.own[device] and self.own[device].marks or {}
 end
 
+---Whether the job had PyTorch's expandable segments. Older files have no settings.
+---@param device integer
+---@return boolean
+function Snapshot:is_expandable(device)
+  local settings, is_mapped = self.tree.allocator_settings, false
+  for _, segment in ipairs(self:segments_of(device)) do
+    is_mapped = is_mapped or segment.mapped
+  end
+  return not self.own[device] and (is_mapped or type(settings) == "table" and settings.expandable_segments == true)
+end
+
 ---@param device integer
 ---@return moonpool.Lifetimes
 function Snapshot:lifetimes(device)

@@ -60,7 +60,7 @@ function Evaluator:run(candidate, whole, deadline)
   return ok and result or nil
 end
 
----Whether the request that failed in the recording would fit: on the card that is aimed at, or else on the job's own.
+---Whether the request that failed in the recording would fit, with the rest of its step: on the card that is aimed at, or else on the job's own.
 ---@param candidate moonpool.Candidate
 ---@return boolean
 function Evaluator:cures_oom(candidate)
@@ -68,6 +68,7 @@ function Evaluator:cures_oom(candidate)
   if not oom then return true end
   local capacity = self.capacity or oom.capacity or replay.AMPLE
   local options = { capacity = capacity, source = candidate.source, environment = {}, to_oom = true }
+  options.rest_bytes = oom.rest_bytes
   return replay.run(self.demand, candidate.policy, options).completed
 end
 

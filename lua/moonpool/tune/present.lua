@@ -42,7 +42,9 @@ local function about_oom(demand, cured)
   if cured and demand.oom.elusive then
     return " A replay does not repeat the OOM in the recording: see `moonpool why`."
   end
-  local outcome = cured and "would now fit" or "would still fail: see `moonpool why`"
+  local outcome = not cured and "would still fail, or its step would: see `moonpool why`"
+    or demand.oom.is_open_ended and "would now fit, but its step may not: see `moonpool why`"
+    or "would now fit"
   return (" The request for %s that ran out of memory in the recording %s."):format(
     size.format(demand.oom.size),
     outcome
@@ -95,10 +97,12 @@ end
 
 ---@param advice moonpool.TorchAdvice
 ---@param default moonpool.TorchAdvice
+---@param recorded_conf string? If the job ran on PyTorch's allocator.
 ---@param demand moonpool.Demand
 ---@param width integer?
 ---@return string
-function present.torch_text(advice, default, demand, width)
+function present.torch_text(advice, default, recorded_conf, demand, width)
+  if not demand.has_trace then return "Without a trace, nothing can be said of PyTorch's settings." end
   if not advice.result.completed then return "Under PyTorch's own allocator, no setting that was tried fits." end
   local predicted = (advice.approximate and "about " or "") .. figures(advice.result)
   local oom = about_oom(demand, advice.cures_oom)
@@ -108,6 +112,10 @@ function present.torch_text(advice, default, demand, width)
       "",
       width
     )
+  end
+  if advice.conf == recorded_conf then
+    local line = "Under PyTorch's own allocator, no setting beats the one that the job has already, with %s."
+    return grid.wrap(line:format(predicted) .. oom, "", width)
   end
   local without = default.result.completed and figures(default.result) or "an OOM"
   local line = ("Under PyTorch's own allocator, the setting below predicts %s, against %s without it."):format(

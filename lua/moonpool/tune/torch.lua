@@ -1,13 +1,14 @@
 -- The best PYTORCH_ALLOC_CONF for a job, by replaying it under the `pytorch` policy.
 
 local evaluation = require("moonpool.tune.evaluation")
+local recorded = require("moonpool.replay.recorded")
 local replay = require("moonpool.replay")
-local torch_conf = require("moonpool.policy.torch_conf")
 
 local torch = {}
 
 local EXPANDABLE = "expandable_segments:True"
 local BASELINES, FINALISTS = 2, 3
+local LEAST_MEMORY_GAIN, LEAST_GAIN_BYTES = 0.02, 64 * 2 ^ 20
 local LEAST_COST_GAIN = 0.5 -- Estimates for different kinds of driver call compare only roughly.
 
 local CONFS = { "", EXPANDABLE }
@@ -54,16 +55,6 @@ local function stream_by_stream(evaluator, policy, streams, whole, deadline)
   return total
 end
 
----@param conf string
----@return string policy
-local function policy_for(conf)
-  local options = {}
-  for index, setting in ipairs((torch_conf.parse(conf))) do
-    options[index] = setting.key .. "=" .. setting.value:lower()
-  end
-  return "pytorch:" .. table.concat(options, ",")
-end
-
 ---@class moonpool.TorchAdvice
 ---@field conf string
 ---@field result moonpool.ReplayResult
@@ -78,7 +69,7 @@ end
 ---@param deadline number?
 ---@return moonpool.TorchAdvice?
 local function predict(evaluator, conf, whole, deadline)
-  local policy = policy_for(conf)
+  local policy = recorded.policy_for(conf)
   local streams = conf:find(EXPANDABLE, 1, true) and streams_of(evaluator.demand) or {}
   local result = streams[2] and stream_by_stream(evaluator, policy, streams, whole, deadline)
   if result and result.peak_reserved_bytes <= (evaluator.capacity or math.huge) then
@@ -86,6 +77,17 @@ local function predict(evaluator, conf, whole, deadline)
   end
   result = evaluator:run({ policy = policy }, whole, deadline)
   return result and { conf = conf, policy = policy, result = result, approximate = streams[2] ~= nil }
+end
+
+---Whether a setting is worth making, where both it and the default run the job.
+---@param evaluator moonpool.Evaluator
+---@param result moonpool.ReplayResult
+---@param default moonpool.ReplayResult
+---@return boolean
+local function is_clear_gain(evaluator, result, default)
+  if evaluator.capacity then return evaluation.cost_ms(result) < (1 - LEAST_COST_GAIN) * evaluation.cost_ms(default) end
+  local least = math.max(LEAST_GAIN_BYTES, LEAST_MEMORY_GAIN * default.peak_reserved_bytes)
+  return default.peak_reserved_bytes - result.peak_reserved_bytes >= least
 end
 
 ---The earlier part picks a few, which then meet PyTorch's default and expandable segments on the whole job.
@@ -96,7 +98,7 @@ end
 ---@return moonpool.TorchAdvice default
 function torch.advise(evaluator, deadline, progress)
   local finalists, others = {}, {}
-  for index, conf in ipairs(CONFS) do
+  for index, conf in ipairs(evaluator.demand.has_trace and CONFS or { "" }) do
     local advice = predict(evaluator, conf, index <= BASELINES, index > BASELINES and deadline or nil)
     if not advice then break end
     advice.number = index
@@ -113,12 +115,14 @@ function torch.advise(evaluator, deadline, progress)
   local best, default = finalists[1], finalists[1].result
   for _, advice in ipairs(finalists) do
     advice.cures_oom = advice.result.completed and evaluator:cures_oom({ policy = advice.policy })
-    local is_clear = not (evaluator.capacity and default.completed and finalists[1].cures_oom)
-      or evaluation.cost_ms(advice.result) < (1 - LEAST_COST_GAIN) * evaluation.cost_ms(default)
+    local is_clear = not default.completed
+      or advice.cures_oom ~= finalists[1].cures_oom
+      or is_clear_gain(evaluator, advice.result, default)
     local is_better = advice.cures_oom == best.cures_oom
       and is_clear
       and evaluator:is_better(advice.result, best.result)
-    best = (is_better or advice.cures_oom and not best.cures_oom) and advice or best
+    local is_cure = advice.cures_oom and not best.cures_oom and not evaluator.demand.oom.elusive
+    best = (is_better or is_cure) and advice or best
   end
   return best, finalists[1]
 end

@@ -167,7 +167,7 @@ function showBlock(device, id) {
 
 function showDiagnosis() {
   byId("headline").textContent = diagnosis.headline;
-  byId("verdict").textContent = diagnosis.verdict ?? "";
+  byId("verdict").textContent = [diagnosis.verdict, diagnosis.story].filter(Boolean).join(" ");
   for (const { name, label, bytes } of diagnosis.parts.filter((part) => part.bytes !== 0)) {
     const text = `${label} ${bytes === undefined ? "unknown" : formatSize(bytes)}`;
     const bar = element("span", { title: text });
@@ -175,7 +175,13 @@ function showDiagnosis() {
     byId("parts").append(bar);
     byId("legend").append(element("span", {}, swatch(PART_COLOURS[name]), text));
   }
-  for (const [title, sentences] of Object.entries({ "What to do": diagnosis.advice, Unknown: diagnosis.unknown })) {
+  const notes = [
+    ["What to do", diagnosis.advice],
+    ["Live memory by kind", diagnosis.kinds.map(({ label, bytes }) => `${formatSize(bytes)} ${label}`)],
+    ...diagnosis.owners.map(({ title, rows }) => [title, rows.map(([size, name, remark]) => `${size} ${name}, ${remark}`)]),
+    ["Unknown", diagnosis.unknown],
+  ];
+  for (const [title, sentences] of notes) {
     if (sentences.length) byId("notes").append(element("h2", {}, title), ...sentences.map((s) => element("p", {}, s)));
   }
 }
