@@ -16,7 +16,7 @@
 #define HANDLE "moonpool.snapshot"
 
 /* Lua's budget cannot see a copy's memory, so their number has a bound of its own. */
-enum { SMALL_SNAPSHOT_ITEMS = 1 << 11 };
+enum { SMALL_SNAPSHOT_ITEMS = 1 << 15 };
 enum { MOST_HANDLES = 8, SHIPPED_HANDLES = 4, MOST_METRICS_BYTES = 1 << 20 };
 
 static mp_script *script_of(lua_State *L) { return lua_touserdata(L, lua_upvalueindex(1)); }

@@ -2,9 +2,9 @@
 
 local grid = require("moonpool.grid")
 local json = require("moonpool.json")
-local kinds = require("moonpool.fit.kinds")
 local size = require("moonpool.size")
 local text = require("moonpool.text")
+local why = require("moonpool.report.why")
 
 local present = {}
 
@@ -150,10 +150,15 @@ end
 local function kind_rows(answer)
   local found, trial = answer.trial.kinds, answer.trial
   local rows = { { "", "at the peak", found.after_step and "as a step ends" } }
-  for _, kind in ipairs(kinds.listed(found)) do
-    local after_step = found.after_step and size.format(found.after_step[kind.name] or 0)
-    rows[#rows + 1] = { kind.label, size.format(found.at_peak[kind.name] or 0), after_step }
+  local most = {}
+  for name, bytes in pairs(found.at_peak) do
+    most[name] = math.max(bytes, found.after_step and found.after_step[name] or 0)
   end
+  for _, kind in ipairs(why.kinds(most)) do
+    local after_step = found.after_step and size.format(found.after_step[kind.name])
+    rows[#rows + 1] = { kind.label, size.format(found.at_peak[kind.name]), after_step }
+  end
+  if not rows[2] then rows[2] = { "live", size.format(trial:peak_live()) } end
   if not trial:depends_on_card() then
     rows[#rows + 1] = { "lost in moonpool", size.format(math.max(0, trial:need("default") - trial:peak_live())) }
   end

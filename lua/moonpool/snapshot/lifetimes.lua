@@ -164,14 +164,14 @@ local function blocks_of(snap, device)
     end
   end
 
-  local survivors, frees_have_own_stacks = count, false
+  local survivors, frees_have_own_stacks = count, nil -- Nil until a block is both made and freed.
   for index = trace.count, 1, -1 do
     local what = action[index]
     local id = open[addr[index] or -1]
     if what == "alloc" then
       -- If its free is missing, recording had stopped. It lasts until its address is used again.
       id = id or add(index, next_born[addr[index]] or trace.count)
-      frees_have_own_stacks = frees_have_own_stacks or id > survivors and b.frames[id] ~= frames[index]
+      if id > survivors then frees_have_own_stacks = frees_have_own_stacks or b.frames[id] ~= frames[index] end
       if type(frames[index]) == "table" and frames[index][1] or id > survivors then b.frames[id] = frames[index] end
       close(id, index)
     elseif traces.FREES[what] then
@@ -183,6 +183,8 @@ local function blocks_of(snap, device)
   end
 
   b.count, b.by_birth = count, {}
+  -- By default PyTorch's do.
+  if frees_have_own_stacks == nil then frees_have_own_stacks = trace.count > 1 and not snap.own[device] end
   for _, id in pairs(open) do
     b.by_birth[#b.by_birth + 1] = id
     if id > survivors and frees_have_own_stacks then b.frames[id] = nil end

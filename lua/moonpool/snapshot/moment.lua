@@ -100,9 +100,10 @@ end
 ---The first moment at which the most bytes were asked for and not yet free again; the end, if it is as high.
 ---@param snap moonpool.Snapshot
 ---@param device integer
+---@param latest boolean? Give the last such moment.
 ---@return integer index
 ---@return integer bytes
-function moment.peak(snap, device)
+function moment.peak(snap, device, latest)
   local b, count, changes = snap:lifetimes(device).blocks, snap:trace(device).count, {}
   for index = 0, count + 1 do
     changes[index] = 0
@@ -114,7 +115,7 @@ function moment.peak(snap, device)
   local bytes, most, best = 0, -1, 0
   for index = 0, count do
     bytes = bytes + changes[index]
-    if bytes > most or bytes == most and index == count then
+    if bytes > most or bytes == most and (latest or index == count) then
       most, best = bytes, index
     end
   end
