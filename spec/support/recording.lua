@@ -40,8 +40,9 @@ function recording.oom(size, free)
   return { action = "oom", size = size * MiB, stream = 0, device_free = free * MiB }
 end
 
-function recording.write(path, segments, trace)
-  local tree = { segments = segments, device_traces = { trace or {} } }
+function recording.write(path, segments, trace, more)
+  local tree = more or {}
+  tree.segments, tree.device_traces = segments, { trace or {} }
   kinds.restore(tree)
   return shell.write(path, encode.for_path(tree, path))
 end

@@ -20,6 +20,8 @@ from moonpool._settling import Reading, Settling
 
 _CHECK_S = 0.05
 _PATIENCE_S = 30
+# NCCL's watchdog holds finished work, and so its tensors, until it next looks. A step here is too short for that.
+_WATCHDOG_S = 0.2
 
 
 def _rank() -> int | None:
@@ -85,6 +87,8 @@ class Probe:
         self._publish()
 
     def after_step(self) -> None:
+        if self._rank is not None:
+            time.sleep(_WATCHDOG_S)
         with self._lock:
             reading = _read()
             self._settling.add_step(reading, ran_out=self._is_out_of_memory)

@@ -195,9 +195,9 @@ class _Search:
                     is_master = has_masters and parameter.dtype == torch.float32
                     self.add_parameter(parameter, None, Kind.OPTIMIZER if is_master else Kind.PARAMETERS)
                 self.add(Kind.OPTIMIZER, state, owner)
-                if is_first_step and parameter.requires_grad and not state:
+                if is_first_step and parameter.requires_grad:
                     self.expect(Kind.GRADIENTS, parameter, parameter.is_leaf and parameter.grad is None)
-                    self.expect(Kind.OPTIMIZER, parameter, _state_tensors(optimizer, group))
+                    self.expect(Kind.OPTIMIZER, parameter, 0 if state else _state_tensors(optimizer, group))
                     self.expect(Kind.OPTIMIZER_TEMPORARIES, parameter, _updates_all_at_once(optimizer, group))
 
 

@@ -63,14 +63,14 @@ def server():
     return process
 
 
-def run(function, policy, card_mib=1024, **variables):
+def run(function, policy, card_mib=1024, options=None, **variables):
     """With a policy of None, the allocator is PyTorch's. One that has a space in it is the text of a file."""
     with tempfile.TemporaryDirectory() as folder:
         if policy and " " in policy:
             Path(folder, "job.lua").write_text('local mp = require "moonpool"\n' + policy)
             policy = "job.lua"
-        variables["MOONPOOL_FAKE_BYTES"] = str(card_mib * MIB)
-        order = [function.__module__, function.__name__, policy, variables, folder]
+        variables["MOONPOOL_FAKE_BYTES"] = str(int(card_mib * MIB))
+        order = [function.__module__, function.__name__, options or {}, policy, variables, folder]
         print(json.dumps(order), file=server().stdin, flush=True)
         status = int(server().stdout.readline())
         output = Path(folder, ".output").read_text()
@@ -128,6 +128,16 @@ def printed():
     return Path(".output").read_text()
 
 
+def why(path="now.pickle"):
+    """What `moonpool why --json` says of this job as it is now."""
+    import torch
+
+    import moonpool
+
+    (moonpool.snapshot if is_moonpool() else torch.cuda.memory._dump_snapshot)(path)
+    return json.loads(command(MOONPOOL, "why", "--json", path, cwd=".", LD_PRELOAD="").stdout)
+
+
 def is_moonpool():
     import torch
 
@@ -148,7 +158,7 @@ def probe():
     return ctypes.CDLL(str(library))
 
 
-def be_job(module, name, policy, variables, folder):
+def be_job(module, name, options, policy, variables, folder):
     import moonpool
 
     os.chdir(folder)
@@ -160,7 +170,7 @@ def be_job(module, name, policy, variables, folder):
     if policy:
         moonpool.install(policy)
     function = getattr(importlib.import_module(module), name)
-    result = getattr(function, "job", function)()
+    result = getattr(function, "job", function)(**options)
     Path(folder, ".result").write_bytes(pickle.dumps(result))
 
 

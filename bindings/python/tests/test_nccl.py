@@ -1,4 +1,4 @@
-"""Jobs of several ranks over the fake NCCL, under torchrun. spec/bindings/fake_cuda has NCCL's own rules."""
+"""Jobs of several ranks over the fake NCCL, under torchrun."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import MIB, MOONPOOL, TORCHRUN, command
+from jobs import MIB, MOONPOOL, TORCHRUN, command, why
 from torch import nn
 
 RANKS, WIDTH, LAYERS = 3, 1536, 6
@@ -69,6 +69,17 @@ def ddp_has_its_buckets():
     assert live() - before == pytest.approx(LAYERS * LAYER_BYTES, abs=MIB)
     for _ in range(3):  # The second step sends the buckets' new order through the device.
         model(torch.empty(1, WIDTH, device="cuda")).sum().backward()
+        time.sleep(0.3)  # NCCL's watchdog holds the first buckets until it has looked.
+    return model
+
+
+def kinds_at_an_oom(model):
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.step()
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(1 << 40, device="cuda")
+    kinds = why(path=f"rank{dist.get_rank()}.pickle")["kinds"]
+    return [kinds[kind] / (LAYERS * LAYER_BYTES) for kind in ("parameters", "gradients", "optimizer", "communication")]
 
 
 def fsdp_gathers_one_layer_at_a_time():
@@ -97,16 +108,17 @@ def be_rank():
     assert torch.cuda.device_count() == RANKS + 1 and torch.cuda.get_allocator_backend() == "moonpool"
     objects_arrive(rank)
     barrier_waits_and_counts_add_up(rank)
-    kept = fsdp_gathers_one_layer_at_a_time()  # What is dropped would go at a time of the collector's choosing.
-    ddp_has_its_buckets()
-    del kept
+    sharded = fsdp_gathers_one_layer_at_a_time()
+    share = 1 / RANKS
+    assert kinds_at_an_oom(sharded) == pytest.approx([share, share, 2 * share, 0], abs=0.001)
+    assert kinds_at_an_oom(ddp_has_its_buckets()) == pytest.approx([1 + share, 1 + share, 2, 1], abs=0.001)
     dist.destroy_process_group()
     os.write(1, b"done\n")
 
 
 def test_three_ranks_exchange_objects_and_train_under_ddp_and_fsdp(tmp_path):
     words = MOONPOOL, "run", "--fake", f"{RANKS + 1}x2GiB", "--", sys.executable, *TORCHRUN, f"--nproc-per-node={RANKS}"
-    result = command(*words, __file__, cwd=tmp_path)
+    result = command(*words, __file__, cwd=tmp_path, MOONPOOL_OUT="none")
     assert result.stdout == "done\n" * RANKS and "lacks" not in result.stderr
 
 

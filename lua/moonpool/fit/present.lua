@@ -150,15 +150,17 @@ end
 local function kind_rows(answer)
   local found, trial = answer.trial.kinds, answer.trial
   local rows = { { "", "at the peak", found.after_step and "as a step ends" } }
-  local most = {}
+  local most, pending = {}, trial:peak_live()
   for name, bytes in pairs(found.at_peak) do
+    pending = pending - bytes
     most[name] = math.max(bytes, found.after_step and found.after_step[name] or 0)
   end
   for _, kind in ipairs(why.kinds(most)) do
     local after_step = found.after_step and size.format(found.after_step[kind.name])
     rows[#rows + 1] = { kind.label, size.format(found.at_peak[kind.name]), after_step }
   end
-  if not rows[2] then rows[2] = { "live", size.format(trial:peak_live()) } end
+  if not rows[2] then rows[2] = { "live", size.format(trial:peak_live() - pending) } end
+  if pending > 0 then rows[#rows + 1] = { "pending on other streams", size.format(pending) } end
   if not trial:depends_on_card() then
     rows[#rows + 1] = { "lost in moonpool", size.format(math.max(0, trial:need("default") - trial:peak_live())) }
   end

@@ -52,11 +52,13 @@ local function names_flush(frames)
   return false
 end
 
----A release is the allocator's own choice only if a request needed it: growth that had no room follows at once.
+---A release is the allocator's own choice only if a request needed it: growth of the default pool follows at once, for
+---which there may have been no room.
 ---@param snap moonpool.Snapshot
 ---@param device integer
+---@param pools table<integer, integer>
 ---@return table<integer, boolean> flushes By the first entry of each.
-local function find_flushes(snap, device)
+local function find_flushes(snap, device, pools)
   local trace, flushes, first = snap:trace(device), {}, nil
   local action, sizes, frames = trace:column("action"), trace:column("size"), trace:column("frames")
   local reserved, peak = implied.reserved(snap, device)
@@ -65,7 +67,8 @@ local function find_flushes(snap, device)
     if sign < 0 then
       first = first or index
     elseif first then
-      local was_needed = action[index] == "oom" or sign > 0 and reserved[first - 1] + sizes[index] > peak
+      local grows = sign > 0 and (pools[index + 1] or 0) == 0
+      local was_needed = action[index] == "oom" or grows and reserved[first - 1] + sizes[index] > peak
       flushes[first], first = not was_needed or names_flush(frames[first]), nil
     end
   end
@@ -108,8 +111,8 @@ end
 ---@return moonpool.Mark[]
 function implied.marks(snap, device)
   local trace, marks, held, capture = snap:trace(device), {}, {}, nil
-  local action, streams, flushes = trace:column("action"), trace:column("stream"), find_flushes(snap, device)
   local pools = implied.has_pools(snap, device) and find_pools(snap, device) or {}
+  local action, streams, flushes = trace:column("action"), trace:column("stream"), find_flushes(snap, device, pools)
 
   ---@param index integer The entry that it comes before.
   ---@param kind string

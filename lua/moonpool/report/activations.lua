@@ -10,7 +10,7 @@ local LEAST_LAYERS = 4
 
 ---@class moonpool.Activations
 ---@field fixed_share number Of their bytes: gradients, and autocast's copies of weights, which no batch changes.
----@field checkpoint_shares table<integer, number> What checkpoints save, by the layers between two of them.
+---@field checkpoint_share number What well placed checkpoints save.
 
 ---@alias moonpool.Activation {size: integer, frames: table[]?}
 
@@ -52,17 +52,18 @@ end
 ---A checkpoint keeps a layer's input, which is taken to be the commonest size. What lies between two of them is made
 ---again in the backward pass, where one layer's temporaries come on top.
 ---@param blocks moonpool.Activation[]
----@return table<integer, number> bytes By the layers between two checkpoints.
-local function checkpoint_savings(blocks)
-  local by_stack, is_checkpointed = {}, stacks.matcher("utils/checkpoint.py")
+---@return number bytes
+local function checkpoint_saving(blocks)
+  local by_stack, texts, is_checkpointed = {}, {}, stacks.matcher("utils/checkpoint.py")
   for _, block in ipairs(blocks) do
-    if is_checkpointed(block.frames) then return {} end
+    if is_checkpointed(block.frames) then return 0 end
     if origins.of(block.frames) == "forward" then
-      by_stack[block.frames] = by_stack[block.frames] or {}
-      by_stack[block.frames][block.size] = (by_stack[block.frames][block.size] or 0) + 1
+      texts[block.frames] = texts[block.frames] or table.concat(stacks.lines(block.frames))
+      local counts = by_stack[texts[block.frames]] or {}
+      by_stack[texts[block.frames]], counts[block.size] = counts, (counts[block.size] or 0) + 1
     end
   end
-  local by_count, by_size, repeated, savings = {}, {}, 0, {}
+  local by_count, by_size, repeated, saving = {}, {}, 0, 0
   for _, counts in pairs(by_stack) do
     for bytes, count in pairs(counts) do
       if count >= LEAST_LAYERS then
@@ -72,11 +73,10 @@ local function checkpoint_savings(blocks)
     end
   end
   local layers, input = heaviest(by_count) or 0, heaviest(by_size)
-  for power = 0, layers > 0 and math.log(layers, 2) / 2 or -1 do
-    local between = 2 ^ power
-    savings[between] = repeated - math.ceil(layers / between) * input - (between + 1) * repeated / layers
+  for between = 1, math.sqrt(layers) do
+    saving = math.max(saving, repeated - math.ceil(layers / between) * input - (between + 1) * repeated / layers)
   end
-  return savings
+  return saving
 end
 
 ---Judged at the peak of an earlier step, if one showed the rest of this one, and otherwise at the OOM.
@@ -94,11 +94,8 @@ function activations.of(b, d)
   for _, block in ipairs(blocks) do
     total = total + block.size
   end
-  local shares = checkpoint_savings(blocks)
-  for between, bytes in pairs(shares) do
-    shares[between] = bytes / total
-  end
-  return { fixed_share = fixed_bytes(blocks, d.holders) / math.max(1, total), checkpoint_shares = shares }
+  total = math.max(1, total)
+  return { fixed_share = fixed_bytes(blocks, d.holders) / total, checkpoint_share = checkpoint_saving(blocks) / total }
 end
 
 return activations

@@ -111,15 +111,9 @@ local function offer_for_activations(d, offer, trains)
     end
     if offer("smaller_batch", saving, advice:format(parts)) then break end
   end
-  local between = 1
-  while d.activations.checkpoint_shares[between] do
-    local where = between == 1 and "each layer" or ("every %d layers"):format(between)
-    local advice = (trains and "Checkpoint" or "If the job trains, checkpoint") .. " activations at " .. where
-    local function saving(at)
-      return at.activations * d.activations.checkpoint_shares[between]
-    end
-    between = offer("checkpointing", saving, advice .. ": that saves about %s.") and 0 or 2 * between
-  end
+  offer("checkpointing", function(at)
+    return at.activations * d.activations.checkpoint_share
+  end, (trains and "Checkpoint" or "If the job trains, checkpoint") .. " activations: that saves about %s.")
 end
 
 ---@param d moonpool.Diagnosis

@@ -132,7 +132,8 @@ function holdings.at(snap, device, index, segments)
       or "unknown"
     row.origin, row.is_earlier = origin_of(row.id), birth == "earlier"
     -- A program in C has steps too, but no activations.
-    if not (own and own.census) and not stacks.place(row.frames).python then birth = "unknown" end
+    local is_python = own and own.census or stacks.place(row.frames).python
+    if not is_python and not row.is_earlier then birth = "unknown" end
     row.kind = row.kind or oom_rules.undeclared_kind(row.origin, birth, row.pool ~= 0)
     self.kinds[row.kind] = self.kinds[row.kind] + row.size
   end

@@ -100,7 +100,7 @@ end
 ---The first moment at which the most bytes were asked for and not yet free again; the end, if it is as high.
 ---@param snap moonpool.Snapshot
 ---@param device integer
----@param latest boolean? Give the last such moment.
+---@param latest boolean? Give the last request that reached it.
 ---@return integer index
 ---@return integer bytes
 function moment.peak(snap, device, latest)
@@ -115,7 +115,7 @@ function moment.peak(snap, device, latest)
   local bytes, most, best = 0, -1, 0
   for index = 0, count do
     bytes = bytes + changes[index]
-    if bytes > most or bytes == most and (latest or index == count) then
+    if bytes > most or bytes == most and (latest and changes[index] > 0 or index == count) then
       most, best = bytes, index
     end
   end

@@ -33,6 +33,15 @@ local function streams_of(demand)
   return streams
 end
 
+---@param demand moonpool.Demand
+---@return boolean
+local function empties_cache(demand)
+  for _, mark in pairs(demand.marks) do
+    if mark.kind == "empty_cache" then return true end
+  end
+  return false
+end
+
 ---PyTorch gives each stream expandable segments of its own, where the policy shares them. While memory lasts its
 ---streams have nothing to do with each other, and none gives anything back, so their figures add up.
 ---@param evaluator moonpool.Evaluator
@@ -71,7 +80,7 @@ end
 local function predict(evaluator, conf, whole, deadline)
   local policy = recorded.policy_for(conf)
   local streams = conf:find(EXPANDABLE, 1, true) and streams_of(evaluator.demand) or {}
-  local result = streams[2] and stream_by_stream(evaluator, policy, streams, whole, deadline)
+  local result = streams[2] and not empties_cache(evaluator.demand) and stream_by_stream(evaluator, policy, streams, whole, deadline)
   if result and result.peak_reserved_bytes <= (evaluator.capacity or math.huge) then
     return { conf = conf, policy = policy, result = result }
   end
@@ -112,16 +121,14 @@ function torch.advise(evaluator, deadline, progress)
   for index = 1, math.min(FINALISTS, #others) do
     finalists[#finalists + 1] = predict(evaluator, others[index].conf, true, deadline)
   end
-  local best, default = finalists[1], finalists[1].result
+  local best, default, oom = finalists[1], finalists[1].result, evaluator.demand.oom or {}
   for _, advice in ipairs(finalists) do
     advice.cures_oom = advice.result.completed and evaluator:cures_oom({ policy = advice.policy })
-    local is_clear = not default.completed
-      or advice.cures_oom ~= finalists[1].cures_oom
-      or is_clear_gain(evaluator, advice.result, default)
-    local is_better = advice.cures_oom == best.cures_oom
+    local is_clear = not default.completed or is_clear_gain(evaluator, advice.result, default)
+    local is_better = (advice.cures_oom or not best.cures_oom)
       and is_clear
       and evaluator:is_better(advice.result, best.result)
-    local is_cure = advice.cures_oom and not best.cures_oom and not evaluator.demand.oom.elusive
+    local is_cure = advice.cures_oom and not best.cures_oom and not (oom.elusive or oom.is_open_ended)
     best = (is_better or is_cure) and advice or best
   end
   return best, finalists[1]

@@ -1,4 +1,3 @@
-local around_pools = require("moonpool.replay.around_pools")
 local demand = require("moonpool.replay.demand")
 local diagnosis = require("moonpool.report.diagnosis")
 local recording = require("spec.support.recording")
@@ -66,8 +65,8 @@ describe("the Lua behind replay and why", function()
   }) do
     it("grows in step with the streams, when their addresses " .. order, function()
       expect_near_linear(streams(place), function(snap)
-        assert(around_pools.demand(snap, diagnosis.of(snap)))
-        demand.of(snap)
+        assert(diagnosis.of(snap).plan)
+        demand.of(snap, nil, true)
       end)
     end)
   end

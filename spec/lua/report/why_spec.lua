@@ -191,13 +191,14 @@ describe("moonpool why", function()
       assert.not_matches("only a hint", out)
     end)
 
-    it("blames the idle pool of a CUDA graph in a real job, and finds a cure for the rest", function()
+    it("blames the idle pool of a CUDA graph in a real job, and promises no cure that only gets past one request", function()
       local data = shell.json("why", "docs/demo/gpt2_oom.pickle.gz")
       assert.equal("private_pools", data.cause)
       assert.near(9, data.pools[1].live_bytes / MiB, 0.5)
       assert.near(17.86, data.parts.private_pools_bytes / 2 ^ 30, 0.005)
       assert.near(3.97, data.parts.live_bytes / 2 ^ 30, 0.005)
-      assert.equal("default", data.cures[1])
+      assert.same({}, data.cures)
+      assert.matches("gets past this request under default", table.concat(data.advice))
     end)
 
     it("does not offer the memory of a private pool as another policy's gain", function()
@@ -208,6 +209,90 @@ describe("moonpool why", function()
         local data = shell.json("why", recording.write(folder .. name, { pool }, trace))
         assert.same({ "private_pools", {}, 800 * MiB }, { data.cause, data.cures, data.pools[1].idle_bytes }, name)
       end
+    end)
+
+    it("says that the file cannot tell, if a replay of the job's own allocator does not run out", function()
+      local path = recording.write(folder .. "a", { segment(0, { { "live", 2 }, { "idle", 798 } }) }, { oom(900, 200) })
+      local data = shell.json("why", path)
+      assert.same({ "fragmentation", {} }, { data.cause, data.cures })
+      assert.matches("The file cannot tell", table.concat(data.advice))
+    end)
+
+    it("does not offer expandable segments to a job that has them", function()
+      local trace = { event("segment_map", 0, 20), event("alloc", 0, 2, cache), event("segment_map", 20, 20, nil, 7) }
+      table.move({ event("alloc", 20, 2, cache, 7), oom(20, 0) }, 1, 2, 4, trace)
+      local segments = {}
+      for index, stream in ipairs({ 0, 7 }) do
+        segments[index] = segment(20 * index - 20, { { "live", 2 }, { "idle", 18 } }, { is_expandable = true, stream = stream })
+      end
+      assert.not_matches("expandable", shell.moonpool("why", recording.write(folder .. "a", segments, trace)).out)
+    end)
+
+    it("lists a cure only if the rest of the step fits too, as an earlier step shows it", function()
+      local forward, update = frames("model.py:3 forward", "train.py:9 main"), frames("torch/optim/optimizer.py:1 wrapper")
+      for rest, cures in pairs({ [90] = { "default", "pytorch:expandable_segments=true" }, [190] = {} }) do
+        local trace = { event("segment_alloc", 0, 800), event("alloc", 0, 800, model), event("free_completed", 0, 800) }
+        for _, entry in ipairs({
+          { "alloc", 0, 2, cache },
+          -- Two steps, in which a request of 450 MiB is followed by one of half the rest. The third's is twice as large.
+          { "alloc", 2, 450, forward }, { "alloc", 452, rest / 2, model }, { "free_completed", 452, rest / 2 },
+          { "free_completed", 2, 450 }, { "alloc", 2, 2, update }, { "free_completed", 2, 2 },
+          { "alloc", 2, 450, forward }, { "alloc", 452, rest / 2, model }, { "free_completed", 452, rest / 2 },
+          { "free_completed", 2, 450 }, { "alloc", 2, 2, update }, { "free_completed", 2, 2 },
+        }) do
+          trace[#trace + 1] = event(unpack(entry))
+        end
+        trace[#trace + 1] = oom(900, 260)
+        trace[#trace].frames = forward
+        local data = shell.json("why", recording.write(folder .. "a", { segment(0, { { "live", 2 }, { "idle", 798 } }) }, trace))
+        assert.same({ 2, (902 + rest) * MiB, cures }, { data.step, data.needed_bytes, data.cures })
+      end
+    end)
+
+    it("tells a block from before the trace from one that has no stack", function()
+      local blocks = { { "live", 30 }, { "live", 20 } }
+      local trace = { event("alloc", 30, 20), event("alloc", 50, 2, cache), event("free_completed", 50, 2, model) }
+      blocks[3] = { "idle", 2 }
+      local sites = shell.json("why", recording.write(folder .. "a", { segment(0, blocks) }, trace)).sites
+      assert.same({ "(before the trace)", "(no stack)" }, { sites[1].site, sites[2].site })
+    end)
+
+    it("counts steps whose annotations are on another device", function()
+      local trace = { event("alloc", 0, 10), event("alloc", 10, 10), oom(500, 0) }
+      for index, entry in ipairs(trace) do
+        entry.time_us = 10 * index
+      end
+      local notes = {}
+      for index = 1, 2 do
+        notes[index] = { name = "Optimizer.step#SGD.step", stage = "END", device = 3, time_us = 10 * index + 5 }
+      end
+      local segments = { segment(0, { { "live", 10 }, { "live", 10 } }) }
+      assert.equal(2, shell.json("why", recording.write(folder .. "a", segments, trace, { external_annotations = notes })).step)
+    end)
+
+    it("puts ranks in order, each beside the median, and names that of the highest live peak", function()
+      local paths = {}
+      for index, rank in ipairs({ 0, 10, 2 }) do
+        local segments = { segment(0, { { "live", rank == 10 and 90 or 20 + rank } }) }
+        paths[index] = recording.write(folder .. ("rank%d.pickle"):format(rank), segments)
+      end
+      local data, out = shell.json("why", unpack(paths)), shell.moonpool("why", unpack(paths)).out
+      assert.same({ 0, 2, 10 }, { data.ranks[1].rank, data.ranks[2].rank, data.ranks[3].rank })
+      assert.same({ 10, 90 * MiB }, { data.highest.rank, data.highest.peak_live_bytes })
+      assert.matches("rank 0 %b() +20 MiB +%-2 MiB", out)
+      assert.matches("highest live peak is that of rank 10 .*: 90 MiB, which is 68 MiB above the median", out)
+    end)
+
+    it("lists the same cures on the pages and in the REPL", function()
+      local path = pinned("a.pickle")
+      local advice = shell.json("why", path).advice
+      shell.moonpool("report", path, "-o", folder)
+      for _, page in ipairs({ "trace", "segment" }) do
+        local data = shell.read(folder .. ("a_%s_plot.html"):format(page)):match('application/json">(.-)</script>')
+        assert.same(advice, cjson.decode(data).diagnosis.advice)
+      end
+      assert.matches("Run the job under `moonpool run`", advice[1])
+      assert.matches("Run the job under `moonpool run`", shell.moonpool("repl", path, "-e", "why()").out)
     end)
 
     it("counts as pinned only the page of a mapped segment that cannot go back", function()
@@ -242,7 +327,7 @@ describe("moonpool why", function()
       end
       local data = shell.json("why", unpack(paths))
       assert.same({ "fragmentation", 1, "none" }, { data.cause, data.odd.rank, data.ranks[1].cause })
-      assert.same({ min = 20 * MiB, mean = 280 * MiB, max = 800 * MiB }, data.spread.reserved_bytes)
+      assert.same({ min = 20 * MiB, median = 20 * MiB, mean = 280 * MiB, max = 800 * MiB }, data.spread.reserved_bytes)
       assert.matches("The odd one is rank 1 .*The cause is fragmentation", shell.moonpool("why", unpack(paths)).out)
     end)
   end)

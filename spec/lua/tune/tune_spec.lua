@@ -94,9 +94,31 @@ describe("moonpool tune", function()
   end)
 
   it("claims no cure for an OOM that its replay does not repeat", function()
-    local said = shell.moonpool("tune", "docs/demo/gpt2_oom.pickle.gz", "--trials", "1").out:gsub("%s+", " ")
+    local segments = { recording.segment(0, { { "live", 2 }, { "idle", 798 } }) }
+    local path = recording.write(folder .. "job.pickle", segments, { recording.oom(900, 200) })
+    local said = shell.moonpool("tune", path, "--trials", "1").out:gsub("%s+", " ")
     assert.matches("A replay does not repeat the OOM", said)
     assert.not_matches("would now fit", said)
+  end)
+
+  it("advises no setting that gains next to nothing, or that the job has, or without a trace", function()
+    assert.equal("", shell.json("tune", job({ { 4000, 30 }, { 4000, 34 }, { 4000, 38 } }), "--trials", "1").pytorch_alloc_conf)
+    local blocks = {}
+    for index = 1, 200 do
+      blocks[index] = { "live", 11 }
+    end
+    local path = recording.write(folder .. "still.pickle", { recording.segment(0, blocks) })
+    assert.equal("", shell.json("tune", path, "--trials", "1").pytorch_alloc_conf)
+    assert.matches("Without a trace", shell.moonpool("tune", path, "--trials", "1").out)
+
+    local trace = {}
+    for size = 100, 180, 20 do
+      table.move({ recording.event("alloc", 0, size), recording.event("free_completed", 0, size) }, 1, 2, #trace + 1, trace)
+    end
+    path = recording.write(folder .. "on.pickle", {}, trace, { allocator_settings = { expandable_segments = true } })
+    local said = shell.moonpool("tune", path, "--trials", "1").out:gsub("%s+", " ")
+    assert.matches("the one that the job has already", said)
+    assert.not_matches("PYTORCH_ALLOC_CONF", said)
   end)
 
   it("lets no row of its table beat its choice on the whole job", function()

@@ -1,0 +1,141 @@
+"""Each change and each cure that `why` gives is made, and the job is run again on the same card."""
+
+import re
+
+import pytest
+import torch
+from jobs import MIB, alloc, is_moonpool, run, why
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+WIDTH, LAYERS = 2048, 8
+WEIGHTS_MIB = LAYERS * 2 * WIDTH * WIDTH * 4 // MIB
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Linear(WIDTH, WIDTH, bias=False, device="cuda") for _ in range(2))
+
+    def forward(self, x):
+        return x + self.down(self.up(x).sigmoid() * x.tanh())
+
+
+def train(batches, checkpoints=False, zeroes_late=False, leaks=False, optimizer="AdamW", table_mib=0, **settings):
+    """Batches are in MiB. Gives None if it fits."""
+    if not is_moonpool():
+        torch.cuda.memory._record_memory_history(stacks="python")
+    try:
+        kept = [alloc(table_mib)]
+        model = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        optimizer = getattr(torch.optim, optimizer)(model.parameters(), **settings)
+        for mib in batches:
+            x = torch.empty(int(mib * MIB) // (4 * WIDTH), WIDTH, device="cuda")
+            for block in model:
+                x = checkpoint(block, x, use_reentrant=False) if checkpoints else block(x)
+            if zeroes_late:
+                optimizer.zero_grad()
+            x.sum().backward()
+            optimizer.step()
+            if not zeroes_late:
+                optimizer.zero_grad()
+            kept += [x.detach()] * leaks
+            del x
+    except torch.OutOfMemoryError as error:
+        return why() | {"message": str(error)}
+    return None
+
+
+def attempt(card_mib, policy="default", **options):
+    return run(train, policy, card_mib, options, MOONPOOL_OUT="none")
+
+
+def changes(answer):
+    return {change["change"]: change["saves_bytes"] / MIB for change in answer["changes"]}
+
+
+def advice(answer, words):
+    return next(sentence for sentence in answer["advice"] if words in sentence)
+
+
+@pytest.mark.parametrize("policy", ["default", None])
+def test_a_long_batch_is_cured_by_a_shorter_one_or_by_checkpoints(policy):
+    answer = attempt(3000, policy, batches=[24, 24, 24, 96])
+    assert (answer["cause"], answer["step"], answer["pattern"]) == ("live", 3, "spike")
+    # Each layer keeps four tensors of the batch's size.
+    assert changes(answer)["shorter_batch"] == pytest.approx(4 * LAYERS * (96 - 24), rel=0.1)
+    assert changes(answer).keys() == {"shorter_batch", "checkpointing"}, "no optimiser or sharding saves 1 GiB"
+    assert attempt(3000, policy, batches=[24] * 4) is None
+    assert attempt(3000, policy, batches=[24, 24, 24, 96], checkpoints=True) is None
+
+
+def test_a_first_step_is_cured_by_the_batch_that_is_named():
+    answer = attempt(3000, batches=[96])
+    assert (answer["step"], answer["pattern"]) == (0, "first_step") and "before any step" in answer["message"]
+    parts = int(re.search(r"1/(\d+)", advice(answer, "Cut the batch"))[1])
+    assert attempt(3000, batches=[96 / parts] * 2) is None
+
+
+def test_no_smaller_batch_is_advised_where_the_optimisers_state_will_not_fit():
+    answer = attempt(3.5 * WEIGHTS_MIB, batches=[32])
+    assert answer["kinds"]["optimizer"] == 0 and answer["needed_bytes"] / MIB == pytest.approx(5 * WEIGHTS_MIB + 32, rel=0.02)
+    assert not changes(answer).keys() & {"smaller_batch", "checkpointing"}
+    assert attempt(3.5 * WEIGHTS_MIB, batches=[1])
+
+
+def test_an_optimiser_that_does_not_fit_is_cured_by_a_smaller_or_a_fused_one():
+    card_mib = 4.5 * WEIGHTS_MIB
+    answer = attempt(card_mib, batches=[1])
+    assert "in the optimiser" in answer["message"] and changes(answer).keys() == {"fused_optimizer", "smaller_optimizer", "sharding"}
+    assert changes(answer)["fused_optimizer"] == WEIGHTS_MIB and changes(answer)["smaller_optimizer"] == 2 * WEIGHTS_MIB
+    assert attempt(card_mib, batches=[1, 1], fused=True) is None
+    assert attempt(card_mib, batches=[1, 1], optimizer="Adafactor") is None
+
+
+def test_gradients_that_outstay_their_step_are_cured_by_zeroing_first():
+    card_mib = 3.7 * WEIGHTS_MIB + 4 * LAYERS * 48 + 4 * 48
+    answer = attempt(card_mib - 64, batches=[48] * 3, zeroes_late=True)
+    assert answer["step"] == 1 and changes(answer)["zero_grad"] == WEIGHTS_MIB
+    assert attempt(card_mib - 64, batches=[48] * 3) is None
+
+
+def test_a_leak_is_given_no_change_that_only_puts_it_off():
+    answer = attempt(2000, batches=[24] * 50, leaks=True)
+    assert (answer["cause"], answer["pattern"]) == ("live", "growth") and "fragmentation" not in answer["message"]
+    assert changes(answer) == {"leak": pytest.approx(24 * (answer["step"] - 1), abs=1)}
+    assert re.search(r"test_advice.py:\d+ forward", advice(answer, "from step to step"))
+    assert attempt(2000, batches=[24] * 50) is None
+
+
+def test_a_large_tensor_of_no_kind_is_named():
+    answer = attempt(2000, batches=[24] * 2, table_mib=900)
+    assert changes(answer)["free_tensors"] == 900 and re.search(r"jobs.py:\d+ alloc", advice(answer, "Free the"))
+    assert attempt(2000, batches=[24] * 2) is None
+
+
+def serve(dtype):
+    try:
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, device="cuda", dtype=getattr(torch, dtype)) for _ in range(32)))
+        with torch.no_grad():
+            model(torch.empty(8192, WIDTH, device="cuda", dtype=getattr(torch, dtype)))
+    except torch.OutOfMemoryError:
+        return why()
+    return None
+
+
+def test_a_model_that_does_not_train_is_cured_by_smaller_weights():
+    answer = run(serve, "default", 600, {"dtype": "float32"}, MOONPOOL_OUT="none")
+    assert changes(answer)["smaller_weights"] == pytest.approx(256, abs=1) and "smaller_optimizer" not in changes(answer)
+    assert run(serve, "default", 600, {"dtype": "bfloat16"}) is None
+
+
+# Each batch is a little longer than the last, so what is cached never serves the next.
+GROWING = list(range(20, 45, 2))
+
+
+def test_fragmentation_is_cured_by_each_allocator_that_is_listed():
+    answer = attempt(2400, None, batches=GROWING)
+    assert answer["cause"] == "fragmentation" and answer["step"] == len(GROWING) - 1, answer["step"]
+    assert answer["cures"] == ["default", "pytorch:expandable_segments=true"]
+    assert attempt(2400, batches=GROWING) is None
+    assert run(train, None, 2400, {"batches": GROWING}, PYTORCH_ALLOC_CONF="expandable_segments:True") is None

@@ -1,0 +1,116 @@
+"""`moonpool fit` on real jobs. spec/lua/fit has its search and its command line."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from jobs import FOREVER, MIB, MOONPOOL, TORCHRUN, command, environment
+
+from moonpool._settling import Reading, Settling
+
+# 128 MiB of weights. A unit of batch keeps 16 MiB for each of 8 layers, and the backward pass adds one more.
+TRAIN = """
+import os, subprocess, sys, torch
+from torch import nn
+helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
+open("pids", "a").write(f"{os.getpid()} {helper.pid} ")
+model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False, device="cuda") for _ in range(8)))
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(int(sys.argv[2])):
+    model(torch.empty(int(sys.argv[1]) * 2048, 2048, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+torch.save(model.state_dict(), "checkpoint")
+"""
+
+
+def fit(script, *words, cwd, status=0):
+    (cwd / "train.py").write_text(script)
+    return command(MOONPOOL, "fit", *words, cwd=cwd, status=status, TMPDIR=str(cwd))
+
+
+def survivors(folder):
+    return [pid for pid in (folder / "pids").read_text().split() if os.path.exists(f"/proc/{pid}")]
+
+
+def test_a_job_is_stopped_once_it_has_settled_and_leaves_nothing(tmp_path):
+    result = fit(TRAIN, "--card", "h100", "--json", "--", sys.executable, "train.py", 10, FOREVER, cwd=tmp_path)
+    answer = json.loads(result.stdout)
+    assert answer["fits"] and answer["settled"] and 3 <= answer["steps"] <= 6 and answer["pytorch"]["fits"]
+    kinds = [answer["kinds_after_step"][kind] / MIB for kind in ("parameters", "gradients", "optimizer")]
+    assert kinds == [128, 128, 256] and answer["kinds"]["activations"] / MIB == pytest.approx(10 * 160, rel=0.02)
+    assert (answer["needed_bytes"] - answer["overhead_bytes"]) / MIB == pytest.approx(384 + 10 * 160, rel=0.03)
+    assert "garbage weights" in result.stderr.splitlines()[0] and not survivors(tmp_path)
+    assert not [*tmp_path.glob("checkpoint"), *tmp_path.glob("moonpool-fit-*")]
+
+
+def test_the_largest_batch_is_found_in_a_few_runs(tmp_path):
+    words = "--card", "4GiB", "--overhead", "1GiB", "--largest", "1..256", "--", sys.executable, "train.py", "{}", FOREVER
+    result = fit(TRAIN, *words, cwd=tmp_path)
+    assert f"The largest that fits on 4,096 MiB is {(3072 - 384 - 32) // 160}." in result.stdout
+    assert "256 does not fit" in result.stderr and len((tmp_path / "pids").read_text().split()) <= 2 * 5
+
+
+def test_a_job_that_fails_for_another_reason_has_no_verdict(tmp_path):
+    script = "import torch\nx = torch.empty(8, device='cuda')\nopen('absent.csv')"
+    result = fit(script, "--card", "8GiB", "--", sys.executable, "train.py", cwd=tmp_path, status=2)
+    assert not result.stdout and "absent.csv" in result.stderr and "no verdict" in result.stderr
+
+
+def test_a_fit_that_is_killed_takes_its_job_with_it(tmp_path):
+    words = [MOONPOOL, "fit", "--card", "8GiB", "--", "sh", "-c", "setsid sleep 600 & echo $$ $! >next; mv next pids; wait"]
+    with subprocess.Popen(words, cwd=tmp_path, env=environment(TMPDIR=str(tmp_path))) as process:
+        while not (tmp_path / "pids").exists():
+            time.sleep(0.02)
+        process.kill()
+    deadline = time.monotonic() + 30
+    while list(tmp_path.glob("moonpool-fit-*")) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert not survivors(tmp_path) and not list(tmp_path.glob("moonpool-fit-*"))
+
+
+ACCELERATE = """
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+accelerator = Accelerator(mixed_precision="bf16")
+model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(8)))
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+assert gather_object([accelerator.process_index]) == [0, 1]
+accelerator.wait_for_everyone()
+while True:
+    rows = 2048 * (10 if accelerator.process_index else 1)
+    accelerator.backward(model(torch.empty(rows, 2048, device=accelerator.device)).sum())
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_the_worst_rank_of_an_accelerate_job_is_reported(tmp_path):
+    launcher = sys.executable, *TORCHRUN, "--nproc-per-node=2"
+    result = fit(ACCELERATE, "--card", "2x3GiB", "--json", "--", *launcher, "train.py", cwd=tmp_path, status=1)
+    answer = json.loads(result.stdout)
+    assert (answer["fits"], answer["rank"], answer["overhead_bytes"]) == (False, 1, 1792 * MIB)
+    kinds = [answer["kinds_after_step"][k] / MIB for k in ("parameters", "gradients", "optimizer", "communication")]
+    assert kinds == pytest.approx([128, 128, 256, 128], rel=0.001)
+
+
+def watched(steps, wanted=None):
+    """Each step is the MiB that it leaves live, and the MiB that it adds for a while."""
+    settling, peak, total = Settling(wanted), 0, 0
+    for floor, swing in steps:
+        peak, total = max(peak, floor + swing), total + swing
+        settling.add_step(Reading(floor * MIB, peak * MIB, total * MIB), ran_out=False)
+        if settling.outcome:
+            break
+    return settling.outcome, settling.steps, settling.growth_bytes // MIB
+
+
+def test_steps_that_are_alike_settle_soon_and_others_are_watched_for_longer():
+    assert watched([(100, 50)] * 50) == ("settled", 4, 0)
+    assert watched([(100, 50 + step % 7) for step in range(200)]) == ("settled", 7 + 20, 0)
+    assert watched([(100 + 2 * step, 50) for step in range(200)]) == ("rising", 21, 2)
+    assert watched([(100, 50)] * 50, wanted=30) == ("counted", 30, 0)
