@@ -54,9 +54,12 @@ describe("the manual", function()
     return start:format(shell.BUILD) .. command:gsub("4711", "$pid") .. "; exec 3>&-; wait $!"
   end
 
-  it("has examples only in languages that are run", function()
+  it("has examples only in languages that are run, and output as text", function()
     for _, example in ipairs(examples()) do
-      assert.is_truthy(({ lua = true, sh = true, python = true, c = true, [""] = true })[example.label], example.path)
+      assert.is_truthy(
+        ({ lua = true, sh = true, python = true, c = true, text = true, [""] = true })[example.label],
+        example.path
+      )
     end
   end)
 
@@ -89,7 +92,11 @@ describe("the manual", function()
     local rules, seen = shell.run("make -pq FORCE").out, {}
     for _, example in ipairs(examples("sh")) do
       for line in example.text:gsub(" +#[^\n]*", ""):gmatch("[^\n]+") do
-        if line:find("^moonpool ") and not line:find("^moonpool run ") and not seen[line] then
+        if
+          line:find("^moonpool ")
+          and not (line:find("^moonpool run ") or line:find("^moonpool fit "))
+          and not seen[line]
+        then
           run("rm -f tuned.lua; " .. (line:find("4711") and beside_a_job(line) or line))
         elseif line:find("^make ") then
           assert.is_truthy(rules:find("\n" .. line:gsub(" %u+=%S+", ""):match("^make (%S+)") .. ":", 1, true), line)

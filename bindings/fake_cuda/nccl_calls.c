@@ -85,9 +85,9 @@ EXPORT(ncclAllGather, BUFFERS, PLACE) ISSUE(ALL_GATHER, 0, 0)
 EXPORT(ncclAlltoAll, BUFFERS, PLACE) ISSUE(ALL_TO_ALL, 0, 0)
 EXPORT(ncclGather, BUFFERS, int root, PLACE) ISSUE(GATHER, 0, root)
 EXPORT(ncclScatter, BUFFERS, int root, PLACE) ISSUE(SCATTER, 0, root)
-/* clang-format on */
+    /* clang-format on */
 
-EXPORT(ncclBcast, uintptr_t buffer, size_t count, int type, int root, PLACE) {
+    EXPORT(ncclBcast, uintptr_t buffer, size_t count, int type, int root, PLACE) {
   return export_ncclBroadcast(buffer, buffer, count, type, root, ranks, stream);
 }
 

@@ -16,16 +16,19 @@ typedef struct {
 
 EXPORT(ncclGetUniqueId, unique_id *out) {
   *out = (unique_id){0};
-  return getrandom(out, sizeof *out->words, 0) < 0 ? nccl_fail(SYSTEM_ERROR, "getrandom: %s", strerror(errno)) : NCCL_OK;
+  return getrandom(out, sizeof *out->words, 0) < 0 ? nccl_fail(SYSTEM_ERROR, "getrandom: %s", strerror(errno))
+                                                   : NCCL_OK;
 }
 
 static nccl_result join(communicator **out, uint64_t id, int rank, int size, int device) {
   *out = NULL;
   if (rank < 0 || rank >= size) return nccl_fail(INVALID_ARGUMENT, "there is no rank %d of %d", rank, size);
-  if (ensure_started() || check_device(__func__, device)) return nccl_fail(CUDA_FAILED, "there is no device %d", device);
+  if (ensure_started() || check_device(__func__, device))
+    return nccl_fail(CUDA_FAILED, "there is no device %d", device);
   if (size > installed_devices()) {
-    return nccl_fail(INVALID_USAGE, "%d ranks need as many fake GPUs on one machine, as in --fake %dx80GiB; there are %d",
-                     size, size, installed_devices());
+    return nccl_fail(INVALID_USAGE,
+                     "%d ranks need as many fake GPUs on one machine, as in --fake %dx80GiB; there are %d", size, size,
+                     installed_devices());
   }
   communicator *made = malloc(sizeof *made);
   mesh *links = made ? mesh_open(id, rank, size) : NULL;
@@ -34,7 +37,8 @@ static nccl_result join(communicator **out, uint64_t id, int rank, int size, int
     free(made);
     return SYSTEM_ERROR;
   }
-  *made = (communicator){links, id, .rank = rank, .size = size, .device = device, .ordinal = installed_ordinal(device), .references = 1};
+  *made = (communicator){
+      links, id, .rank = rank, .size = size, .device = device, .ordinal = installed_ordinal(device), .references = 1};
   nccl_result result = issue((nccl_call){{1, JOIN, INT32}, made, (uintptr_t)&made->ordinal});
   if (result) {
     release_communicator(made);

@@ -11,28 +11,26 @@ size_t size_of_type(int type) {
 }
 
 /* Integers are added and multiplied as `wrapping`, since a signed overflow is undefined. */
-#define FOLD(type, wrapping)                                                                  \
-  for (size_t at = 0; at < how->count * sizeof(type); at += sizeof(type)) {                   \
-    type kept, next;                                                                          \
-    memcpy(&kept, (char *)total + at, sizeof kept);                                           \
-    memcpy(&next, (const char *)items + at, sizeof next);                                     \
-    if (!source || (how->reduction == MAXIMUM && next > kept)) {                              \
-      kept = next;                                                                            \
-    } else if (how->reduction == MINIMUM) {                                                   \
-      kept = next < kept ? next : kept;                                                       \
-    } else if (how->reduction == PRODUCT) {                                                   \
-      kept = (type)((wrapping)kept * (wrapping)next);                                         \
-    } else if (how->reduction != MAXIMUM) {                                                   \
-      kept = (type)((wrapping)kept + (wrapping)next);                                         \
-    }                                                                                         \
-    if (how->reduction == AVERAGE && source == ranks - 1) kept = (type)(kept / (type)ranks);  \
-    memcpy((char *)total + at, &kept, sizeof kept);                                           \
+#define FOLD(type, wrapping)                                                                 \
+  for (size_t at = 0; at < how->count * sizeof(type); at += sizeof(type)) {                  \
+    type kept, next;                                                                         \
+    memcpy(&kept, (char *)total + at, sizeof kept);                                          \
+    memcpy(&next, (const char *)items + at, sizeof next);                                    \
+    if (!source || (how->reduction == MAXIMUM && next > kept)) {                             \
+      kept = next;                                                                           \
+    } else if (how->reduction == MINIMUM) {                                                  \
+      kept = next < kept ? next : kept;                                                      \
+    } else if (how->reduction == PRODUCT) {                                                  \
+      kept = (type)((wrapping)kept * (wrapping)next);                                        \
+    } else if (how->reduction != MAXIMUM) {                                                  \
+      kept = (type)((wrapping)kept + (wrapping)next);                                        \
+    }                                                                                        \
+    if (how->reduction == AVERAGE && source == ranks - 1) kept = (type)(kept / (type)ranks); \
+    memcpy((char *)total + at, &kept, sizeof kept);                                          \
   }
 
-#define DEFINE_FOLD(name, type, wrapping)                                                         \
-  static void name(const signature *how, void *total, const void *items, int source, int ranks) { \
-    FOLD(type, wrapping)                                                                          \
-  }
+#define DEFINE_FOLD(name, type, wrapping) \
+  static void name(const signature *how, void *total, const void *items, int source, int ranks) { FOLD(type, wrapping) }
 
 DEFINE_FOLD(fold_int8, int8_t, uint32_t)
 DEFINE_FOLD(fold_uint8, uint8_t, uint32_t)

@@ -3,8 +3,12 @@
 
 #include <string.h>
 
-const char *const mp_holding_names[] = {"other", "parameters", "buffers", "gradients", "optimizer", "optimizer_temporaries", "communication", "activations", "graph_pools"};
-const char *const mp_holding_labels[] = {"other tensors", "parameters", "buffers", "gradients", "optimiser state", "optimiser temporaries", "DDP and FSDP buffers", "activations", "graph pools"};
+const char *const mp_holding_names[] = {"other",         "parameters",  "buffers",
+                                        "gradients",     "optimizer",   "optimizer_temporaries",
+                                        "communication", "activations", "graph_pools"};
+const char *const mp_holding_labels[] = {
+    "other tensors",         "parameters",           "buffers",     "gradients",  "optimiser state",
+    "optimiser temporaries", "DDP and FSDP buffers", "activations", "graph pools"};
 const char *const mp_origin_names[] = {"other",           "forward",       "backward", "optimizer",
                                        "optimizer_state", "communication", "loading"};
 
@@ -40,10 +44,8 @@ static const rule rules[] = {
 
 /* These count only where no frame matches one above: a forward pass builds objects too. */
 static const rule weak_rules[] = {
-    {"__init__", NULL, MP_IN_LOADING},
-    {"__deepcopy__", "nn/parameter.py", MP_IN_LOADING},
-    {"from_pretrained", NULL, MP_IN_LOADING},
-    {"_materialize_copy", NULL, MP_IN_LOADING},
+    {"__init__", NULL, MP_IN_LOADING},         {"__deepcopy__", "nn/parameter.py", MP_IN_LOADING},
+    {"from_pretrained", NULL, MP_IN_LOADING},  {"_materialize_copy", NULL, MP_IN_LOADING},
     {NULL, "nn/functional.py", MP_IN_FORWARD},
 };
 

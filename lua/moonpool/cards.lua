@@ -38,7 +38,8 @@ local function one_card(text)
   if NAMED[name] then return { bytes = math.floor(NAMED[name] * 1024) * size.MiB, name = name } end
   local bytes, problem = size.parse(text)
   if not bytes and text:find("^%a") then
-    return nil, ('"%s" is not a size, such as 24GiB, nor one of %s'):format(text, table.concat(suggest.names(NAMED), ", "))
+    return nil,
+      ('"%s" is not a size, such as 24GiB, nor one of %s'):format(text, table.concat(suggest.names(NAMED), ", "))
   end
   if bytes and bytes < 2 * size.MiB then
     return nil, ('"%s" is too small for a card; give a unit, as in 24GiB'):format(text)

@@ -227,6 +227,15 @@ static void change_setting(void) {
   }
 }
 
+static void take_census(void) {
+  moonpool_holding holdings[SLOTS];
+  for (int at = 0; at < SLOTS; at++) {
+    const job_block *block = &job.blocks[below(SLOTS)];
+    holdings[at] = (moonpool_holding){block->address, 1, "Linear", block->device, 1 + below(MOONPOOL_COMMUNICATION)};
+  }
+  job_did(moonpool_set_census(job.allocator, &(moonpool_census){sizeof(moonpool_census), holdings, SLOTS, "{}"}), 0);
+}
+
 /* ---- Pools and captures ---- */
 
 static void change_pool(void) {
@@ -288,6 +297,7 @@ static const struct {
     {squeeze, 20},
     {declare_stream, 40},
     {empty_cache, 15},
+    {take_census, 15},
 };
 
 static void operate(const int *weights, int total) {

@@ -33,7 +33,9 @@ def _rank() -> int | None:
 
 def _read() -> Reading:
     devices = [moonpool.stats(device) for device in range(torch.cuda.device_count())]
-    live, peak, total = (sum(d[f"requested_bytes.all.{key}"] for d in devices) for key in ("current", "peak", "allocated"))
+    live, peak, total = (
+        sum(d[f"requested_bytes.all.{key}"] for d in devices) for key in ("current", "peak", "allocated")
+    )
     return Reading(live, peak, total)
 
 

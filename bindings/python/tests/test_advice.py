@@ -1,11 +1,14 @@
 """Each change and each cure that `why` gives is made, and the job is run again on the same card."""
 
+import multiprocessing
 import re
+import time
 
 import pytest
 import torch
 from jobs import MIB, alloc, is_moonpool, run, why
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 WIDTH, LAYERS = 2048, 8
@@ -78,7 +81,9 @@ def test_a_first_step_is_cured_by_the_batch_that_is_named():
 
 def test_no_smaller_batch_is_advised_where_the_optimisers_state_will_not_fit():
     answer = attempt(3.5 * WEIGHTS_MIB, batches=[32])
-    assert answer["kinds"]["optimizer"] == 0 and answer["needed_bytes"] / MIB == pytest.approx(5 * WEIGHTS_MIB + 32, rel=0.02)
+    assert answer["kinds"]["optimizer"] == 0 and answer["needed_bytes"] / MIB == pytest.approx(
+        5 * WEIGHTS_MIB + 32, rel=0.02
+    )
     assert not changes(answer).keys() & {"smaller_batch", "checkpointing"}
     assert attempt(3.5 * WEIGHTS_MIB, batches=[1])
 
@@ -86,7 +91,11 @@ def test_no_smaller_batch_is_advised_where_the_optimisers_state_will_not_fit():
 def test_an_optimiser_that_does_not_fit_is_cured_by_a_smaller_or_a_fused_one():
     card_mib = 4.5 * WEIGHTS_MIB
     answer = attempt(card_mib, batches=[1])
-    assert "in the optimiser" in answer["message"] and changes(answer).keys() == {"fused_optimizer", "smaller_optimizer", "sharding"}
+    assert "in the optimiser" in answer["message"] and changes(answer).keys() == {
+        "fused_optimizer",
+        "smaller_optimizer",
+        "sharding",
+    }
     assert changes(answer)["fused_optimizer"] == WEIGHTS_MIB and changes(answer)["smaller_optimizer"] == 2 * WEIGHTS_MIB
     assert attempt(card_mib, batches=[1, 1], fused=True) is None
     assert attempt(card_mib, batches=[1, 1], optimizer="Adafactor") is None
@@ -125,7 +134,9 @@ def serve(dtype):
 
 def test_a_model_that_does_not_train_is_cured_by_smaller_weights():
     answer = run(serve, "default", 600, {"dtype": "float32"}, MOONPOOL_OUT="none")
-    assert changes(answer)["smaller_weights"] == pytest.approx(256, abs=1) and "smaller_optimizer" not in changes(answer)
+    assert changes(answer)["smaller_weights"] == pytest.approx(256, abs=1) and "smaller_optimizer" not in changes(
+        answer
+    )
     assert run(serve, "default", 600, {"dtype": "bfloat16"}) is None
 
 
@@ -139,3 +150,71 @@ def test_fragmentation_is_cured_by_each_allocator_that_is_listed():
     assert answer["cures"] == ["default", "pytorch:expandable_segments=true"]
     assert attempt(2400, batches=GROWING) is None
     assert run(train, None, 2400, {"batches": GROWING}, PYTORCH_ALLOC_CONF="expandable_segments:True") is None
+
+
+def be_rank(rank, ranks, how):
+    torch.cuda.set_device(rank)
+    store = torch.distributed.FileStore("store", ranks)
+    torch.distributed.init_process_group("nccl", store=store, rank=rank, world_size=ranks)
+    try:
+        model = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        for module in (*model, model) if how == "shards" else ():
+            fully_shard(module)
+        if how != "shards":
+            model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=how == "views")
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(3):
+            model(torch.empty(8, WIDTH, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            time.sleep(0.3)  # NCCL's watchdog holds the first buckets until it has looked.
+    except torch.OutOfMemoryError:
+        return why(f"rank{rank}.pickle")
+    finally:
+        torch.distributed.destroy_process_group()
+    return None
+
+
+def train_on_ranks(how, ranks):
+    others = [
+        multiprocessing.get_context("fork").Process(target=be_rank, args=(r, ranks, how)) for r in range(1, ranks)
+    ]
+    for other in others:
+        other.start()
+    return be_rank(0, ranks, how), [other.join() or other.exitcode for other in others]
+
+
+def test_ddp_is_cured_by_views_of_its_buckets_or_by_sharding():
+    def attempt_on(ranks, how):
+        settings = {"MOONPOOL_OUT": "none", "MOONPOOL_FAKE_DEVICES": str(ranks)}
+        answer, statuses = run(train_on_ranks, "default", 4.6 * WEIGHTS_MIB, {"how": how, "ranks": ranks}, **settings)
+        assert not any(statuses)
+        return answer
+
+    answer = attempt_on(1, "copies")
+    assert changes(answer)["bucket_views"] == pytest.approx(WEIGHTS_MIB, abs=1) and "over 2 GPUs" in advice(
+        answer, "FSDP"
+    )
+    assert attempt_on(1, "views") is None and attempt_on(2, "shards") is None
+
+
+def crowd(fraction=1.0, keeps_graph=False):
+    torch.cuda.set_per_process_memory_fraction(fraction)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        alloc(600).zero_()
+    if not keeps_graph:
+        del graph
+    try:
+        alloc(700)
+    except torch.OutOfMemoryError:
+        return why()
+    return None
+
+
+def test_a_limit_and_an_idle_graph_are_cured_as_advised():
+    answer = run(crowd, "default", 1000, {"keeps_graph": True}, MOONPOOL_OUT="none")
+    assert answer["cause"] == "private_pools" and "saves up to 600 MiB" in advice(answer, "Delete the graphs")
+    answer = run(crowd, "default", 1000, {"fraction": 0.65}, MOONPOOL_OUT="none")
+    assert answer["cause"] == "limit" and "by at least 50 MiB" in advice(answer, "Raise the limit")
+    assert run(crowd, "default", 1000, {"fraction": 0.71}) is None

@@ -42,13 +42,28 @@ def test_a_job_is_stopped_once_it_has_settled_and_leaves_nothing(tmp_path):
     assert answer["fits"] and answer["settled"] and 3 <= answer["steps"] <= 6 and answer["pytorch"]["fits"]
     kinds = [answer["kinds_after_step"][kind] / MIB for kind in ("parameters", "gradients", "optimizer")]
     assert kinds == [128, 128, 256] and answer["kinds"]["activations"] / MIB == pytest.approx(10 * 160, rel=0.02)
-    assert (answer["needed_bytes"] - answer["overhead_bytes"]) / MIB == pytest.approx(384 + 10 * 160, rel=0.03)
+    # At the peak there is one gradient, and cuBLAS has its workspaces.
+    assert (answer["needed_bytes"] - answer["overhead_bytes"]) / MIB == pytest.approx(
+        384 + 16 + 16 + 10 * 160, rel=0.03
+    )
     assert "garbage weights" in result.stderr.splitlines()[0] and not survivors(tmp_path)
     assert not [*tmp_path.glob("checkpoint"), *tmp_path.glob("moonpool-fit-*")]
 
 
 def test_the_largest_batch_is_found_in_a_few_runs(tmp_path):
-    words = "--card", "4GiB", "--overhead", "1GiB", "--largest", "1..256", "--", sys.executable, "train.py", "{}", FOREVER
+    words = (
+        "--card",
+        "4GiB",
+        "--overhead",
+        "1GiB",
+        "--largest",
+        "1..256",
+        "--",
+        sys.executable,
+        "train.py",
+        "{}",
+        FOREVER,
+    )
     result = fit(TRAIN, *words, cwd=tmp_path)
     assert f"The largest that fits on 4,096 MiB is {(3072 - 384 - 32) // 160}." in result.stdout
     assert "256 does not fit" in result.stderr and len((tmp_path / "pids").read_text().split()) <= 2 * 5
@@ -61,7 +76,16 @@ def test_a_job_that_fails_for_another_reason_has_no_verdict(tmp_path):
 
 
 def test_a_fit_that_is_killed_takes_its_job_with_it(tmp_path):
-    words = [MOONPOOL, "fit", "--card", "8GiB", "--", "sh", "-c", "setsid sleep 600 & echo $$ $! >next; mv next pids; wait"]
+    words = [
+        MOONPOOL,
+        "fit",
+        "--card",
+        "8GiB",
+        "--",
+        "sh",
+        "-c",
+        "setsid sleep 600 & echo $$ $! >next; mv next pids; wait",
+    ]
     with subprocess.Popen(words, cwd=tmp_path, env=environment(TMPDIR=str(tmp_path))) as process:
         while not (tmp_path / "pids").exists():
             time.sleep(0.02)

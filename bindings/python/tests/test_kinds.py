@@ -57,8 +57,14 @@ SET_UPS = {
     "full precision": ({}, [WEIGHTS, WEIGHTS, 2 * WEIGHTS, (LAYERS + 1) * BATCH_MIB]),
     "frozen weights": ({"frozen": 6}, [WEIGHTS, 2 * LAYER_MIB, 4 * LAYER_MIB, 3 * BATCH_MIB]),
     # Each layer but the first keeps a copy of its weight, for its input's gradient.
-    "autocast": ({"autocast": True}, [WEIGHTS, WEIGHTS, 2 * WEIGHTS, ((LAYERS + 1) * BATCH_MIB + (LAYERS - 1) * LAYER_MIB) / 2]),
-    "master weights": ({"dtype": "bfloat16", "masters": True}, [WEIGHTS / 2, WEIGHTS, 3 * WEIGHTS, (LAYERS + 1) * BATCH_MIB / 2]),
+    "autocast": (
+        {"autocast": True},
+        [WEIGHTS, WEIGHTS, 2 * WEIGHTS, ((LAYERS + 1) * BATCH_MIB + (LAYERS - 1) * LAYER_MIB) / 2],
+    ),
+    "master weights": (
+        {"dtype": "bfloat16", "masters": True},
+        [WEIGHTS / 2, WEIGHTS, 3 * WEIGHTS, (LAYERS + 1) * BATCH_MIB / 2],
+    ),
 }
 
 
@@ -90,7 +96,9 @@ def test_bytes_are_given_by_module_and_package_down_to_the_users_line():
     # The four layers' GELUs keep five tensors of four times the width, and a product keeps its input.
     modules = {module["name"]: module["bytes"] for module in answer["modules"]}
     assert modules["NewGELUActivation"] == 4 * 4 * (8 * 1024 * 4 * 768 * 4) and "GPT2Attention" in modules
-    assert answer["packages"][0]["name"] == "transformers" and answer["packages"][0]["site"].startswith("test_kinds.py:")
+    assert answer["packages"][0]["name"] == "transformers" and answer["packages"][0]["site"].startswith(
+        "test_kinds.py:"
+    )
     assert answer["kinds"]["parameters"] == sum(p.nbytes for p in model.parameters()), "the tied weight counts once"
     del output
 

@@ -53,10 +53,21 @@ def test_each_way_to_start_a_job_works(tmp_path):
     scripts = set()
     for text in examples("sh"):
         lines = {line for line in text.splitlines() if line.startswith("moonpool run")}
-        scripts |= lines or ({text} if "python train.py" in text else set())
+        scripts |= lines or ({text} if "python train.py" in text and "moonpool fit" not in text else set())
     assert len(scripts) >= 3
     for script in sorted(scripts):
         here = script.replace("run --policy", "run --fake 1GiB --policy").replace("per-node 8", "per-node 2")
         path = f"{BUILD}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
         backend = "[moonpool]" if "moonpool run" in script else "[native]"
         assert command("sh", "-c", here, cwd=tmp_path, PATH=path).stdout == backend * (1 + ("torchrun" in script))
+
+
+def test_each_fit_example_gives_a_verdict(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    lines = {line for text in examples("sh") for line in text.splitlines() if line.startswith("moonpool fit")}
+    assert lines
+    for line in sorted(lines):
+        path = f"{BUILD}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
+        assert (
+            " fits on " in command("sh", "-c", line.replace("per-node 8", "per-node 2"), cwd=tmp_path, PATH=path).stdout
+        )

@@ -10,7 +10,10 @@ COMMON = ["-Icore/include", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Wno-m
 FLAGS = {
     "stacks.c": ["-isystem", str(_compiler.python_headers())],
     "no_stacks.c": [],
-    "allocator.cpp": [*_compiler.language(), *(flag for flag in _compiler.torch_flags() if flag[:2] not in ("-l", "-L"))],
+    "allocator.cpp": [
+        *_compiler.language(),
+        *(flag for flag in _compiler.torch_flags() if flag[:2] not in ("-l", "-L")),
+    ],
 }
 
 failed = False

@@ -52,7 +52,7 @@ struct mp_block {
   uint16_t size_class; /* while idle */
   uint8_t state;
   uint8_t marks;
-  uint32_t serial; /* of its segment in a private pool, and otherwise 0 */
+  uint32_t serial;  /* of its segment in a private pool, and otherwise 0 */
   uint32_t holding; /* while it is marked MP_DECLARED */
 };
 

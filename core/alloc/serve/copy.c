@@ -29,8 +29,14 @@ static mp_block_copy copy_block(const mp_census *census, const mp_block *block) 
       [MP_IDLE] = MP_COPY_IDLE, [MP_LIVE] = MP_COPY_LIVE, [MP_PENDING] = MP_COPY_PENDING, [MP_LENT] = MP_COPY_LENT};
   bool active = mp_is_active(block);
   const moonpool_holding *holding = mp_holding_of(census, block);
-  return (mp_block_copy){block->address,       block->heap->stream->key, block->size, active ? block->requested : 0,
-                         states[block->state], active ? block->stack : 0, holding ? holding->kind : 0, holding ? holding->owner : NULL};
+  return (mp_block_copy){block->address,
+                         block->heap->stream->key,
+                         block->size,
+                         active ? block->requested : 0,
+                         states[block->state],
+                         active ? block->stack : 0,
+                         holding ? holding->kind : 0,
+                         holding ? holding->owner : NULL};
 }
 
 static void copy_segment(const mp_census *census, mp_copy *copy, const mp_walk *at, mp_block_copy **next_block) {

@@ -100,9 +100,11 @@ static void name_kinds(mp_oom_info oom, char *text, size_t room) {
   size_t used = 0;
   for (;;) {
     size_t largest = 0;
-    for (size_t kind = 0; kind < MP_HOLDING_KINDS; kind++) largest = oom.kinds[kind] > oom.kinds[largest] ? kind : largest;
-    if (oom.kinds[largest] <= oom.parts[MP_PART_LIVE] / 100 || (!used && largest == MP_HOLDS_OTHER &&
-        oom.kinds[largest] >= oom.parts[MP_PART_LIVE])) break;
+    for (size_t kind = 0; kind < MP_HOLDING_KINDS; kind++)
+      largest = oom.kinds[kind] > oom.kinds[largest] ? kind : largest;
+    if (oom.kinds[largest] <= oom.parts[MP_PART_LIVE] / 100 ||
+        (!used && largest == MP_HOLDS_OTHER && oom.kinds[largest] >= oom.parts[MP_PART_LIVE]))
+      break;
     used += (size_t)snprintf(text + used, room - used, "%s%s %s", used ? ", " : " Live: ", mp_holding_labels[largest],
                              SIZE(oom.kinds[largest]));
     oom.kinds[largest] = 0;

@@ -15,6 +15,6 @@ void mp_push_run(lua_State *L, moonpool *allocator);
 
 void mp_push_stack(lua_State *L, const mp_stacks *stacks, const mp_stack *stack);
 
-/* A table with device, capacity, limit, dropped, last_oom, census, steps, peak_live, segments, stacks, and events by column. `allocator` names
- * labels. */
+/* A table with device, capacity, limit, dropped, last_oom, census, steps, peak_live, segments, stacks, and events by
+ * column. `allocator` names labels. */
 void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator);

@@ -54,7 +54,7 @@ static int diagnose(lua_State *L) {
   mp_oom_info oom = {.size = mp_size_field(L, 2, "size", 0),
                      .free = mp_size_field(L, 2, "free", 0),
                      .limit = mp_size_field(L, 2, "limit", SIZE_MAX),
- .trend = lua_istable(L, 3) ? mp_to_trend(L, 3) : (mp_trend){0}};
+                     .trend = lua_istable(L, 3) ? mp_to_trend(L, 3) : (mp_trend){0}};
   for (mp_part part = 0; part < MP_PARTS; part++) oom.parts[part] = mp_size_field(L, 1, mp_part_names[part], 0);
   mp_diagnosis found = mp_diagnose(&oom, mp_size_field(L, 2, "capacity", SIZE_MAX));
   lua_newtable(L);

@@ -65,7 +65,8 @@ static int await_job(pid_t job, int line) {
 }
 
 static _Noreturn void become_job(const char *const *words, const char *log, const sigset_t *signals) {
-  int input = open("/dev/null", O_RDONLY | O_CLOEXEC), output = open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+  int input = open("/dev/null", O_RDONLY | O_CLOEXEC),
+      output = open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
   setsid();
   sigprocmask(SIG_SETMASK, signals, NULL);
   if (dup2(input, STDIN_FILENO) >= 0 && dup2(output, STDOUT_FILENO) >= 0 && dup2(output, STDERR_FILENO) >= 0)

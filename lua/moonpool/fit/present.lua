@@ -80,7 +80,9 @@ local function notes(answer)
     seen.ooms, seen.growth = seen.ooms + user.process.ooms, math.max(seen.growth, user.process.growth_bytes)
     seen.differ, seen.cut = seen.differ or user.process.steps_differ, seen.cut or not user.is_whole
   end
-  if trial.exceeds_bytes then return { ("It also ran out on a card of %s."):format(size.format(trial.exceeds_bytes)) } end
+  if trial.exceeds_bytes then
+    return { ("It also ran out on a card of %s."):format(size.format(trial.exceeds_bytes)) }
+  end
   if seen.growth > 0 and trial.was_stopped then
     local spare = trial.room_bytes - trial:need("default")
     local full = ("; at that rate the card is full near step %s"):format(size.commas(trial.steps + spare / seen.growth))
@@ -106,7 +108,7 @@ local function notes(answer)
 end
 
 local UNKNOWN = "No kernel ran, so this cannot know shapes that depend on values (mixtures of experts, masks, "
-  .. "generation), or cuDNN's workspaces. Nor does it know what comes after the last step seen, such as evaluation."
+  .. "generation), or cuDNN's workspaces. Nor does it know what comes after the last step seen, such as a longer batch or evaluation."
 
 ---@param answer moonpool.FitAnswer
 ---@return string
@@ -176,7 +178,8 @@ function present.text(answer, width)
   local trial = answer.trial
   local opening = { headline(answer), not trial.exceeds_bytes and watching(trial) or nil }
   opening[#opening + 1] = not trial.exceeds_bytes and worst(trial) or nil
-  local lines = { grid.wrap(table.concat(opening, " "), "", width), "", grid.format(verdict_rows(answer), "lrlr", width) }
+  local lines =
+    { grid.wrap(table.concat(opening, " "), "", width), "", grid.format(verdict_rows(answer), "lrlr", width) }
   if not trial.exceeds_bytes then lines[#lines + 1] = "\n" .. grid.format(kind_rows(answer), "lr", width) end
   lines[#lines + 1] = ""
   for _, note in ipairs(notes(answer)) do

@@ -74,7 +74,8 @@ local function from_run(run, room_bytes)
   }
   if users[1] and not run:ran_out() then
     local stem = ("%s/%d"):format(run.folder, users[1].process.pid)
-    self.kinds = kinds.of(files.exists(stem .. ".step") and stem .. ".step" or nil, stem .. ".last", users[1].demand.device)
+    self.kinds =
+      kinds.of(files.exists(stem .. ".step") and stem .. ".step" or nil, stem .. ".last", users[1].demand.device)
   end
   run:close()
   return setmetatable(self, Trial)

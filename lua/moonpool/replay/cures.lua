@@ -49,7 +49,10 @@ function cures.diagnose(snap, device, progress)
   for index, policy in ipairs(d.replays.is_faithful and d.other_policies or {}) do
     local options = up_to_oom(d)
     options.rest_bytes, options.progress = d.outlook.rest_bytes, progress("trying " .. policy)
-    d.replays[index] = { policy = policy, fits = replay.run(demand --[[@as moonpool.Demand]], policy, options).completed }
+    d.replays[index] = {
+      policy = policy,
+      fits = replay.run(demand --[[@as moonpool.Demand]], policy, options).completed,
+    }
   end
   return d
 end

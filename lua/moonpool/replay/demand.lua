@@ -109,8 +109,13 @@ local function pool_fillers(extents)
   for _, extent in ipairs(extents) do
     local unit = extent.small and extent.size <= size.GiB and LARGEST_SMALL or extent.size
     for offset = 0, extent.born == 0 and (extent.pool or 0) ~= 0 and extent.size - 1 or -1, unit do
-      fillers[#fillers + 1] =
-        { addr = extent.address + offset, size = unit, stream = extent.stream, pool = extent.pool, mapped = extent.mapped }
+      fillers[#fillers + 1] = {
+        addr = extent.address + offset,
+        size = unit,
+        stream = extent.stream,
+        pool = extent.pool,
+        mapped = extent.mapped,
+      }
     end
   end
   return fillers

@@ -16,7 +16,8 @@ local KEYS = {
 ---@param device integer
 ---@return string conf As PYTORCH_ALLOC_CONF has it.
 function recorded.conf(snap, device)
-  local settings, items = snap.tree.allocator_settings, { snap:is_expandable(device) and "expandable_segments:True" or nil }
+  local settings, items =
+    snap.tree.allocator_settings, { snap:is_expandable(device) and "expandable_segments:True" or nil }
   local conf = type(settings) == "table" and (settings.PYTORCH_CUDA_ALLOC_CONF or settings.PYTORCH_ALLOC_CONF)
   for _, setting in ipairs((torch_conf.parse(type(conf) == "string" and conf:sub(1, 1000) or ""))) do
     items[#items + 1] = KEYS[setting.key] and setting.key .. ":" .. setting.value or nil

@@ -30,6 +30,8 @@ local IDLE_ACTIONS = {
     .. "largest shape first: that saves up to %s.",
 }
 
+local LEAST_TOLD_SHARE = 0.05
+
 local PLACES = {
   forward = " in forward",
   backward = " in backward",
@@ -82,8 +84,13 @@ local function pattern(d)
     local sentence = "What stays live between steps has grown by %s since step %s."
     return sentence:format(size.format(trend.growth), size.commas(trend.first_step))
   elseif trend.pattern == "spike" and d.request then
-    local sentence = "This step had added %s with that request, and no earlier one more than %s."
-    return sentence:format(size.format(trend.swing), size.format(trend.earlier_swing))
+    local wanted = d.parts.live + d.request.size
+    local earlier, state = wanted - trend.swing + trend.earlier_swing, d.parts.live - d.kinds.activations
+    if d.kinds.activations > 0 and earlier > state then
+      local sentence = "With the request, the activations are %.1f times those of any earlier step."
+      return sentence:format((wanted - state) / (earlier - state))
+    end
+    return ("It wants %s in all, and no earlier step over %s."):format(size.format(wanted), size.format(earlier))
   end
 end
 
@@ -98,10 +105,17 @@ function advice.story(d)
   elseif place ~= "" then
     sentences[1] = ("It ran out%s%s."):format(place, d.step and " before any step had ended" or "")
   end
-  if kinds.activations + state > 0 then
-    local sentence = "Activations hold %s; parameters, gradients and optimiser state hold %s."
-    sentences[#sentences + 1] = sentence:format(size.format(kinds.activations), size.format(state))
+  local shares = {}
+  for _, share in ipairs({
+    { "activations", kinds.activations },
+    { "parameters, gradients and optimiser state", state },
+    { "graph pools", kinds.graph_pools },
+    { "other tensors", kinds.other < d.parts.live and kinds.other or 0 },
+  }) do
+    local is_told = share[2] > d.parts.live * LEAST_TOLD_SHARE
+    shares[#shares + 1] = is_told and ("%s hold %s"):format(share[1], size.format(share[2])) or nil
   end
+  sentences[#sentences + 1] = shares[1] and table.concat(shares, "; "):gsub("^%l", string.upper) .. "."
   sentences[#sentences + 1] = pattern(d)
   if (d.outlook.rest_bytes or 0) > 0 then
     local sentence = "Judged by step %s, it would have gone on to need about %s more."

@@ -137,7 +137,8 @@ local function offer_for_training(d, offer)
   offer("bucket_views", function(at)
     return has_buckets and math.min(at.communication, at.gradients) or 0
   end, "Give DistributedDataParallel gradient_as_bucket_view=True: that saves %s.")
-  local is_sharded = is_made_in(d, "parameters", "distributed/fsdp") or is_made_in(d, "communication", "distributed/fsdp")
+  local is_sharded = is_made_in(d, "parameters", "distributed/fsdp")
+    or is_made_in(d, "communication", "distributed/fsdp")
   for power = 1, math.log(MOST_RANKS, 2) do
     local ranks = 2 ^ power
     local advice = is_sharded and "Shard over %d times as many GPUs: that saves %%s on each."

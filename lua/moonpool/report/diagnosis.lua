@@ -165,7 +165,8 @@ local function find_kinds_and_step(self, snap, recorded)
     request.origin = in_backward and "backward" or origin
   end
   self.step = recorded.pattern and recorded.step or steps.ended(snap, self.device, held.ends, self.index)
-  local needed, made_once = self.parts.live + (request and request.size or 0), self.kinds.optimizer + self.kinds.gradients
+  local needed, made_once =
+    self.parts.live + (request and request.size or 0), self.kinds.optimizer + self.kinds.gradients
   self.trend = PATTERNS[recorded.pattern] and recorded
     or self.step and steps.trend(snap, self.device, held.ends, self.step, needed, made_once)
   local own = snap.own[self.device]
@@ -195,7 +196,8 @@ end
 ---@param snap moonpool.Snapshot
 local function find_remedies(self, snap)
   local b, own = snap:lifetimes(self.device).blocks, snap.own[self.device]
-  self.room_bytes = self.limited and self.reserved or math.min(self.reserved + (self.free or 0), self.limit or math.huge)
+  self.room_bytes = self.limited and self.reserved
+    or math.min(self.reserved + (self.free or 0), self.limit or math.huge)
   self.outlook = self.request.origin and outlook.of(b, self) or {}
   self.is_open_ended = not self.outlook.rest_bytes and (self.request.origin or "other") ~= "other"
   self.activations = activations.of(b, self)
@@ -203,7 +205,9 @@ local function find_remedies(self, snap)
   -- No policy makes live memory smaller.
   if not IDLE_CAUSES[self.cause] or self.plan.needed_bytes > self.room_bytes then return end
   self.other_policies[1] = not (own and snap.tree.moonpool.policy == "default") and "default" or nil
-  if not own and not snap:is_expandable(self.device) then self.other_policies[2] = "pytorch:expandable_segments=true" end
+  if not own and not snap:is_expandable(self.device) then
+    self.other_policies[2] = "pytorch:expandable_segments=true"
+  end
 end
 
 ---@param self moonpool.Diagnosis

@@ -46,7 +46,8 @@ function owners.of(rows, by)
     if name then
       local group = groups[name] or { size = 0, kinds = {}, sites = {} }
       groups[name], group.size = group, group.size + row.size
-      group.kinds[row.kind], group.sites[site] = (group.kinds[row.kind] or 0) + row.size, (group.sites[site] or 0) + row.size
+      group.kinds[row.kind], group.sites[site] =
+        (group.kinds[row.kind] or 0) + row.size, (group.sites[site] or 0) + row.size
     end
   end
   for name, group in pairs(groups) do

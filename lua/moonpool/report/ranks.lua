@@ -108,7 +108,8 @@ function ranks.data(all, spread, data)
     or json.null
   if all[1].peak_live then
     local highest = spread.highest
-    data.highest = highest and { file = highest.path, rank = highest.rank, peak_live_bytes = highest.peak_live } or json.null
+    data.highest = highest and { file = highest.path, rank = highest.rank, peak_live_bytes = highest.peak_live }
+      or json.null
   end
   for index, rank in ipairs(all) do
     data.ranks[index] = rank.data

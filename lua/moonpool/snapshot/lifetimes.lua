@@ -106,10 +106,7 @@ local function extents_of(snap, device)
           address = from,
           size = size[index],
           stream = trace:column("stream")[index],
-          pool = kinds.pool_number(pool_ids[index])
-            or is_own and 0
-            or neighbour and neighbour.pool
-            or nil,
+          pool = kinds.pool_number(pool_ids[index]) or is_own and 0 or neighbour and neighbour.pool or nil,
           mapped = mapped,
           small = neighbour and neighbour.small or not neighbour and size[index] == 2 ^ 21,
           born = 0,

@@ -233,7 +233,9 @@ local function find_place(list)
       module = frame.library ~= "torch.distributed" and frame or module
     end
   end
-  place.package = called and text.one_line(called.library or "") or not own and (python or place.node) and "torch" or nil
+  place.package = called and text.one_line(called.library or "")
+    or not own and (python or place.node) and "torch"
+    or nil
   place.python = python
   place.module = module and module_name(module)
   return place

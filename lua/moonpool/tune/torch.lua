@@ -80,7 +80,9 @@ end
 local function predict(evaluator, conf, whole, deadline)
   local policy = recorded.policy_for(conf)
   local streams = conf:find(EXPANDABLE, 1, true) and streams_of(evaluator.demand) or {}
-  local result = streams[2] and not empties_cache(evaluator.demand) and stream_by_stream(evaluator, policy, streams, whole, deadline)
+  local result = streams[2]
+    and not empties_cache(evaluator.demand)
+    and stream_by_stream(evaluator, policy, streams, whole, deadline)
   if result and result.peak_reserved_bytes <= (evaluator.capacity or math.huge) then
     return { conf = conf, policy = policy, result = result }
   end

@@ -25,9 +25,24 @@ describe("moonpool fit", function()
 
   it("finds it for a square, a staircase and a cliff, within twice the runs of a bisection", function()
     for name, case in pairs({
-      square = { 100, function(n) return n * n end },
-      staircase = { 127, function(n) return 5000 * math.floor(n / 64) + 4000 end },
-      cliff = { 17, function(n) return n > 17 and 1e9 or 1 end },
+      square = {
+        100,
+        function(n)
+          return n * n
+        end,
+      },
+      staircase = {
+        127,
+        function(n)
+          return 5000 * math.floor(n / 64) + 4000
+        end,
+      },
+      cliff = {
+        17,
+        function(n)
+          return n > 17 and 1e9 or 1
+        end,
+      },
     }) do
       local found, runs = largest(1, 1024, 10000, case[2])
       assert.equal(case[1], found, name)
@@ -45,7 +60,10 @@ describe("moonpool fit", function()
     assert.same({ bytes = 24 * GiB, count = 8 }, cards.parse("8x24GiB"))
     assert.near(39.3 * GiB, cards.parse("A100-40").bytes, 2 ^ 20)
     assert.equal(4, cards.count(assert(cards.parse("h100")), { "torchrun", "--nproc_per_node=4", "train.py" }))
-    assert.equal(2, cards.count(assert(cards.parse("h100")), { "accelerate", "launch", "--num_processes", "2", "a.py" }))
+    assert.equal(
+      2,
+      cards.count(assert(cards.parse("h100")), { "accelerate", "launch", "--num_processes", "2", "a.py" })
+    )
   end)
 
   it("refuses what it cannot mean, before it starts the job", function()

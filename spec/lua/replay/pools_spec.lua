@@ -49,7 +49,13 @@ describe("a replay of PyTorch's private pools", function()
 
   it("follows the entries' pools, and releases one when the job did", function()
     local first, second = entries(USED, 0, 100, 1), entries(USED, 100, 100, 2)
-    local found = peaks({ idle(0, 80, 0), idle(100, 100, 2) }, first, second, entries("segment_free", 0, 100, 1), entries(USED, 0, 80, 0))
+    local found = peaks(
+      { idle(0, 80, 0), idle(100, 100, 2) },
+      first,
+      second,
+      entries("segment_free", 0, 100, 1),
+      entries(USED, 0, 80, 0)
+    )
     assert.same({ live = 100, reserved = 200 }, found)
   end)
 

@@ -191,15 +191,18 @@ describe("moonpool why", function()
       assert.not_matches("only a hint", out)
     end)
 
-    it("blames the idle pool of a CUDA graph in a real job, and promises no cure that only gets past one request", function()
-      local data = shell.json("why", "docs/demo/gpt2_oom.pickle.gz")
-      assert.equal("private_pools", data.cause)
-      assert.near(9, data.pools[1].live_bytes / MiB, 0.5)
-      assert.near(17.86, data.parts.private_pools_bytes / 2 ^ 30, 0.005)
-      assert.near(3.97, data.parts.live_bytes / 2 ^ 30, 0.005)
-      assert.same({}, data.cures)
-      assert.matches("gets past this request under default", table.concat(data.advice))
-    end)
+    it(
+      "blames the idle pool of a CUDA graph in a real job, and promises no cure that only gets past one request",
+      function()
+        local data = shell.json("why", "docs/demo/gpt2_oom.pickle.gz")
+        assert.equal("private_pools", data.cause)
+        assert.near(9, data.pools[1].live_bytes / MiB, 0.5)
+        assert.near(17.86, data.parts.private_pools_bytes / 2 ^ 30, 0.005)
+        assert.near(3.97, data.parts.live_bytes / 2 ^ 30, 0.005)
+        assert.same({}, data.cures)
+        assert.matches("gets past this request under default", table.concat(data.advice))
+      end
+    )
 
     it("does not offer the memory of a private pool as another policy's gain", function()
       local pool = segment(0, { { "idle", 800 } }, { segment_pool_id = { 0, 1 } })
@@ -223,28 +226,42 @@ describe("moonpool why", function()
       table.move({ event("alloc", 20, 2, cache, 7), oom(20, 0) }, 1, 2, 4, trace)
       local segments = {}
       for index, stream in ipairs({ 0, 7 }) do
-        segments[index] = segment(20 * index - 20, { { "live", 2 }, { "idle", 18 } }, { is_expandable = true, stream = stream })
+        segments[index] = segment(
+          20 * index - 20,
+          { { "live", 2 }, { "idle", 18 } },
+          { is_expandable = true, stream = stream }
+        )
       end
       assert.not_matches("expandable", shell.moonpool("why", recording.write(folder .. "a", segments, trace)).out)
     end)
 
     it("lists a cure only if the rest of the step fits too, as an earlier step shows it", function()
-      local forward, update = frames("model.py:3 forward", "train.py:9 main"), frames("torch/optim/optimizer.py:1 wrapper")
+      local forward, update =
+        frames("model.py:3 forward", "train.py:9 main"), frames("torch/optim/optimizer.py:1 wrapper")
       for rest, cures in pairs({ [90] = { "default", "pytorch:expandable_segments=true" }, [190] = {} }) do
         local trace = { event("segment_alloc", 0, 800), event("alloc", 0, 800, model), event("free_completed", 0, 800) }
         for _, entry in ipairs({
           { "alloc", 0, 2, cache },
           -- Two steps, in which a request of 450 MiB is followed by one of half the rest. The third's is twice as large.
-          { "alloc", 2, 450, forward }, { "alloc", 452, rest / 2, model }, { "free_completed", 452, rest / 2 },
-          { "free_completed", 2, 450 }, { "alloc", 2, 2, update }, { "free_completed", 2, 2 },
-          { "alloc", 2, 450, forward }, { "alloc", 452, rest / 2, model }, { "free_completed", 452, rest / 2 },
-          { "free_completed", 2, 450 }, { "alloc", 2, 2, update }, { "free_completed", 2, 2 },
+          { "alloc", 2, 450, forward },
+          { "alloc", 452, rest / 2, model },
+          { "free_completed", 452, rest / 2 },
+          { "free_completed", 2, 450 },
+          { "alloc", 2, 2, update },
+          { "free_completed", 2, 2 },
+          { "alloc", 2, 450, forward },
+          { "alloc", 452, rest / 2, model },
+          { "free_completed", 452, rest / 2 },
+          { "free_completed", 2, 450 },
+          { "alloc", 2, 2, update },
+          { "free_completed", 2, 2 },
         }) do
           trace[#trace + 1] = event(unpack(entry))
         end
         trace[#trace + 1] = oom(900, 260)
         trace[#trace].frames = forward
-        local data = shell.json("why", recording.write(folder .. "a", { segment(0, { { "live", 2 }, { "idle", 798 } }) }, trace))
+        local data =
+          shell.json("why", recording.write(folder .. "a", { segment(0, { { "live", 2 }, { "idle", 798 } }) }, trace))
         assert.same({ 2, (902 + rest) * MiB, cures }, { data.step, data.needed_bytes, data.cures })
       end
     end)
@@ -267,7 +284,10 @@ describe("moonpool why", function()
         notes[index] = { name = "Optimizer.step#SGD.step", stage = "END", device = 3, time_us = 10 * index + 5 }
       end
       local segments = { segment(0, { { "live", 10 }, { "live", 10 } }) }
-      assert.equal(2, shell.json("why", recording.write(folder .. "a", segments, trace, { external_annotations = notes })).step)
+      assert.equal(
+        2,
+        shell.json("why", recording.write(folder .. "a", segments, trace, { external_annotations = notes })).step
+      )
     end)
 
     it("puts ranks in order, each beside the median, and names that of the highest live peak", function()

@@ -102,7 +102,10 @@ describe("moonpool tune", function()
   end)
 
   it("advises no setting that gains next to nothing, or that the job has, or without a trace", function()
-    assert.equal("", shell.json("tune", job({ { 4000, 30 }, { 4000, 34 }, { 4000, 38 } }), "--trials", "1").pytorch_alloc_conf)
+    assert.equal(
+      "",
+      shell.json("tune", job({ { 4000, 30 }, { 4000, 34 }, { 4000, 38 } }), "--trials", "1").pytorch_alloc_conf
+    )
     local blocks = {}
     for index = 1, 200 do
       blocks[index] = { "live", 11 }
@@ -113,7 +116,13 @@ describe("moonpool tune", function()
 
     local trace = {}
     for size = 100, 180, 20 do
-      table.move({ recording.event("alloc", 0, size), recording.event("free_completed", 0, size) }, 1, 2, #trace + 1, trace)
+      table.move(
+        { recording.event("alloc", 0, size), recording.event("free_completed", 0, size) },
+        1,
+        2,
+        #trace + 1,
+        trace
+      )
     end
     path = recording.write(folder .. "on.pickle", {}, trace, { allocator_settings = { expandable_segments = true } })
     local said = shell.moonpool("tune", path, "--trials", "1").out:gsub("%s+", " ")

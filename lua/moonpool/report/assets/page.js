@@ -178,7 +178,10 @@ function showDiagnosis() {
   const notes = [
     ["What to do", diagnosis.advice],
     ["Live memory by kind", diagnosis.kinds.map(({ label, bytes }) => `${formatSize(bytes)} ${label}`)],
-    ...diagnosis.owners.map(({ title, rows }) => [title, rows.map(([size, name, remark]) => `${size} ${name}, ${remark}`)]),
+    ...diagnosis.owners.map(({ title, rows }) => [
+      title,
+      rows.map(([size, name, remark]) => `${size} ${name}, ${remark}`),
+    ]),
     ["Unknown", diagnosis.unknown],
   ];
   for (const [title, sentences] of notes) {
