@@ -46,9 +46,15 @@ _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDiction
 _optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
 
 
-def _note(known: weakref.WeakValueDictionary[int, Any], thing: object, *_: object) -> None:
+def _note(known: weakref.WeakValueDictionary[int, Any], thing: object) -> None:
     if not torch.compiler.is_dynamo_compiling():
         known[id(thing)] = thing
+
+
+def _note_registration(module: nn.Module, _name: str, member: object) -> None:
+    _note(_modules, module)
+    if isinstance(member, nn.Module):  # It may register nothing itself, as an activation function does.
+        _note(_modules, member)
 
 
 def _note_calls(owner: type, name: str, known: weakref.WeakValueDictionary[int, Any]) -> None:
@@ -67,10 +73,9 @@ def watch() -> None:
     for thing in gc.get_objects():
         if issubclass(type(thing), nn.Module | torch.optim.Optimizer):
             _note(_modules if isinstance(thing, nn.Module) else _optimizers, thing)
-    note_module = functools.partial(_note, _modules)
-    module_hooks.register_module_module_registration_hook(note_module)
-    module_hooks.register_module_parameter_registration_hook(note_module)
-    module_hooks.register_module_buffer_registration_hook(note_module)
+    module_hooks.register_module_module_registration_hook(_note_registration)
+    module_hooks.register_module_parameter_registration_hook(_note_registration)
+    module_hooks.register_module_buffer_registration_hook(_note_registration)
     _note_calls(nn.Module, "__setstate__", _modules)  # A copy, or one from a pickle, registers nothing.
     _note_calls(torch.optim.Optimizer, "__setstate__", _optimizers)
     _note_calls(torch.optim.Optimizer, "add_param_group", _optimizers)

@@ -84,10 +84,11 @@ local function pattern(d)
     local sentence = "What stays live between steps has grown by %s since step %s."
     return sentence:format(size.format(trend.growth), size.commas(trend.first_step))
   elseif trend.pattern == "spike" and d.request then
-    local wanted = d.parts.live + d.request.size
-    local earlier, state = wanted - trend.swing + trend.earlier_swing, d.parts.live - d.kinds.activations
+    local floor = d.parts.live + d.request.size - trend.swing
+    local wanted, earlier = floor + trend.swing + (d.outlook.rest_bytes or 0), floor + trend.earlier_swing
+    local state = d.parts.live - d.kinds.activations
     if d.kinds.activations > 0 and earlier > state then
-      local sentence = "With the request, the activations are %.1f times those of any earlier step."
+      local sentence = "Its activations come to %.1f times those of any earlier step."
       return sentence:format((wanted - state) / (earlier - state))
     end
     return ("It wants %s in all, and no earlier step over %s."):format(size.format(wanted), size.format(earlier))
@@ -116,11 +117,11 @@ function advice.story(d)
     shares[#shares + 1] = is_told and ("%s hold %s"):format(share[1], size.format(share[2])) or nil
   end
   sentences[#sentences + 1] = shares[1] and table.concat(shares, "; "):gsub("^%l", string.upper) .. "."
-  sentences[#sentences + 1] = pattern(d)
   if (d.outlook.rest_bytes or 0) > 0 then
     local sentence = "Judged by step %s, it would have gone on to need about %s more."
     sentences[#sentences + 1] = sentence:format(size.commas(d.outlook.step), size.format(d.outlook.rest_bytes))
   end
+  sentences[#sentences + 1] = pattern(d)
   if d.plan and d.plan.moments[2] then
     local expected = d.expected.gradients + d.expected.optimizer
     local sentence = "Gradients and optimiser state of %s were yet to come."
@@ -171,17 +172,24 @@ local function add_doubts(d, add)
   end
 end
 
+---Of what is missing. It is an estimate if it counts the rest of the step, and otherwise a lower bound.
+---@param d moonpool.Diagnosis
+---@param bytes integer
+---@return string
+local function amount(d, bytes)
+  return ((d.outlook.rest_bytes or 0) > 0 and "about " or "at least ") .. size.format(bytes)
+end
+
 ---@param d moonpool.Diagnosis
 ---@param add fun(format: string, ...: any)
 local function add_for_cause(d, add)
   local missing = d.plan.needed_bytes - d.room_bytes
   if d.cause == "limit" and (d.limited or missing <= d.reserved + (d.free or 0) - d.room_bytes) then
-    local amount = d.limited and "" or " by at least " .. size.format(missing)
-    add("Raise the limit (the policy's, or set_per_process_memory_fraction)%s.", amount)
+    add("Raise the limit (the policy's, or set_per_process_memory_fraction)%s.", d.limited and "" or " by " .. amount(d, missing))
   elseif d.cause == "foreign" and missing <= d.foreign then
-    local sentence = "Free at least %s that others hold: look for other processes with nvidia-smi. The CUDA context, "
+    local sentence = "Free %s that others hold: look for other processes with nvidia-smi. The CUDA context, "
       .. "NCCL and cuDNN of this process count too."
-    add(sentence, size.format(missing))
+    add(sentence, amount(d, missing))
   elseif IDLE[d.cause] and missing <= 0 then
     if d.request.capturing then
       add("Nothing can be released during a graph capture: empty the cache just before it.")
@@ -213,7 +221,7 @@ function advice.actions(d)
   local missing = d.plan.needed_bytes - d.plan.room_bytes
   if missing > 0 and not (d.trend and d.trend.pattern == "growth" and actions[1]) then
     local opening = actions[1] and "Or use" or "No one change that is known here can be enough. Make several, or use"
-    add("%s a card with at least %s more.", opening, size.format(missing))
+    add("%s a card with %s more.", opening, amount(d, missing))
   end
   add_doubts(d, add)
   return actions

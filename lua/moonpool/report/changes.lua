@@ -103,7 +103,7 @@ local function offer_for_activations(d, offer, trains)
     and d.trend.pattern == "spike"
     and offer("shorter_batch", function()
       return d.trend.swing + (d.outlook.rest_bytes or 0) - d.trend.earlier_swing
-    end, "Shorten that batch, or whatever made this step larger, to the size of earlier ones: that saves %s.")
+    end, "Shorten that batch, or whatever made this step larger, to the size of earlier ones: that saves about %s.")
   for power = 1, is_shortened and 0 or math.log(MOST_PARTS, 2) do
     local parts, advice = 2 ^ power, "Cut the batch to 1/%d of its size: that saves about %%s."
     local function saving(at)

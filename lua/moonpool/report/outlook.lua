@@ -71,16 +71,15 @@ end
 ---@param fixed table<integer, any> Sizes that do not depend on the batch.
 ---@return fun(size: integer): number
 local function scaling(b, precedent, last, size, fixed)
-  local earlier = b.requested[b.by_birth[precedent.at]]
-  local known, old_sum, new_sum = { [earlier] = math.max(earlier, size) }, 0, 0
-  for back = 1, math.min(COMPARED, precedent.at - precedent.first, last) do
-    local old, new = b.by_birth[precedent.at - back], b.by_birth[last + 1 - back]
-    if stacks.site(b.frames[old]) ~= stacks.site(b.frames[new]) then break end
-    known[b.requested[old]] = math.max(known[b.requested[old]] or b.requested[old], b.requested[new])
-  end
-  for old, new in pairs(known) do
-    if new > old then
-      old_sum, new_sum = old_sum + old, new_sum + new
+  local sums, counts, known, old_sum, new_sum = {}, {}, {}, 0, 0
+  for back = 0, math.min(COMPARED, precedent.at - precedent.first, last) do
+    local old, new = b.by_birth[precedent.at - back], back > 0 and b.by_birth[last + 1 - back]
+    if new and stacks.site(b.frames[old]) ~= stacks.site(b.frames[new]) then break end
+    local before, after = b.requested[old], math.max(b.requested[old], new and b.requested[new] or size)
+    sums[before], counts[before] = (sums[before] or 0) + after, (counts[before] or 0) + 1
+    known[before] = sums[before] / counts[before] -- An activation may happen to have a weight's size.
+    if after > before then
+      old_sum, new_sum = old_sum + before, new_sum + after
     end
   end
   local factor = old_sum > 0 and new_sum / old_sum or 1
