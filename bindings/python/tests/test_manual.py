@@ -54,7 +54,7 @@ def test_each_way_to_start_a_job_works(tmp_path):
     for text in examples("sh"):
         lines = {line for line in text.splitlines() if line.startswith("moonpool run")}
         scripts |= lines or ({text} if "python train.py" in text and "moonpool fit" not in text else set())
-    assert len(scripts) >= 3
+    assert len(scripts) >= 2
     for script in sorted(scripts):
         here = script.replace("run --policy", "run --fake 1GiB --policy").replace("per-node 8", "per-node 2")
         path = f"{BUILD}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"

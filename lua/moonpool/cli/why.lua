@@ -42,7 +42,7 @@ end
 
 ---@type moonpool.Command
 return {
-  summary = "Names the cause of the last OOM, or describes the peak. Several ranks' files are compared.",
+  summary = "Names the cause of the last OOM and what to change, or describes the peak. Several ranks are compared.",
   example = "moonpool why my_run/torch_traces/rank*_oom_snapshot.pickle",
   operands = { "SOURCE..." },
   flags = {

@@ -185,7 +185,10 @@ end
 local function add_for_cause(d, add)
   local missing = d.plan.needed_bytes - d.room_bytes
   if d.cause == "limit" and (d.limited or missing <= d.reserved + (d.free or 0) - d.room_bytes) then
-    add("Raise the limit (the policy's, or set_per_process_memory_fraction)%s.", d.limited and "" or " by " .. amount(d, missing))
+    add(
+      "Raise the limit (the policy's, or set_per_process_memory_fraction)%s.",
+      d.limited and "" or " by " .. amount(d, missing)
+    )
   elseif d.cause == "foreign" and missing <= d.foreign then
     local sentence = "Free %s that others hold: look for other processes with nvidia-smi. The CUDA context, "
       .. "NCCL and cuDNN of this process count too."
