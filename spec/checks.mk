@@ -57,7 +57,7 @@ format:
 	@clang-format-14 -i $(C_FILES)
 	@$(TOOL) stylua $(LUA_FOLDERS)
 	@$(BIOME) --write --linter-enabled=false >/dev/null
-	@$(TOOL) ruff format --quiet bindings spec
+	@$(TOOL) ruff format --quiet bindings spec docs
 
 lint: | build-packages
 	@$(PACKAGES) lint
@@ -72,7 +72,7 @@ lint: | build-packages
 	@$(BIOME) >/dev/null
 	@shellcheck .ci/run $(shell find bindings core docs spec .ci -name '*.sh')
 	@$(TOOL) stylua --check $(LUA_FOLDERS)
-	@$(TOOL) ruff check --quiet bindings spec && $(TOOL) ruff format --check --quiet bindings spec
+	@$(TOOL) ruff check --quiet bindings spec docs && $(TOOL) ruff format --check --quiet bindings spec docs
 	@out=$$($(TOOL) lua-language-server --check . --checklevel=Warning --logpath=$(BUILD)/tools/log) || \
 	  { echo "$$out" | tr '\r' '\n' | grep -v '^[ >=]*\([0-9/]*\|Initializing ...\)$$'; exit 1; }
 	@echo "The linters found nothing."

@@ -4,7 +4,8 @@
 #include "mesh.h"
 #include "state.h"
 
-typedef enum { NCCL_OK, CUDA_FAILED, SYSTEM_ERROR, INVALID_ARGUMENT = 4, INVALID_USAGE, REMOTE_ERROR } nccl_result;
+enum { NCCL_OK, CUDA_FAILED, SYSTEM_ERROR, INVALID_ARGUMENT = 4, INVALID_USAGE, REMOTE_ERROR };
+typedef int nccl_result;
 enum {
   INT8,
   UINT8,

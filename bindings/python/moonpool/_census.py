@@ -57,7 +57,9 @@ class Census:
 
     def _take(self) -> None:
         found = _kinds.holdings(is_first_step=not self._steps)
-        holdings = (_core.Holding * len(found))(*[(*h[:2], h.owner and self._kept(h.owner), *h[3:]) for h in found])
+        holdings = (_core.Holding * len(found))(
+            *[_core.Holding(*h[:2], h.owner and self._kept(h.owner), *h[3:]) for h in found]
+        )
         census = _core.Census(ctypes.sizeof(_core.Census), holdings, len(found), self._kept(self._code()))
         self._core.call("set_census", census)
 

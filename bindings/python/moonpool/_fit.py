@@ -54,10 +54,10 @@ class Probe:
         self._peers: dict[int, dict[str, Any]] = {}
         self._publish()
 
-        torch._C._cuda_attach_out_of_memory_observer(self._on_oom)
+        torch._C._cuda_attach_out_of_memory_observer(self._on_oom)  # type: ignore[attr-defined]
         atexit.register(self._end)
         self._exit: Callable[[int], NoReturn] = os._exit
-        os._exit = self._end_and_exit  # type: ignore[assignment]  # That is how a forked worker ends.
+        os._exit = self._end_and_exit  # That is how a forked worker ends.
         threading.Thread(target=self._watch, name="moonpool fit", daemon=True).start()
 
     @property

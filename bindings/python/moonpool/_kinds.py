@@ -151,7 +151,8 @@ class _Search:
 
     def add(self, kind: Kind, value: object, owner: str | None) -> None:
         for tensor in _leaves(value):
-            if address := torch._C._data_address(tensor):  # Unlike data_ptr(), it never copies a lazy clone.
+            # Unlike data_ptr(), it never copies a lazy clone.
+            if address := torch._C._data_address(tensor):  # type: ignore[attr-defined]
                 self.found.append(Holding(address, 0, owner, tensor.get_device(), kind))
 
     def expect(self, kind: Kind, parameter: torch.Tensor, copies: int) -> None:

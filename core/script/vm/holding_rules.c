@@ -18,7 +18,7 @@ static const char *string_field(lua_State *L, int table, const char *key) {
 
 /* 0 for a name that is none of them. */
 static int index_of(const char *name, const char *const *names, int count) {
-  while (--count && (!name || strcmp(name, names[count]))) continue;
+  while (--count && (!name || strcmp(name, names[count]) != 0)) continue;
   return count;
 }
 

@@ -71,7 +71,7 @@ function Run:steps()
   return most
 end
 
----A helper that neither has a rank nor ends steps is not waited for. Nor is a script that has ended: another may follow.
+---A helper that neither has a rank nor ends steps is not waited for. Nor is a script that has ended.
 ---@return boolean
 function Run:is_seen_enough()
   local any_steps, settled, ranks, expected = self:steps() > 0, false, 0, 0

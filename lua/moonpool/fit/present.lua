@@ -108,7 +108,8 @@ local function notes(answer)
 end
 
 local UNKNOWN = "No kernel ran, so this cannot know shapes that depend on values (mixtures of experts, masks, "
-  .. "generation), or cuDNN's workspaces. Nor does it know what comes after the last step seen, such as a longer batch or evaluation."
+  .. "generation), or cuDNN's workspaces. Nor does it know what comes after the last step seen, such as a longer batch "
+  .. "or evaluation."
 
 ---@param answer moonpool.FitAnswer
 ---@return string

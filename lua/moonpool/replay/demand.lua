@@ -249,8 +249,8 @@ end
 local function note_gaps(self, guesses_pools)
   local notes = self.assumptions
   if guesses_pools then
-    notes[#notes + 1] = "The job used private pools (e.g., CUDA Graphs), which are found by their addresses. One that was "
-      .. "released before the snapshot is replayed as part of the default pool."
+    notes[#notes + 1] = "The job used private pools (e.g., CUDA Graphs), which are found by their addresses. One "
+      .. "that was released before the snapshot is replayed as part of the default pool."
   end
   for index = 2, self.count do
     if self.sizes[index] > 0 and self.streams[index] ~= self.streams[1] then

@@ -104,8 +104,8 @@ local function find_pools(snap, device)
   return pools
 end
 
----The file does not tell a graph's pool from a MemPool, so each run of requests to pools is taken for a capture, in which
----nothing is released. PyTorch releases nothing in either.
+---The file does not tell a graph's pool from a MemPool, so each run of requests to pools is taken for a capture, in
+---which nothing is released. PyTorch releases nothing in either.
 ---@param snap moonpool.Snapshot
 ---@param device integer
 ---@return moonpool.Mark[]

@@ -92,7 +92,8 @@ local function feed(machine, device, demand, options, at_split)
     if index % REPORT_OPERATIONS == 0 then report(machine, options, index / count) end
   end
   local oom = options.to_oom and demand.oom
-  for _, bytes in ipairs(oom and { oom.size, options.rest_bytes ~= 0 and options.rest_bytes or nil } or {}) do
+  if not oom then return count end
+  for _, bytes in ipairs({ oom.size, options.rest_bytes ~= 0 and options.rest_bytes or nil }) do
     local _, problem = job:alloc(bytes, oom.stream, oom.labels)
     if problem then return count, problem end
   end

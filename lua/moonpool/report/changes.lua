@@ -1,4 +1,4 @@
--- Changes to a job that ran out of memory, each with the bytes that it would save. Only those that are enough are given.
+-- The changes that would be enough for a job that ran out of memory, each with the bytes that it would save.
 --
 -- A step is judged at two moments: the peak of the part in which it failed, and for a first step also the optimiser's
 -- update, by when all gradients and optimiser state exist.
@@ -154,7 +154,10 @@ end
 ---@param d moonpool.Diagnosis
 ---@param offer moonpool.Offer
 local function offer_all(d, offer)
-  if d.trend and d.trend.pattern == "growth" then return offer_for_leak(d, offer) end -- All else only puts it off.
+  if d.trend and d.trend.pattern == "growth" then
+    offer_for_leak(d, offer)
+    return -- All else only puts it off.
+  end
   local trains = d.kinds.gradients + d.kinds.optimizer + total(d.expected) > 0
     or d.request.origin == "backward"
     or d.request.origin == "optimizer_state"

@@ -18,7 +18,7 @@ local holdings = {}
 ---@field pool integer
 ---@field frames table[]?
 ---@field born integer
----@field kind string
+---@field kind string? Only while it is being found.
 ---@field owner string? The module that the census named.
 ---@field label string? From _set_memory_metadata, or a tag.
 ---@field origin moonpool.JobPart

@@ -18,7 +18,7 @@ local NAMERS = {
   end,
   packages = function(row)
     local place = stacks.place(row.frames)
-    return place.package or place.line and "your own code"
+    return place.library or place.line and "your own code"
   end,
   labels = function(row)
     return row.label

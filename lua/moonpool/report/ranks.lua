@@ -162,7 +162,7 @@ function ranks.text(all, names, width)
     )
   end
   if spread.highest then
-    local peak = spread.highest.peak_live
+    local peak = assert(spread.highest.peak_live)
     local sentence = "The highest live peak is that of %s: %s, which is %s above the median.\n"
     verdict = sentence:format(ranks.label(spread.highest), size.format(peak), size.format(peak - typical)) .. verdict
   end

@@ -2,6 +2,7 @@
 
 local cjson = require("cjson")
 local export = require("moonpool.snapshot.export")
+local code = require("moonpool.snapshot.code")
 local failure = require("moonpool.failure")
 local kinds = require("moonpool.snapshot.kinds")
 local stacks = require("moonpool.snapshot.stacks")
@@ -261,7 +262,7 @@ function read.tree(tree)
   for device in pairs(all_traces) do
     steps[device] = times
   end
-  stacks.learn(tree.moonpool and tree.moonpool.code)
+  code.learn(tree.moonpool and tree.moonpool.code)
   return { tree = tree, own = own, by_device = by_device, traces = all_traces, steps = steps }
 end
 

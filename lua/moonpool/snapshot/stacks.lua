@@ -1,5 +1,6 @@
 -- Stacks as people want to read them: their own frames first, and the framework's and the interpreter's folded.
 
+local code = require("moonpool.snapshot.code")
 local text = require("moonpool.text")
 
 local stacks = { NONE = "(no stack)" }
@@ -16,29 +17,8 @@ for word in ("pthread_ start_thread clone execute_native_thread"):gmatch("%S+") 
   table.insert(NATIVE_PLUMBING, "^" .. word)
 end
 
-local TORCH_PARTS = {}
-local PARTS = "accelerator amp ao autograd backends compiler cuda distributions export fft func functional futures fx "
-  .. "jit library linalg masked multiprocessing nested nn onnx overrides profiler random serialization"
-  .. " sparse storage utils"
-for word in PARTS:gmatch("%S+") do
-  TORCH_PARTS[word] = true
-end
-
--- A file of PyTorch's does not say what was installed, but these are nobody's own code wherever they lie.
-local WELL_KNOWN = {}
-local NAMES = "accelerate apex bitsandbytes composer deepspeed diffusers einops flash_attn liger_kernel lightning "
-  .. "lightning_fabric peft pytorch_lightning sentence_transformers sglang timm torchao torchaudio torchmetrics "
-  .. "torchtune torchvision transformer_engine transformers triton trl unsloth vllm xformers"
-for word in NAMES:gmatch("%S+") do
-  WELL_KNOWN[word] = true
-end
-
 -- The files of the frames that the binding adds outside Python's.
 local NODE, LABEL = "<autograd>", "<label>"
-
----From the snapshots that have been read: installed packages by path, and each file's forward methods.
----@type table<string, boolean>, table<string, table<string, {first_line: number, last_line: number, name: string}>>
-local installed, forwards = {}, {}
 
 ---@class moonpool.Frame
 ---@field filename string
@@ -53,33 +33,6 @@ local function as_text(value)
   return type(value) == "string" and value or "??"
 end
 
----@param filename string
----@return string?
-local function python_library(filename)
-  local path = "/" .. filename:sub(-1000):gsub("\\", "/")
-  local package = path:match("^.*/site%-packages/([^/.]+)") or path:match("^.*/dist%-packages/([^/.]+)")
-  local part = path:match("/torch/(optim)/") or path:match("/torch/(distributed)/")
-  if part then return "torch." .. part end
-  if package then return package end
-  for after in path:gmatch("[^/]+()") do
-    if installed[path:sub(2, after - 1)] then return path:sub(1, after - 1):match("([^/.]+)[^/]*$") end
-  end
-  -- PyTorch may be built in place, and a user's own folder may be called torch too.
-  local inside = path:match("^.*/torch/([^/.]+)") or ""
-  if TORCH_PARTS[inside] or inside:find("^_") then return "torch" end
-  if path:find("/torchinductor_") or path:find("^/<eval_with_key") then return "torch" end
-  if path:find("/moonpool/python/") then return "moonpool" end
-  for folder in path:gmatch("([^/]+)/") do
-    package = WELL_KNOWN[folder] and folder or package
-  end
-  -- A checkout of one has scripts too, which are the user's to change.
-  if package and not path:match("^.*/" .. package .. "(/.*)$"):find("/examples/") then return package end
-  return (path:find("/lib/python%d") or path:find("/Lib/") or path:find("^/<frozen ")) and "Python" or nil
-end
-
----@type table<string, string|false>
-local libraries = {}
-
 ---@param raw any A frame as the file has it.
 ---@return moonpool.Frame
 local function read_frame(raw)
@@ -90,8 +43,7 @@ local function read_frame(raw)
   if filename == NODE or filename == LABEL then
     return { filename = filename, name = name, line = 0, python = false, library = "torch" }
   end
-  if python and libraries[filename] == nil then libraries[filename] = python_library(filename) or false end
-  local library = python and libraries[filename] or not python and "native code" or nil
+  local library = python and code.library_of(filename) or not python and "native code" or nil
   return { filename = filename, name = name, line = line, python = python, library = library }
 end
 
@@ -181,29 +133,10 @@ function stacks.site(frames)
   return sites[frames]
 end
 
----Takes note of what a job has said of its code. What is malformed is passed over.
----@param code any
-function stacks.learn(code)
-  if type(code) ~= "table" then return end
-  for _, path in ipairs(type(code.packages) == "table" and code.packages or {}) do
-    if type(path) == "string" and not installed[path] then
-      installed[path], libraries = true, {}
-    end
-  end
-  for _, method in ipairs(type(code.modules) == "table" and code.modules or {}) do
-    local has_lines = type(method) == "table" and type(method.first_line) == "number"
-    if has_lines and type(method.last_line) == "number" then
-      local filename = as_text(method.filename)
-      forwards[filename] = forwards[filename] or {}
-      forwards[filename][method.first_line] = method
-    end
-  end
-end
-
 ---Whose code a stack is in. Each is one line that is safe to print.
 ---@class moonpool.Place
 ---@field line string? The user's own.
----@field package string? The innermost that it called, other than PyTorch; with no such line, PyTorch too.
+---@field library string? The innermost that it called, other than PyTorch; with no such line, PyTorch too.
 ---@field module string? The innermost nn.Module that is not PyTorch's, if there is one; by class, or else by file.
 ---@field node string?
 ---@field label string?
@@ -212,12 +145,8 @@ end
 ---@param frame moonpool.Frame
 ---@return string
 local function module_name(frame)
-  for _, method in pairs(forwards[frame.filename] or {}) do
-    if method.first_line <= frame.line and frame.line <= method.last_line then
-      return text.one_line(as_text(method.name):sub(1, LONGEST_NAME))
-    end
-  end
-  return text.one_line(frame.filename:sub(-LONGEST_NAME):match("[^/\\]*$"))
+  local class = code.class_of(frame.filename, frame.line)
+  return text.one_line(class and class:sub(1, LONGEST_NAME) or frame.filename:sub(-LONGEST_NAME):match("[^/\\]*$"))
 end
 
 ---@param list moonpool.Frame[]
@@ -233,7 +162,7 @@ local function find_place(list)
       module = frame.library ~= "torch.distributed" and frame or module
     end
   end
-  place.package = called and text.one_line(called.library or "")
+  place.library = called and text.one_line(called.library or "")
     or not own and (python or place.node) and "torch"
     or nil
   place.python = python

@@ -60,7 +60,8 @@ function Evaluator:run(candidate, whole, deadline)
   return ok and result or nil
 end
 
----Whether the request that failed in the recording would fit, with the rest of its step: on the card that is aimed at, or else on the job's own.
+---Whether the request that failed in the recording would fit, with the rest of its step:
+---on the card that is aimed at, or else on the job's own.
 ---@param candidate moonpool.Candidate
 ---@return boolean
 function Evaluator:cures_oom(candidate)

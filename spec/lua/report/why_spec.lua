@@ -242,7 +242,7 @@ describe("moonpool why", function()
         local trace = { event("segment_alloc", 0, 800), event("alloc", 0, 800, model), event("free_completed", 0, 800) }
         for _, entry in ipairs({
           { "alloc", 0, 2, cache },
-          -- Two steps, in which a request of 450 MiB is followed by one of half the rest. The third's is twice as large.
+          -- Two steps ask for 450 MiB and then half the rest. The third's sizes are twice as large.
           { "alloc", 2, 450, forward },
           { "alloc", 452, rest / 2, model },
           { "free_completed", 452, rest / 2 },
