@@ -48,6 +48,7 @@ mp_diagnosis mp_diagnose(const mp_oom_info *oom, size_t capacity) {
    * blame if they are that few, or fewer than what a leak or a spike has added. */
   size_t excuse = diagnosis.cause == MP_CAUSE_FOREIGN ? diagnosis.foreign : ours - oom->free - parts[MP_PART_LIVE];
   bool is_slight = excuse < mp_max(parts[MP_PART_LIVE] / SLIGHT_DIVISOR, mp_trend_bytes(&oom->trend));
+  if (!diagnosis.shortfall && oom->update_need > mp_min(ours, oom->limit)) diagnosis.cause = MP_CAUSE_LIVE;
   if (is_slight && diagnosis.cause != MP_CAUSE_LIMIT && (diagnosis.shortfall || oom->size > oom->free))
     diagnosis.cause = MP_CAUSE_LIVE;
   return diagnosis;

@@ -34,6 +34,7 @@ typedef struct {
   bool has_kinds; /* and an origin: the host has taken a census */
   mp_origin origin;
   size_t kinds[MP_HOLDING_KINDS];
+  size_t update_need; /* what will be live in the first step of an optimiser, if one has yet to take it */
 } mp_oom_info;
 
 /* Adds a block to the parts, as the request sees it. `releasable` is how much of an idle one could go to the driver. */

@@ -39,16 +39,17 @@ static bool has_risen(const mp_step_record *records, size_t count, size_t noise)
   return count > 1 && late > early && last->floor - early > noise;
 }
 
-mp_trend mp_trend_of(const mp_step_record *records, size_t count, size_t needed, size_t made_once) {
+mp_trend mp_trend_of(const mp_step_record *records, size_t count, size_t needed, size_t made_once, size_t later_state) {
   if (!count) return (mp_trend){MP_PATTERN_FIRST_STEP};
   size_t floor = records[count - 1].floor, noise = needed / NOISE_DIVISOR;
-  mp_trend trend = {MP_PATTERN_STEADY, records->step, mp_excess(floor, records->floor), mp_excess(needed, floor)};
+  mp_trend trend = {MP_PATTERN_STEADY, records->step, mp_excess(floor, records->floor + later_state),
+                    mp_excess(needed, floor)};
   /* The floor before the first record is not known, so its swing is a guess, for want of any other. */
   if (count == 1) trend.earlier_swing = mp_excess(records->peak, mp_excess(floor, made_once));
   for (size_t at = 1; at < count; at++) trend.earlier_swing = mp_max(trend.earlier_swing, records[at].swing);
   size_t spike = mp_excess(trend.swing, trend.earlier_swing);
   if (spike > noise) trend.pattern = MP_PATTERN_SPIKE;
-  if (trend.growth > spike && has_risen(records, count, noise)) trend.pattern = MP_PATTERN_GROWTH;
+  if (trend.growth > mp_max(spike, noise) && has_risen(records, count, noise)) trend.pattern = MP_PATTERN_GROWTH;
   return trend;
 }
 

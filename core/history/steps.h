@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
   mp_step_record records[MP_STEP_RECORDS];
   size_t count;
+  size_t first_state; /* the optimiser state that had been declared when the first step ended */
 } mp_step_log;
 
 void mp_log_step(mp_step_log *log, int64_t step, size_t floor, size_t peak);
@@ -33,8 +34,9 @@ typedef struct {
   size_t earlier_swing; /* the most that an earlier one did */
 } mp_trend;
 
-/* `needed` is what this step wants in all. `made_once` is what a first step adds to the floor for good. */
-mp_trend mp_trend_of(const mp_step_record *records, size_t count, size_t needed, size_t made_once);
+/* `needed` is what this step wants in all. `made_once` is what a first step adds to the floor for good, and
+ * `later_state` what other optimisers have added since, which is no growth. */
+mp_trend mp_trend_of(const mp_step_record *records, size_t count, size_t needed, size_t made_once, size_t later_state);
 
 /* The bytes that a growth or a spike accounts for, and otherwise 0. */
 size_t mp_trend_bytes(const mp_trend *trend);

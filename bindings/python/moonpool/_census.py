@@ -13,6 +13,8 @@ from torch._compile import _disable_dynamo
 
 from moonpool import _core, _kinds
 
+_PATIENT_STEPS = 16  # An optimiser that has not stepped by then is taken to be unused.
+
 
 @functools.cache
 def _packages_in(folder: str) -> list[str]:
@@ -56,7 +58,7 @@ class Census:
         (_disable_dynamo(Census._take) if "torch._dynamo" in sys.modules else Census._take)(self)
 
     def _take(self) -> None:
-        found = _kinds.holdings(is_first_step=not self._steps)
+        found = _kinds.holdings(with_expected=self._steps < _PATIENT_STEPS)
         holdings = (_core.Holding * len(found))(
             *[_core.Holding(*h[:2], h.owner and self._kept(h.owner), *h[3:]) for h in found]
         )

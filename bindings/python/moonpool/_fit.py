@@ -16,12 +16,16 @@ from typing import Any, NoReturn
 import torch
 
 import moonpool
+from moonpool import _kinds
+from moonpool._activity import Activity
 from moonpool._settling import Reading, Settling
 
-_CHECK_S = 0.05
-_PATIENCE_S = 30
+_CHECK_S, _LOOK_S = 0.05, 1
+_PATIENCE_S, _RECOVERY_S = 30, 10
 # NCCL's watchdog holds finished work, and so its tensors, until it next looks. A step here is too short for that.
 _WATCHDOG_S = 0.2
+_MOST_OOMS = 20
+_SETTINGS = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 
 
 def _rank() -> int | None:
@@ -46,7 +50,8 @@ class Probe:
         self._folder, self._pid, self._rank = folder, os.getpid(), _rank()
         self._settling = Settling(steps)
         self._lock = threading.RLock()
-        self._ooms, self._step_of_oom = 0, -1
+        self._activity = Activity()
+        self._ooms, self._step_of_oom, self._total_at_oom, self._time_of_oom = 0, -1, 0, 0.0
         self._has_ended, self._waits = False, True
         self._peak_saved = 0
         self._states = os.open(folder / "states", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -62,8 +67,11 @@ class Probe:
 
     @property
     def _is_out_of_memory(self) -> bool:
-        """A job has recovered from an OOM only if a step has ended since."""
-        return self._step_of_oom == self._settling.steps
+        """A job has recovered if a step has ended since; or, with none to wait for, if it has gone on allocating."""
+        if self._step_of_oom != self._settling.steps:
+            return False
+        is_past = self._has_ended and not self._settling.outcome or time.monotonic() > self._time_of_oom + _RECOVERY_S
+        return not is_past or bool(_kinds.waiting_optimizers()) or _read().total == self._total_at_oom
 
     def _publish(self) -> None:
         self._rank = _rank() if self._rank is None else self._rank
@@ -79,13 +87,15 @@ class Probe:
             "ooms": self._ooms,
             "out_of_memory": self._is_out_of_memory,
             "ended": self._has_ended,
+            "awaits_optimizer": bool(_kinds.waiting_optimizers()),
+            "settings": [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ],
         }
         os.write(self._states, json.dumps({k: v for k, v in state.items() if v is not None}).encode() + b"\n")
 
     def _on_oom(self, *_: int) -> None:
         # No lock: the watcher may hold it while it waits for the allocator.
         self._ooms += 1
-        self._step_of_oom = self._settling.steps
+        self._step_of_oom, self._total_at_oom, self._time_of_oom = self._settling.steps, _read().total, time.monotonic()
         self._publish()
 
     def after_step(self) -> None:
@@ -93,7 +103,7 @@ class Probe:
             time.sleep(_WATCHDOG_S)
         with self._lock:
             reading = _read()
-            self._settling.add_step(reading, ran_out=self._is_out_of_memory)
+            self._settling.add_step(reading, self._is_out_of_memory or bool(_kinds.waiting_optimizers()))
             # Kinds are surest while the step of the peak has its gradients. A peak that keeps rising is saved seldom.
             steps = self._settling.steps
             if reading.peak > self._peak_saved and (steps <= 4 or steps.bit_count() == 1 or self._settling.outcome):
@@ -127,16 +137,25 @@ class Probe:
             time.sleep(_CHECK_S)
 
     def _watch(self) -> None:
+        looked = time.monotonic()
         while not (self._folder / "stop").exists():
             time.sleep(_CHECK_S)
-            with self._lock:
-                if self._has_ended:
-                    return
-                if self._settling.outcome or (self._settling.steps and not self._is_out_of_memory):
-                    continue
-                if self._settling.add_time(_read(), _CHECK_S):
-                    self._publish()
+            if time.monotonic() >= looked + _LOOK_S:
+                looked = time.monotonic()
+                self._look()
         self._end()
+
+    def _look(self) -> None:
+        with self._lock:
+            if self._has_ended or self._settling.outcome:
+                return
+            reading = _read()
+            activity = self._activity.since(_LOOK_S, reading.total)
+            # An optimiser's state is yet to come, unless the job only goes on running out.
+            is_stuck = self._is_out_of_memory and self._ooms > _MOST_OOMS
+            if is_stuck or not _kinds.waiting_optimizers() or self._settling.steps > 1:
+                self._settling.add_time(reading.peak, _LOOK_S, activity)
+            self._publish()
 
     def _end(self) -> None:
         if os.getpid() != self._pid:

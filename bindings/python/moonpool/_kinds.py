@@ -28,7 +28,7 @@ class Kind(enum.IntEnum):
 
 
 class Holding(NamedTuple):
-    """A storage, or with no address, bytes that the first step has yet to allocate."""
+    """A storage, or with no address, bytes that an optimiser's first step has yet to allocate."""
 
     address: int | None
     expected_bytes: int
@@ -44,6 +44,7 @@ _HALF = torch.float16, torch.bfloat16
 # By id, since a module need not be hashable.
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
+_stepped: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
 
 
 def _note(known: weakref.WeakValueDictionary[int, Any], thing: object) -> None:
@@ -83,6 +84,15 @@ def watch() -> None:
 
 def _alive(known: weakref.WeakValueDictionary[int, Any]) -> list[Any]:
     return [thing for reference in known.valuerefs() if (thing := reference()) is not None]
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    _stepped[id(optimizer)] = optimizer
+
+
+def waiting_optimizers() -> list[torch.optim.Optimizer]:
+    """Those that have yet to step, and so to make their state."""
+    return [optimizer for optimizer in _alive(_optimizers) if id(optimizer) not in _stepped]
 
 
 def modules() -> list[nn.Module]:
@@ -137,9 +147,9 @@ def _state_tensors(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> i
 
 
 def _updates_all_at_once(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
-    """By default Adam works out the denominators of all parameters together."""
+    """By default Adam works out the denominators of a whole group together."""
     is_foreach = group.get("foreach") is not False and not group.get("fused")
-    return type(optimizer) in _ADAMS and is_foreach and len(optimizer.param_groups) == 1
+    return type(optimizer) in _ADAMS and is_foreach
 
 
 class _Search:
@@ -193,7 +203,7 @@ class _Search:
                     self.trainable_halves.add(id(parameter))
         self.add(Kind.BUFFERS, module._buffers, owner)
 
-    def add_optimizer(self, optimizer: torch.optim.Optimizer, has_masters: bool, is_first_step: bool) -> None:
+    def add_optimizer(self, optimizer: torch.optim.Optimizer, has_masters: bool) -> None:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 owner, state = self.owners.get(id(parameter)), optimizer.state.get(parameter)
@@ -201,13 +211,22 @@ class _Search:
                     is_master = has_masters and parameter.dtype == torch.float32
                     self.add_parameter(parameter, None, Kind.OPTIMIZER if is_master else Kind.PARAMETERS)
                 self.add(Kind.OPTIMIZER, state, owner)
-                if is_first_step and parameter.requires_grad:
+
+    def expect_first_steps(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        at_once: list[list[torch.Tensor]] = [[]]
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                trained = [parameter for parameter in group["params"] if parameter.requires_grad]
+                at_once += [trained] * _updates_all_at_once(optimizer, group)
+                for parameter in trained:
                     self.expect(Kind.GRADIENTS, parameter, parameter.is_leaf and parameter.grad is None)
-                    self.expect(Kind.OPTIMIZER, parameter, 0 if state else _state_tensors(optimizer, group))
-                    self.expect(Kind.OPTIMIZER_TEMPORARIES, parameter, _updates_all_at_once(optimizer, group))
+                    if not optimizer.state.get(parameter):
+                        self.expect(Kind.OPTIMIZER, parameter, _state_tensors(optimizer, group))
+        for parameter in max(at_once, key=lambda group: sum(leaf.nbytes for leaf in _leaves(group))):
+            self.expect(Kind.OPTIMIZER_TEMPORARIES, parameter, 1)
 
 
-def holdings(is_first_step: bool = False) -> list[Holding]:
+def holdings(with_expected: bool) -> list[Holding]:
     """A storage may come more than once, and its first kind is the right one. It allocates nothing on a GPU.
 
     An OOM may come while a module is half made, or another thread changes one. What cannot be read is left out.
@@ -232,5 +251,7 @@ def holdings(is_first_step: bool = False) -> list[Holding]:
         # Half-precision weights that train, and that no optimiser has, are trained through copies in full precision.
         for optimizer in optimizers:
             with unreadable:
-                search.add_optimizer(optimizer, bool(search.trainable_halves), is_first_step)
+                search.add_optimizer(optimizer, bool(search.trainable_halves))
+        with unreadable:
+            search.expect_first_steps(waiting_optimizers() if with_expected else [])
     return search.found

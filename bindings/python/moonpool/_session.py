@@ -10,7 +10,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moonpool import _captures, _compiler, _core, _exits, _fake_objects, _fit, _garbage, _neighbours, _sharing
+from moonpool import _captures, _compiler, _core, _exits, _fake_objects, _fit, _garbage, _kinds, _neighbours, _sharing
 from moonpool._census import Census
 from moonpool._errors import Error
 from moonpool._steps import StepCounter
@@ -57,7 +57,7 @@ class Session:
         _captures.watch(self.core.shim, lambda: self._neighbours.check(_neighbours.Plain.GRAPH_POOLS))
 
         # torch.compile must not trace it. The wrapper takes only a plain function.
-        register_optimizer_step_post_hook(_disable_dynamo(lambda *args: self.steps.after_optimizer(args[0])))
+        register_optimizer_step_post_hook(_disable_dynamo(lambda *args: self._after_optimizer(args[0])))
         torch.cuda._lazy_call(self._on_start)
         os.register_at_fork(after_in_child=self._on_fork)
         atexit.register(self._on_exit)
@@ -88,6 +88,10 @@ class Session:
             self.core.call(name, *arguments)
         else:
             self._deferred[name] = arguments
+
+    def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        _kinds.note_step(optimizer)
+        self.steps.after_optimizer(optimizer)
 
     def _end_step(self) -> None:
         if self.running:

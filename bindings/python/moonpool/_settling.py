@@ -7,7 +7,8 @@ _NOISE_BYTES = 1 << 20
 _ALIKE_STEPS = 3
 _UNLIKE_STEPS = 20
 _MOST_STEPS = 100
-_BUSY_S = 30
+_BUSY_S = _IDLE_S = 30
+_PATIENCE = 10  # times as long, for steps that were asked for
 
 
 class Reading(NamedTuple):
@@ -25,9 +26,8 @@ class Settling:
         self._amounts: list[int] = []  # what each step allocated
         self._highest = Reading(0, 0, 0)
         self._total = 0
-        self._quiet_steps, self._busy_s = 0, 0.0
-        self._last_total = 0
-        self.outcome: Literal["settled", "counted", "rising", "timed"] | None = None
+        self._quiet_steps, self._busy_s, self._idle_s = 0, 0.0, 0.0
+        self.outcome: Literal["settled", "counted", "rising", "timed", "idle"] | None = None
 
     @property
     def steps(self) -> int:
@@ -46,15 +46,16 @@ class Settling:
             return 0
         return (floors[-1] - floors[0]) // (len(floors) - 1)
 
-    def add_step(self, reading: Reading, ran_out: bool) -> None:
+    def add_step(self, reading: Reading, is_unfinished: bool) -> None:
+        """A step is unfinished if it ran out of memory, or an optimiser has yet to step."""
         self._floors.append(reading.live)
         self._amounts.append(reading.total - self._total)
-        self._total, self._busy_s = reading.total, 0
+        self._total, self._busy_s, self._idle_s = reading.total, 0, 0
         rose = reading.peak > self._highest.peak + _NOISE_BYTES or reading.live > self._highest.live + _NOISE_BYTES
         if rose or self.steps == 1:
             self._highest = Reading(*map(max, reading, self._highest))
-        self._quiet_steps = 0 if rose or ran_out or self.steps == 1 else self._quiet_steps + 1
-        if self.outcome in (None, "timed"):
+        self._quiet_steps = 0 if rose or is_unfinished or self.steps == 1 else self._quiet_steps + 1
+        if self.outcome in (None, "timed", "idle"):
             self.outcome = self._judge()
 
     def _judge(self) -> Literal["settled", "counted", "rising"] | None:
@@ -67,13 +68,14 @@ class Settling:
         leaks = self.steps > _UNLIKE_STEPS and self.growth_bytes > _NOISE_BYTES / _ALIKE_STEPS
         return "rising" if leaks or self.steps >= _MOST_STEPS else None
 
-    def add_time(self, reading: Reading, seconds: float) -> bool:
-        """For a job that ends no steps. Only time in which it allocates counts, since it may be loading its data."""
-        if reading.peak > self._highest.peak + _NOISE_BYTES:
-            self._highest, self._busy_s = self._highest._replace(peak=reading.peak), 0
-        elif reading.total != self._last_total:
+    def add_time(self, peak: int, seconds: float, activity: Literal["gpu", "host", "none"]) -> None:
+        """For a job that ends no steps. Work on the host alone counts for nothing: it may be loading or compiling."""
+        if peak > self._highest.peak + _NOISE_BYTES:
+            self._highest, self._busy_s = self._highest._replace(peak=peak), 0
+        elif activity == "gpu":
             self._busy_s += seconds
-        self._last_total = reading.total
-        if self._busy_s >= _BUSY_S and (self.steps or not self._wanted_steps):
+        self._idle_s = self._idle_s + seconds if activity == "none" else 0
+        if self._busy_s >= _BUSY_S * (_PATIENCE if self._wanted_steps else 1):
             self.outcome = "timed"
-        return self.outcome is not None
+        elif self._idle_s >= _IDLE_S:
+            self.outcome = "idle"

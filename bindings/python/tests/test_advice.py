@@ -1,5 +1,6 @@
 """Each change and each cure that `why` gives is made, and the job is run again on the same card."""
 
+import functools
 import multiprocessing
 import re
 import time
@@ -24,24 +25,29 @@ class Block(nn.Module):
         return x + self.down(self.up(x).sigmoid() * x.tanh())
 
 
-def train(batches, checkpoints=False, zeroes_late=False, leaks=False, optimizer="AdamW", table_mib=0, **settings):
+def train(
+    batches, checkpoints=False, zeroes_late=False, leaks=False, optimizer="AdamW", table_mib=0, split=None, **settings
+):
     """Batches are in MiB. Gives None if it fits."""
     if not is_moonpool():
         torch.cuda.memory._record_memory_history(stacks="python")
     try:
         kept = [alloc(table_mib)]
         model = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        optimizer = getattr(torch.optim, optimizer)(model.parameters(), **settings)
+        groups = [{"params": part.parameters()} for part in ((model[:1], model[1:]) if split else [model])]
+        make = functools.partial(getattr(torch.optim, optimizer), **settings)
+        optimizers = [make([group]) for group in groups] if split == "optimizers" else [make(groups)]
         for mib in batches:
             x = torch.empty(int(mib * MIB) // (4 * WIDTH), WIDTH, device="cuda")
             for block in model:
                 x = checkpoint(block, x, use_reentrant=False) if checkpoints else block(x)
             if zeroes_late:
-                optimizer.zero_grad()
+                model.zero_grad()
             x.sum().backward()
-            optimizer.step()
+            for optimizer in optimizers:
+                optimizer.step()
             if not zeroes_late:
-                optimizer.zero_grad()
+                model.zero_grad()
             kept += [x.detach()] * leaks
             del x
     except torch.OutOfMemoryError as error:
@@ -72,11 +78,13 @@ def test_a_long_batch_is_cured_by_a_shorter_one_or_by_checkpoints(policy):
     assert attempt(3000, policy, batches=[24, 24, 24, 96], checkpoints=True) is None
 
 
-def test_a_first_step_is_cured_by_the_batch_that_is_named():
-    answer = attempt(3000, batches=[96])
+@pytest.mark.parametrize(("card_mib", "mib"), [(3000, 96), (1600, 52)])
+def test_a_first_step_is_cured_by_the_batch_that_is_named(card_mib, mib):
+    """On the smaller card half the batch gets through the first step, but not beside the optimiser's state."""
+    answer = attempt(card_mib, batches=[mib])
     assert (answer["step"], answer["pattern"]) == (0, "first_step") and "before any step" in answer["message"]
     parts = int(re.search(r"1/(\d+)", advice(answer, "Cut the batch"))[1])
-    assert attempt(3000, batches=[96 / parts] * 2) is None
+    assert attempt(card_mib, batches=[mib / parts] * 2) is None
 
 
 def test_no_smaller_batch_is_advised_where_the_optimisers_state_will_not_fit():
@@ -99,6 +107,18 @@ def test_an_optimiser_that_does_not_fit_is_cured_by_a_smaller_or_a_fused_one():
     assert changes(answer)["fused_optimizer"] == WEIGHTS_MIB and changes(answer)["smaller_optimizer"] == 2 * WEIGHTS_MIB
     assert attempt(card_mib, batches=[1, 1], fused=True) is None
     assert attempt(card_mib, batches=[1, 1], optimizer="Adafactor") is None
+
+
+def test_temporaries_that_are_yet_to_come_are_not_called_fragmentation():
+    answer = attempt(4.5 * WEIGHTS_MIB + 10, batches=[1], split="groups")
+    assert answer["cause"] == "live" and "The cause is live" in answer["message"]
+    assert changes(answer)["fused_optimizer"] == WEIGHTS_MIB * (LAYERS - 1) / LAYERS
+
+
+@pytest.mark.parametrize("policy", ["default", None])
+def test_a_second_optimisers_state_is_no_leak_and_its_step_no_step(policy):
+    answer = attempt(2400, policy, batches=[44, 44, 56], split="optimizers")
+    assert answer["step"] == 2 and answer["pattern"] != "growth" and "leak" not in changes(answer)
 
 
 def test_gradients_that_outstay_their_step_are_cured_by_zeroing_first():

@@ -25,6 +25,10 @@ for step in range(int(sys.argv[2])):
     optimizer.zero_grad()
 torch.save(model.state_dict(), "checkpoint")
 """
+RARE = """rare = nn.Parameter(torch.empty(1 << 28, device="cuda"))
+rare.grad, second = torch.empty_like(rare), torch.optim.Adam([rare], fused=True)
+"""
+RARELY = "    optimizer.zero_grad(); step % 8 == 7 and second.step()"
 
 
 def fit(script, *words, cwd, status=0):
@@ -73,6 +77,28 @@ def test_a_job_that_fails_for_another_reason_has_no_verdict(tmp_path):
     script = "import torch\nx = torch.empty(8, device='cuda')\nopen('absent.csv')"
     result = fit(script, "--card", "8GiB", "--", sys.executable, "train.py", cwd=tmp_path, status=2)
     assert not result.stdout and "absent.csv" in result.stderr and "no verdict" in result.stderr
+
+
+def test_an_optimiser_that_steps_seldom_is_waited_for(tmp_path):
+    script = TRAIN.replace("for step in", RARE + "for step in").replace("    optimizer.zero_grad()", RARELY)
+    result = fit(script, "--card", "h100", "--json", "--", sys.executable, "train.py", 1, FOREVER, cwd=tmp_path)
+    assert json.loads(result.stdout)["kinds_after_step"]["optimizer"] == (256 + 2 * 1024) * MIB
+
+
+def test_caught_ooms_and_the_jobs_own_settings_count(tmp_path):
+    script = """
+import os
+os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+import torch
+try:
+    torch.empty(1 << 40, device="cuda")
+except torch.OutOfMemoryError:
+    torch.empty(800 << 18, device="cuda")
+    kept = torch.empty(2 << 18, device="cuda"), torch.empty(900 << 18, device="cuda")
+"""
+    words = "--card", "1GiB", "--overhead", "0", "--json", "--", sys.executable, "train.py"
+    answer = json.loads(fit(script, *words, cwd=tmp_path).stdout)
+    assert answer["fits"] and answer["pytorch"]["fits"] and "caught 1 OOM" in answer["notes"][0]
 
 
 def test_a_fit_that_is_killed_takes_its_job_with_it(tmp_path):
@@ -127,7 +153,7 @@ def watched(steps, wanted=None):
     settling, peak, total = Settling(wanted), 0, 0
     for floor, swing in steps:
         peak, total = max(peak, floor + swing), total + swing
-        settling.add_step(Reading(floor * MIB, peak * MIB, total * MIB), ran_out=False)
+        settling.add_step(Reading(floor * MIB, peak * MIB, total * MIB), is_unfinished=False)
         if settling.outcome:
             break
     return settling.outcome, settling.steps, settling.growth_bytes // MIB
@@ -138,3 +164,11 @@ def test_steps_that_are_alike_settle_soon_and_others_are_watched_for_longer():
     assert watched([(100, 50 + step % 7) for step in range(200)]) == ("settled", 7 + 20, 0)
     assert watched([(100 + 2 * step, 50) for step in range(200)]) == ("rising", 21, 2)
     assert watched([(100, 50)] * 50, wanted=30) == ("counted", 30, 0)
+
+
+def test_a_job_without_steps_is_stopped_when_busy_or_idle_but_not_while_it_loads():
+    for activity, outcome in ("gpu", "timed"), ("none", "idle"), ("host", None):
+        settling = Settling(None)
+        for _ in range(40):
+            settling.add_time(100 * MIB, 1, activity)
+        assert settling.outcome == outcome

@@ -16,6 +16,8 @@ static void declare(mp_census *census, const moonpool_holding *holding) {
   if (!holding->address) census->facts.expected[holding->kind] += holding->expected_bytes;
   if (!block || block->marks & MP_DECLARED) return;
   block->marks |= MP_DECLARED;
+  mp_step_log *log = &census->cache->ledger.steps;
+  if (!log->count && holding->kind == MOONPOOL_OPTIMIZER) log->first_state += block->requested;
   block->holding = (uint32_t)census->count;
   census->holdings[census->count++] = *holding;
 }
@@ -30,6 +32,7 @@ bool mp_adopt_census(mp_census *census, const moonpool_census *given) {
     mp_block *block = live_block(cache, (uintptr_t)old[at].address);
     if (block) block->marks &= (uint8_t)~MP_DECLARED;
   }
+  if (!cache->ledger.steps.count) cache->ledger.steps.first_state = 0;
   *census = (mp_census){cache, room, .facts = {true, allocations(cache), given->code}};
   for (size_t at = 0; at < given->count; at++) {
     if (given->holdings[at].device == cache->ledger.ordinal) declare(census, &given->holdings[at]);
@@ -100,4 +103,10 @@ void mp_sum_kinds(const mp_census *census, const mp_attribution *attribution, mp
     }
   }
   free(origins);
+  const size_t *expected = census->facts.expected, *kinds = oom->kinds;
+  size_t to_come =
+      expected[MP_HOLDS_GRADIENTS] + expected[MP_HOLDS_OPTIMIZER] + expected[MP_HOLDS_OPTIMIZER_TEMPORARIES];
+  size_t passing = kinds[MP_HOLDS_ACTIVATIONS] + kinds[MP_HOLDS_OPTIMIZER_TEMPORARIES];
+  bool is_fresh = census->facts.allocations == allocations(cache);
+  oom->update_need = to_come && is_fresh ? mp_excess(oom->parts[MP_PART_LIVE], passing) + to_come : 0;
 }

@@ -44,7 +44,8 @@ void mp_explain_oom(mp_device *device, mp_oom_info *oom) {
   const mp_step_log *log = &ledger->steps;
   oom->step = log->count ? log->records[log->count - 1].step : 0;
   oom->trend = mp_trend_of(log->records, log->count, oom->parts[MP_PART_LIVE] + oom->size,
-                           oom->kinds[MP_HOLDS_OPTIMIZER] + oom->kinds[MP_HOLDS_GRADIENTS]);
+                           oom->kinds[MP_HOLDS_OPTIMIZER] + oom->kinds[MP_HOLDS_GRADIENTS],
+                           mp_excess(oom->kinds[MP_HOLDS_OPTIMIZER], log->first_state));
   if (ledger->last_oom.time_us == oom->time_us) ledger->last_oom = *oom; /* unless another thread's has come since */
   mp_unlock(&device->cache);
 }

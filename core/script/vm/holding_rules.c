@@ -79,11 +79,11 @@ static int undeclared_kind(lua_State *L) {
   return 1;
 }
 
-/* (records, needed, made_once) */
+/* (records, needed, made_once, later_state) */
 static int trend(lua_State *L) {
-  enum { RECORDS = 1, NEEDED, MADE_ONCE, ROOM, RECORD };
+  enum { RECORDS = 1, NEEDED, MADE_ONCE, LATER_STATE, ROOM, RECORD };
   luaL_checktype(L, RECORDS, LUA_TTABLE);
-  lua_settop(L, MADE_ONCE);
+  lua_settop(L, LATER_STATE);
   size_t count = lua_objlen(L, RECORDS);
   mp_step_record *records = lua_newuserdata(L, (count + 1) * sizeof *records);
   for (size_t at = 0; at < count; at++) {
@@ -94,8 +94,8 @@ static int trend(lua_State *L) {
                                    mp_size_field(L, RECORD, "floor", 0), mp_size_field(L, RECORD, "peak", 0),
                                    mp_size_field(L, RECORD, "swing", 0)};
   }
-  mp_trend found =
-      mp_trend_of(records, count, mp_to_size(lua_tonumber(L, NEEDED)), mp_to_size(lua_tonumber(L, MADE_ONCE)));
+  mp_trend found = mp_trend_of(records, count, mp_to_size(lua_tonumber(L, NEEDED)),
+                               mp_to_size(lua_tonumber(L, MADE_ONCE)), mp_to_size(lua_tonumber(L, LATER_STATE)));
   lua_newtable(L);
   mp_set_trend(L, &found);
   return 1;

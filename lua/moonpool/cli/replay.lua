@@ -32,7 +32,7 @@ local function measure(demand, policy, flags)
   row.policy = policy
   if flags.smallest then
     row.smallest =
-      replay.smallest_capacity(demand, policy, flags.lag, terminal.progress("smallest card under " .. policy))
+      replay.smallest_capacity(demand, policy, { lag = flags.lag }, terminal.progress("smallest card under " .. policy))
   end
   if demand.oom then
     row.oom_capacity = flags.capacity or demand.oom.capacity or replay.AMPLE

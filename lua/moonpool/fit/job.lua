@@ -24,11 +24,13 @@ return mp.policy { on_start = function() mp.set_history { max_entries = 1000000,
 ---@field rank integer?
 ---@field local_ranks integer?
 ---@field steps integer
----@field outcome "settled"|"counted"|"rising"|"timed"|nil Why it needs no more watching.
+---@field outcome "settled"|"counted"|"rising"|"timed"|"idle"|nil Why it needs no more watching.
 ---@field growth_bytes integer
 ---@field steps_differ boolean
 ---@field ooms integer
----@field out_of_memory boolean No step has ended since its last OOM.
+---@field out_of_memory boolean It has not recovered from its last OOM.
+---@field awaits_optimizer boolean One has yet to step.
+---@field settings string[] PyTorch's, as NAME=VALUE.
 ---@field ended boolean It has left its last snapshot.
 
 ---@class moonpool.FitRun
@@ -104,7 +106,8 @@ function Run:watch(label)
     if not status and native.now() - began >= (shown + 1) * PROGRESS_S then
       shown = shown + 1
       local seen = self.processes[1] and size.counted(self:steps(), "step") or "CUDA has not started"
-      terminal.say(("%s: %s after %d s"):format(label, seen, shown * PROGRESS_S))
+      local awaited = (self.processes[1] or {}).awaits_optimizer and "; an optimiser has yet to step" or ""
+      terminal.say(("%s: %s after %d s%s"):format(label, seen, shown * PROGRESS_S, awaited))
     end
   until status
   self.status = status ~= STOPPED and status or nil
@@ -134,7 +137,13 @@ function Run:fail(problem)
   for at = first, math.min(#lines, first + LOG_LINES - 1) do
     io.stderr:write("  | ", lines[at], "\n")
   end
-  failure.raise("%s, so there is no verdict", problem)
+  local all = table.concat(lines)
+  local lacks_cards = all:find("invalid device ordinal") or all:find("Duplicate GPU") or all:find("as many fake GPUs")
+  failure.raise(
+    "%s, so there is no verdict%s",
+    problem,
+    lacks_cards and ". For more cards, write such as 8x80GiB" or ""
+  )
 end
 
 ---@return string[] names The calls that the job made and the fake lacks.

@@ -33,7 +33,9 @@ local function watching(trial)
     outcomes[user.process.outcome or "none"] = true
   end
   if trial.steps == 0 then
-    local how = trial.was_stopped and "was stopped once its peak had stood for a while" or "ran to its end"
+    local how = not trial.was_stopped and "ran to its end"
+      or outcomes.idle and "was stopped once it had been idle for a while"
+      or "was stopped once its peak had stood for a while"
     return ("The job %s, and no step ended."):format(how)
   end
   if not trial.was_stopped then return ("The job ended after %s."):format(steps) end
@@ -78,6 +80,7 @@ local function notes(answer)
 
   for _, user in ipairs(trial.users) do
     seen.ooms, seen.growth = seen.ooms + user.process.ooms, math.max(seen.growth, user.process.growth_bytes)
+    seen.idle, seen.waits = seen.idle or user.process.outcome == "idle", seen.waits or user.process.awaits_optimizer
     seen.differ, seen.cut = seen.differ or user.process.steps_differ, seen.cut or not user.is_whole
   end
   if trial.exceeds_bytes then
@@ -93,6 +96,8 @@ local function notes(answer)
     seen.differ and trial.was_stopped and has_settled(trial),
     "Its steps differ, so a later one may need more. Put the longest batch first, or watch more with --steps."
   )
+  note(seen.idle, "It was waiting for something. If it is a server, what its requests need is not counted.")
+  note(seen.waits, "One of its optimisers never stepped, so that one's state is not counted.")
   note(seen.ooms > 0, "It caught %s and went on, so it may adapt to its card.", size.counted(seen.ooms, "OOM"))
   note(
     trial:depends_on_card(),

@@ -138,7 +138,8 @@ end
 function Trial:replays_in_room(policy)
   if self.exceeds_bytes or self:peak_live() > self.room_bytes then return false end
   for _, user in ipairs(self.users) do
-    local options = { capacity = self.room_bytes, progress = terminal.progress("replaying under " .. policy) }
+    local options = { capacity = self.room_bytes, environment = user.process.settings }
+    options.progress = terminal.progress("replaying under " .. policy)
     if not replay.run(user.demand, policy, options).completed then return false end
   end
   return true
@@ -168,9 +169,10 @@ function Trial:need(policy)
   if not self.needs[policy] then
     local found = { bytes = 0 }
     for _, user in ipairs(self.users) do
-      if not found.user or not replay.run(user.demand, policy, { capacity = found.bytes }).completed then
+      local options = { capacity = found.bytes, environment = user.process.settings }
+      if not found.user or not replay.run(user.demand, policy, options).completed then
         local progress = terminal.progress("smallest card under " .. policy)
-        local bytes = replay.smallest_capacity(user.demand, policy, nil, progress) or user.demand.peak_live
+        local bytes = replay.smallest_capacity(user.demand, policy, options, progress) or user.demand.peak_live
         found = bytes > found.bytes and { bytes = bytes, user = user } or found
       end
     end

@@ -145,14 +145,18 @@ end
 ---The smallest card that fits, by bisection in MiB. Fitting is not monotonic, so a card a little larger may not.
 ---@param demand moonpool.Demand
 ---@param policy string
----@param lag integer?
+---@param options {lag: integer?, environment: string[]?}
 ---@param progress fun(fraction: number)
 ---@return integer? bytes Nil if none does, as under a limit in bytes.
-function replay.smallest_capacity(demand, policy, lag, progress)
+function replay.smallest_capacity(demand, policy, options, progress)
   ---@param mib integer
   ---@return moonpool.ReplayResult
   local function run(mib)
-    return replay.run(demand, policy, { capacity = mib * size.MiB, lag = lag })
+    return replay.run(
+      demand,
+      policy,
+      { capacity = mib * size.MiB, lag = options.lag, environment = options.environment }
+    )
   end
   local ample = run(replay.AMPLE / size.MiB)
   if not ample.completed then ample = run(LARGEST_CARD / size.MiB) end

@@ -123,9 +123,10 @@ function advice.story(d)
   end
   sentences[#sentences + 1] = pattern(d)
   if d.plan and d.plan.moments[2] then
-    local expected = d.expected.gradients + d.expected.optimizer
+    local expected = (d.expected.gradients or 0) + (d.expected.optimizer or 0)
     local sentence = "Gradients and optimiser state of %s were yet to come."
-    sentences[#sentences + 1] = expected > 0 and sentence:format(size.format(expected)) or nil
+    sentences[#sentences + 1] = expected > d.parts.live * LEAST_TOLD_SHARE and sentence:format(size.format(expected))
+      or nil
   end
   return sentences[1] and table.concat(sentences, " ")
 end

@@ -1,7 +1,7 @@
 -- The changes that would be enough for a job that ran out of memory, each with the bytes that it would save.
 --
--- A step is judged at two moments: the peak of the part in which it failed, and for a first step also the optimiser's
--- update, by when all gradients and optimiser state exist.
+-- A step is judged at the peak of the part in which it failed. While an optimiser has yet to step, two more moments
+-- count: its update, when all gradients and state exist, and the next step's passes, which run beside that state.
 
 local size = require("moonpool.size")
 local stacks = require("moonpool.snapshot.stacks")
@@ -42,20 +42,52 @@ local function total(kinds)
   return bytes
 end
 
+---@param kinds moonpool.Kinds
+---@param more moonpool.Kinds
+---@return moonpool.Kinds
+local function plus(kinds, more)
+  local sum = {}
+  for kind, bytes in pairs(kinds) do
+    sum[kind] = bytes + (more[kind] or 0)
+  end
+  return sum
+end
+
+---@param d moonpool.Diagnosis
+---@return moonpool.Kinds
+local function update_of(d)
+  local update = plus(d.kinds, d.expected)
+  update.activations = 0
+  update.optimizer_temporaries = math.max(d.kinds.optimizer_temporaries, d.expected.optimizer_temporaries or 0)
+  return update
+end
+
+---@param d moonpool.Diagnosis
+---@return integer? bytes What will be live in the first step of an optimiser, if one has yet to take it.
+function changes.update_need(d)
+  return total(d.expected) > 0 and total(update_of(d)) or nil
+end
+
 ---@param d moonpool.Diagnosis
 ---@return moonpool.Kinds[]
 local function moments_of(d)
-  local request, peak, update = assert(d.request), {}, {}
-  for kind, bytes in pairs(d.kinds) do
-    peak[kind], update[kind] = bytes, bytes + (d.expected[kind] or 0)
-  end
+  local request, peak = assert(d.request), plus(d.kinds, {})
   local is_in_model = request.origin == "forward" or request.origin == "backward" or d.kinds.activations > 0
   local kind = request.pool ~= 0 and "graph_pools" or KIND_OF_REQUEST[request.origin] or is_in_model and "activations"
   peak[kind or "request"] = (peak[kind] or 0) + request.size + (d.outlook.rest_bytes or 0)
   if total(d.expected) == 0 then return { peak } end
-  update.activations = 0
-  update.optimizer_temporaries = math.max(d.kinds.optimizer_temporaries, d.expected.optimizer_temporaries or 0)
-  return total(update) > total(peak) and { update, peak } or { peak, update }
+  local update, passes = update_of(d), plus(peak, { optimizer = d.expected.optimizer })
+  if tostring(kind):find("^optimizer") then
+    passes = plus(update, {})
+    passes.gradients, passes.optimizer_temporaries = 0, 0
+    local beside = total(passes) - (d.step == 0 and passes.optimizer or d.expected.optimizer or 0)
+    passes.activations = math.max(0, (d.outlook.pass_peak or 0) - beside)
+  end
+  local moments = { peak, update, passes }
+  table.sort(moments, function(a, b)
+    return total(a) > total(b)
+  end)
+  return moments
 end
 
 ---@param d moonpool.Diagnosis

@@ -61,7 +61,7 @@ local PATTERNS = { first_step = true, steady = true, growth = true, spike = true
 ---@field holders moonpool.Holder[]
 ---@field kinds table<string, integer> Live bytes.
 ---@field inferred boolean Whether the kinds rest on stacks, and not on what the job declared.
----@field expected table<string, integer> By kind: what the first step had yet to allocate.
+---@field expected table<string, integer> By kind: what optimisers' first steps had yet to allocate.
 ---@field ends moonpool.StepEnd[]
 ---@field step integer? The steps that had ended.
 ---@field trend moonpool.Trend?
@@ -165,12 +165,11 @@ local function find_kinds_and_step(self, snap, recorded)
     request.origin = in_backward and "backward" or origin
   end
   self.step = recorded.pattern and recorded.step or steps.ended(snap, self.device, held.ends, self.index)
-  local needed, made_once =
-    self.parts.live + (request and request.size or 0), self.kinds.optimizer + self.kinds.gradients
+  local needed = self.parts.live + (request and request.size or 0)
   self.trend = PATTERNS[recorded.pattern] and recorded
-    or self.step and steps.trend(snap, self.device, held.ends, self.step, needed, made_once)
+    or self.step and steps.trend(snap, self.device, held.ends, self.step, needed, held.rows)
   local own = snap.own[self.device]
-  local is_fresh = request and self.step == 0 and own and own.census and own.census.allocations_since == 0
+  local is_fresh = request and own and own.census and own.census.allocations_since == 0
   self.expected = is_fresh and own.census.expected or {}
   self.peak_live = own and own.peak_live or select(2, moment.peak(snap, self.device))
 end
@@ -186,6 +185,7 @@ local function name_cause(self)
     capacity = capacity or self.reserved + (free or 0)
   end
   local refusal = { size = size, free = free, limit = limit, capacity = capacity }
+  refusal.update_need = changes.update_need(self)
   local verdict = oom_rules.diagnose(self.parts, refusal, self.trend)
   self.cause, self.largest_idle_bytes = size and verdict.cause or "none", verdict.largest_idle_bytes
   self.foreign = self.capacity and free and verdict.foreign
@@ -200,6 +200,7 @@ local function find_remedies(self, snap)
     or math.min(self.reserved + (self.free or 0), self.limit or math.huge)
   self.outlook = self.request.origin and outlook.of(b, self) or {}
   self.is_open_ended = not self.outlook.rest_bytes and (self.request.origin or "other") ~= "other"
+  self.outlook.pass_peak = self.request.origin and outlook.pass_peak(b, self.index)
   self.activations = activations.of(b, self)
   self.plan = changes.plan(self)
   -- No policy makes live memory smaller.

@@ -1,6 +1,7 @@
 -- What the step that ran out of memory would have gone on to need. The trace stops at the request that failed, so the
 -- rest is taken from an earlier step that made the same request.
 
+local origins = require("moonpool.report.origins")
 local stacks = require("moonpool.snapshot.stacks")
 
 local outlook = {}
@@ -12,6 +13,7 @@ local COMPARED = 64
 ---@field rest_bytes integer? How far live memory would have risen beyond the request. Nil if no earlier step shows it.
 ---@field step integer? The one that showed it.
 ---@field peak_ids integer[]? The blocks that this step had made, and that were live at its peak.
+---@field pass_peak integer? The most that was ever live in a forward or backward pass.
 
 ---A step's requests are b.by_birth[first..last], and `at` is the one that corresponds to the failed request.
 ---@alias moonpool.Precedent {first: integer, last: integer, at: integer, ends: moonpool.StepEnd, is_first: boolean}
@@ -123,6 +125,23 @@ function outlook.of(b, d)
     peak_ids[#peak_ids + 1] = b.born[id] <= peak and peak < b.died[id] and id or nil
   end
   return { rest_bytes = math.ceil(most), step = precedent.ends.step, peak_ids = peak_ids }
+end
+
+---@param b moonpool.BlockLifetimes
+---@param index integer
+---@return integer
+function outlook.pass_peak(b, index)
+  local freed, at, live, peak = {}, 0, 0, 0
+  for _, id in ipairs(b.by_birth) do
+    if b.born[id] > index then break end
+    for moment = at + 1, b.born[id] do
+      live = live - (freed[moment] or 0)
+    end
+    at, live, freed[b.died[id]] = b.born[id], live + b.requested[id], (freed[b.died[id]] or 0) + b.requested[id]
+    local origin = origins.of(b.frames[id])
+    if origin == "forward" or origin == "backward" then peak = math.max(peak, live) end
+  end
+  return peak
 end
 
 return outlook

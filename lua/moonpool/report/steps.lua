@@ -26,6 +26,18 @@ local function ends_by_stacks(trace)
   return ends
 end
 
+---@param trace moonpool.Trace
+---@param from integer
+---@param to integer
+---@return boolean
+local function is_all_optimizer(trace, from, to)
+  local action, frames = trace:column("action"), trace:column("frames")
+  for index = from, to do
+    if action[index] == "alloc" and not origins.of(frames[index]):find("^optimizer") then return false end
+  end
+  return true
+end
+
 ---Those that the trace holds, in order.
 ---@param snap moonpool.Snapshot
 ---@param device integer
@@ -36,7 +48,9 @@ function steps.ends(snap, device)
     if mark.kind == "step" and mark.at <= trace.count then ends[#ends + 1] = { index = mark.at, step = mark.value } end
   end
   if snap.own[device] then return ends end
-  for step, index in ipairs(snap:step_indexes(device)) do
+  for _, index in ipairs(snap:step_indexes(device)) do
+    -- Optimisers that step one after the other end one step.
+    local step = ends[1] and is_all_optimizer(trace, ends[#ends].index + 1, index) and #ends or #ends + 1
     ends[step] = { index = index, step = step }
   end
   return ends[1] and ends or ends_by_stacks(trace)
@@ -95,14 +109,18 @@ end
 ---@param ends moonpool.StepEnd[]
 ---@param ended integer
 ---@param needed integer
----@param made_once integer
+---@param rows moonpool.Holder[]
 ---@return moonpool.Trend?
-function steps.trend(snap, device, ends, ended, needed, made_once)
-  local own, records = snap.own[device], {}
+function steps.trend(snap, device, ends, ended, needed, rows)
+  local own, records, made_once, later_state = snap.own[device], {}, 0, 0
   for _, record in ipairs(own and own.steps or records_by_trace(snap:lifetimes(device).blocks, ends)) do
     records[#records + 1] = record.step <= ended and record or nil
   end
-  return (records[1] or ended == 0) and oom_rules.trend(records, needed, made_once) or nil
+  for _, row in ipairs(rows) do
+    made_once = made_once + ((row.kind == "optimizer" or row.kind == "gradients") and row.size or 0)
+    later_state = later_state + (row.kind == "optimizer" and ends[1] and row.born > ends[1].index and row.size or 0)
+  end
+  return (records[1] or ended == 0) and oom_rules.trend(records, needed, made_once, later_state) or nil
 end
 
 return steps

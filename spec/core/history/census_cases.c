@@ -41,8 +41,8 @@ CASE("the records of steps keep the first, the latest and the highest peak, howe
     EXPECT(log.count <= MP_STEP_RECORDS);
   }
   EXPECT(log.records[0].step == 1 && log.records[log.count - 2].step == STEPS - 1);
-  EXPECT(mp_trend_of(log.records, log.count, 1900 * MIB, 0).pattern == MP_PATTERN_STEADY);
-  mp_trend trend = mp_trend_of(log.records, log.count, 2000 * MIB, 0);
+  EXPECT(mp_trend_of(log.records, log.count, 1900 * MIB, 0, 0).pattern == MP_PATTERN_STEADY);
+  mp_trend trend = mp_trend_of(log.records, log.count, 2000 * MIB, 0, 0);
   EXPECT(trend.pattern == MP_PATTERN_SPIKE && mp_trend_bytes(&trend) == 100 * MIB);
 }
 
@@ -52,7 +52,7 @@ CASE("a floor that wavers is no growth, and one that creeps up is") {
     mp_log_step(&wavering, (int64_t)step, (1000 + step % 2 * 300) * MIB, 2000 * MIB);
     mp_log_step(&creeping, (int64_t)step, 1000 * MIB + step * 65536, 2000 * MIB + step * 65536);
   }
-  EXPECT(mp_trend_of(wavering.records, wavering.count, 2000 * MIB, 0).pattern == MP_PATTERN_STEADY);
-  mp_trend trend = mp_trend_of(creeping.records, creeping.count, 2000 * MIB + 5001 * (size_t)65536, 0);
+  EXPECT(mp_trend_of(wavering.records, wavering.count, 2000 * MIB, 0, 0).pattern == MP_PATTERN_STEADY);
+  mp_trend trend = mp_trend_of(creeping.records, creeping.count, 2000 * MIB + 5001 * (size_t)65536, 0, 0);
   EXPECT(trend.pattern == MP_PATTERN_GROWTH && trend.growth == 4999 * (size_t)65536);
 }
