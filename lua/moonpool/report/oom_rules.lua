@@ -31,7 +31,7 @@
 ---@field KINDS table<string, string> Each kind's label.
 ---@field origin fun(frames: any): moonpool.JobPart, boolean And whether it is within the backward pass.
 ---@field undeclared_kind fun(origin: moonpool.JobPart, birth: string, in_private_pool: boolean): string
----@field trend fun(records: moonpool.StepRecord[], needed: integer, made_once: integer, later_state: integer): moonpool.Trend
+---@field trend fun(records: moonpool.StepRecord[], need: integer, once: integer, later: integer): moonpool.Trend
 local oom_rules = require("moonpool.native").oom_rules
 
 return oom_rules
