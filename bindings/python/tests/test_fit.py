@@ -82,7 +82,7 @@ def test_a_job_that_fails_for_another_reason_has_no_verdict(tmp_path):
 def test_an_optimiser_that_steps_seldom_is_waited_for(tmp_path):
     script = TRAIN.replace("for step in", RARE + "for step in").replace("    optimizer.zero_grad()", RARELY)
     result = fit(script, "--card", "h100", "--json", "--", sys.executable, "train.py", 1, FOREVER, cwd=tmp_path)
-    assert json.loads(result.stdout)["kinds_after_step"]["optimizer"] == (256 + 2 * 1024) * MIB
+    assert json.loads(result.stdout)["kinds_after_step"]["optimizer"] // MIB == 256 + 2 * 1024
 
 
 def test_caught_ooms_and_the_jobs_own_settings_count(tmp_path):

@@ -189,12 +189,12 @@ def test_code_that_is_freed_does_not_lend_its_name_to_the_next():
 
 
 @on_moonpool()
-def test_the_backward_thread_has_no_python_frames():
+def test_the_backward_thread_has_its_node_and_no_python_frames():
     weight = torch.ones(1000, device="cuda", requires_grad=True)
     loss = (weight * weight).sum()
     before = len(allocations())
     loss.backward()
-    assert [] in [entry["frames"] for entry in allocations()[before:]]
+    assert ["<autograd>"] in [[frame["filename"] for frame in entry["frames"]] for entry in allocations()[before:]]
 
 
 @on_moonpool('return { on_start = function() mp.set_history { stacks = "all" } end }')

@@ -68,6 +68,21 @@ function changes.update_need(d)
   return total(d.expected) > 0 and total(update_of(d)) or nil
 end
 
+---The peak of the passes that led to the failed update, were all of the optimiser's state beside them.
+---@param d moonpool.Diagnosis
+---@param update moonpool.Kinds
+---@return moonpool.Kinds
+local function passes_beside(d, update)
+  local passes, peak = plus(update, {}), assert(d.outlook.pass_peak)
+  passes.gradients, passes.optimizer_temporaries = 0, 0
+  for _, row in ipairs(d.holders) do
+    passes.gradients = passes.gradients + (row.kind == "gradients" and row.born <= peak.index and row.size or 0)
+  end
+  local beside = total(passes) - (d.step == 0 and passes.optimizer or d.expected.optimizer or 0)
+  passes.activations = math.max(0, peak.bytes - beside)
+  return passes
+end
+
 ---@param d moonpool.Diagnosis
 ---@return moonpool.Kinds[]
 local function moments_of(d)
@@ -76,13 +91,9 @@ local function moments_of(d)
   local kind = request.pool ~= 0 and "graph_pools" or KIND_OF_REQUEST[request.origin] or is_in_model and "activations"
   peak[kind or "request"] = (peak[kind] or 0) + request.size + (d.outlook.rest_bytes or 0)
   if total(d.expected) == 0 then return { peak } end
-  local update, passes = update_of(d), plus(peak, { optimizer = d.expected.optimizer })
-  if tostring(kind):find("^optimizer") then
-    passes = plus(update, {})
-    passes.gradients, passes.optimizer_temporaries = 0, 0
-    local beside = total(passes) - (d.step == 0 and passes.optimizer or d.expected.optimizer or 0)
-    passes.activations = math.max(0, (d.outlook.pass_peak or 0) - beside)
-  end
+  local update = update_of(d)
+  local passes = tostring(kind):find("^optimizer") and passes_beside(d, update)
+    or plus(peak, { optimizer = d.expected.optimizer })
   local moments = { peak, update, passes }
   table.sort(moments, function(a, b)
     return total(a) > total(b)
@@ -136,12 +147,13 @@ local function offer_for_activations(d, offer, trains)
     and offer("shorter_batch", function()
       return d.trend.swing + (d.outlook.rest_bytes or 0) - d.trend.earlier_swing
     end, "Shorten that batch, or whatever made this step larger, to the size of earlier ones: that saves about %s.")
+  local is_unfinished = d.is_open_ended and d.request.origin == "forward"
   for power = 1, is_shortened and 0 or math.log(MOST_PARTS, 2) do
-    local parts, advice = 2 ^ power, "Cut the batch to 1/%d of its size: that saves about %%s."
+    local parts, advice = 2 ^ power, "Cut the batch to 1/%d of its size%s: that saves about %%s."
     local function saving(at)
       return at.activations * (1 - d.activations.fixed_share) * (1 - 1 / parts)
     end
-    if offer("smaller_batch", saving, advice:format(parts)) then break end
+    if offer("smaller_batch", saving, advice:format(parts, is_unfinished and " or less" or "")) then break end
   end
   offer("checkpointing", function(at)
     return at.activations * d.activations.checkpoint_share

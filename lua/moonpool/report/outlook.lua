@@ -13,7 +13,7 @@ local COMPARED = 64
 ---@field rest_bytes integer? How far live memory would have risen beyond the request. Nil if no earlier step shows it.
 ---@field step integer? The one that showed it.
 ---@field peak_ids integer[]? The blocks that this step had made, and that were live at its peak.
----@field pass_peak integer? The most that was ever live in a forward or backward pass.
+---@field pass_peak {bytes: integer, index: integer}? The most that was ever live in a forward or backward pass.
 
 ---A step's requests are b.by_birth[first..last], and `at` is the one that corresponds to the failed request.
 ---@alias moonpool.Precedent {first: integer, last: integer, at: integer, ends: moonpool.StepEnd, is_first: boolean}
@@ -129,9 +129,9 @@ end
 
 ---@param b moonpool.BlockLifetimes
 ---@param index integer
----@return integer
+---@return {bytes: integer, index: integer}
 function outlook.pass_peak(b, index)
-  local freed, at, live, peak = {}, 0, 0, 0
+  local freed, at, live, peak = {}, 0, 0, { bytes = 0, index = 0 }
   for _, id in ipairs(b.by_birth) do
     if b.born[id] > index then break end
     for moment = at + 1, b.born[id] do
@@ -139,7 +139,9 @@ function outlook.pass_peak(b, index)
     end
     at, live, freed[b.died[id]] = b.born[id], live + b.requested[id], (freed[b.died[id]] or 0) + b.requested[id]
     local origin = origins.of(b.frames[id])
-    if origin == "forward" or origin == "backward" then peak = math.max(peak, live) end
+    if (origin == "forward" or origin == "backward") and live > peak.bytes then
+      peak.bytes, peak.index = live, at
+    end
   end
   return peak
 end
