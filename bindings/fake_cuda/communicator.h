@@ -54,11 +54,14 @@ typedef struct {
   CUstream stream;
 } nccl_call;
 
-/* ---- nccl_calls.c ---- */
+/* ---- nccl_errors.c ---- */
 
 /* Keeps the text for ncclGetLastError, and returns `result`. */
 MP_PRINTF(2) nccl_result nccl_fail(nccl_result result, const char *format, ...);
 const char *nccl_last_error(void);
+
+/* ---- nccl_calls.c ---- */
+
 void release_communicator(communicator *self);
 /* Makes the call, or adds it to the thread's group. */
 nccl_result issue(nccl_call call);

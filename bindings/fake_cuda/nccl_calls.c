@@ -1,29 +1,14 @@
 /* NCCL's collectives, sends and groups. A call waits for the other ranks' on the host, as NCCL says that any may. */
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "communicator.h"
 #include "support/array.h"
 
-static _Thread_local char last_error[256];
 static _Thread_local struct {
   int depth;
   nccl_result failure; /* A call that fails spoils its whole group. */
   MP_ARRAY(nccl_call) calls;
 } group;
-
-nccl_result nccl_fail(nccl_result result, const char *format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(last_error, sizeof last_error, format, arguments);
-  va_end(arguments);
-  return result;
-}
-
-const char *nccl_last_error(void) { return last_error; }
-
-EXPORT_AS(const char *, ncclGetLastError, void) { return last_error; }
 
 void release_communicator(communicator *self) {
   if (--self->references) return;
