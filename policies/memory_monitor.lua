@@ -21,7 +21,7 @@ local function gigabytes(bytes)
   return tonumber(("%.5g"):format(bytes / 1e9))
 end
 
-local warned = false
+local warned, was_away = false, false
 
 return mp.policy({
   name = "memory_monitor",
@@ -46,6 +46,12 @@ return mp.policy({
         metrics[("memory/current_%s_mem"):format(name)] = gigabytes(bytes.current)
         metrics[("memory/peak_%s_mem"):format(name)] = gigabytes(bytes.peak)
         metrics[("memory/%s_mem"):format(name)] = name == "allocated" and bytes.allocated or bytes.current
+      end
+      if stats.peak_host_live_bytes + stats.asleep_bytes > 0 or was_away then
+        was_away = true
+        metrics["memory/current_host_mem"] = gigabytes(stats.host_live_bytes)
+        metrics["memory/peak_host_mem"] = gigabytes(stats.peak_host_live_bytes)
+        metrics["memory/asleep_mem"], metrics["memory/spills"] = gigabytes(stats.asleep_bytes), stats.num_spills
       end
       mp.metrics(metrics)
       if options.file ~= "" then mp.append(options.file, metrics, device) end

@@ -65,7 +65,7 @@ void copy_cache_write(uintptr_t address, const void *bytes, size_t size) {
 }
 
 void copy_cache_read(uintptr_t address, void *bytes, size_t size) {
-  memset(bytes, 0, size);
+  if (size <= LARGEST_CACHED_COPY || !discard_pinned((uintptr_t)bytes, size)) memset(bytes, 0, size);
   LISTS_LOCKED();
   for (const cached_copy *kept = entries; kept < entries + count; kept++) {
     uintptr_t first;

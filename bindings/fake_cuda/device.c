@@ -10,6 +10,9 @@ enum { PROCESSORS = 108, REGISTERS = 65536, SHARED_BYTES_ON_REQUEST = 163 << 10,
   case CU_DEVICE_ATTRIBUTE_##name: \
     return value
 
+/* From CUDA 12.2 and 13.0, which the header may predate. The machine has no NUMA. */
+enum { HOST_NUMA_ID = 134, HOST_NUMA_PAGES = 141, HOST_PAGES = 145 };
+
 static int attribute_of(int device, CUdevice_attribute attribute) {
   switch (attribute) {
     IS(COMPUTE_CAPABILITY_MAJOR, CAPABILITY / 10);
@@ -47,6 +50,11 @@ static int attribute_of(int device, CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
       return can_map;
+    case HOST_NUMA_ID:
+      return -1;
+    case HOST_NUMA_PAGES:
+    case HOST_PAGES:
+      return has_host_pages;
     default:
       return 0;
   }

@@ -56,7 +56,7 @@ static CUresult describe_pointer(void *out, CUpointer_attribute attribute, CUdev
       *(CUcontext *)out = *known ? context_of(place.device) : NULL;
       break;
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-      *(unsigned *)out = pinned ? CU_MEMORYTYPE_HOST : *known ? CU_MEMORYTYPE_DEVICE : 0;
+      *(unsigned *)out = pinned || place.on_host ? CU_MEMORYTYPE_HOST : *known ? CU_MEMORYTYPE_DEVICE : 0;
       break;
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
       *(CUdeviceptr *)out = *known ? pointer : 0;
@@ -123,12 +123,28 @@ CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size) {
   return result_of(driver->unreserve(driver, device, pointer, size));
 }
 
+enum { LOCATION_HOST = 2, LOCATION_HOST_NUMA = 3 };
+
+/* The one node is 0. Such a page can be neither exported nor used for RDMA. */
+static CUresult create_on_host(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *page,
+                               int device) {
+  if (!has_host_pages || page->requestedHandleTypes || page->allocFlags.gpuDirectRDMACapable)
+    return CUDA_ERROR_INVALID_VALUE;
+  if ((int)page->location.type == LOCATION_HOST_NUMA && page->location.id) return CUDA_ERROR_INVALID_VALUE;
+  uint64_t made = 0;
+  mp_outcome outcome = driver->host_page_create(driver, device, size, &made);
+  *handle = made;
+  return result_of(outcome);
+}
+
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *page,
                      unsigned long long flags) {
   IN_CONTEXT();
   TRY(check_paging(__func__));
-  if (page->type != CU_MEM_ALLOCATION_TYPE_PINNED || page->location.type != CU_MEM_LOCATION_TYPE_DEVICE)
-    return CUDA_ERROR_INVALID_VALUE;
+  int location = (int)page->location.type;
+  if (page->type != CU_MEM_ALLOCATION_TYPE_PINNED) return CUDA_ERROR_INVALID_VALUE;
+  if (location == LOCATION_HOST || location == LOCATION_HOST_NUMA) return create_on_host(handle, size, page, device);
+  if (location != CU_MEM_LOCATION_TYPE_DEVICE) return CUDA_ERROR_INVALID_VALUE;
   if (page->requestedHandleTypes & ~CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) return CUDA_ERROR_NOT_SUPPORTED;
   if (!mp_fake_for_job && !(page->requestedHandleTypes && page->allocFlags.gpuDirectRDMACapable)) {
     mp_fake_report(gpu, "a page is made that cannot be exported, or used for RDMA");

@@ -23,6 +23,13 @@ bool is_pinned(uintptr_t address) {
   return tfind(&(region){address, 1}, &regions, compare);
 }
 
+bool discard_pinned(uintptr_t address, size_t size) {
+  LISTS_LOCKED();
+  region **found = tfind(&(region){address, 1}, &regions, compare);
+  return found && (*found)->owned && (*found)->address == address && (*found)->size == size &&
+         !madvise((void *)address, size, MADV_DONTNEED);
+}
+
 static CUresult add(region wanted) {
   LISTS_LOCKED();
   if (tfind(&wanted, &regions, compare)) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;

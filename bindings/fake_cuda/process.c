@@ -14,7 +14,7 @@ _Atomic stage process_stage;
 mp_fake *gpu;
 mp_driver *driver;
 size_t capacity_bytes;
-bool backed, can_map;
+bool backed, can_map, has_host_pages;
 atomic_bool work_is_async;
 pthread_mutex_t lists_mutex = PTHREAD_MUTEX_INITIALIZER;
 
@@ -91,6 +91,7 @@ static void enter_child(void) {
 static void start(void) {
   mp_fake_options options = {.devices = visible_devices(),
                              .capacity_bytes = setting("MOONPOOL_FAKE_BYTES", 81920 * MP_MIB),
+                             .host_bytes = setting("MOONPOOL_HOST_BYTES", 0),
                              .lag = setting("MOONPOOL_FAKE_LAG", 0),
                              .no_mapping = setting("MOONPOOL_FAKE_NO_MAPPING", 0),
                              .old_driver = setting("MOONPOOL_FAKE_OLD_DRIVER", 0),
@@ -100,6 +101,7 @@ static void start(void) {
                              .on_violation = print_violation};
   capacity_bytes = options.capacity_bytes;
   can_map = !options.no_mapping;
+  has_host_pages = can_map && !options.old_driver;
   work_is_async = options.lag;
   backed = setting("MOONPOOL_FAKE_BACKED", 0);
   strict = setting("MOONPOOL_FAKE_STRICT", 0);

@@ -56,7 +56,7 @@ extern _Atomic stage process_stage;
 extern mp_fake *gpu;
 extern mp_driver *driver;
 extern size_t capacity_bytes;
-extern bool backed, can_map;
+extern bool backed, can_map, has_host_pages;
 /* False while all work finishes at once, so that a launch need not tell the fake GPU. */
 extern atomic_bool work_is_async;
 
@@ -152,6 +152,8 @@ CUresult describe_capture(CUstream stream, CUstreamCaptureStatus *status, cuuint
 CUresult launch_kernel(CUstream stream);
 CUresult elapsed_ms(float *ms, CUevent start, CUevent end);
 bool is_pinned(uintptr_t address);
+/* Zeroes a whole allocation of pinned memory without touching it. False if these bytes are anything else. */
+bool discard_pinned(uintptr_t address, size_t size);
 /* Ends the sharing of a segment that has been freed. */
 void remove_export(uintptr_t physical);
 /* Writes the runtime's cudaDeviceProp, in the layout of CUDA 12 or 13. */

@@ -19,6 +19,7 @@ moonpool *mp_create(mp_driver *driver) {
   allocator->driver = driver;
   allocator->history.bounds = MP_DEFAULT_HISTORY;
   allocator->run.started_unix_ns = mp_clock_ns(CLOCK_REALTIME);
+  pthread_mutex_init(&allocator->sleep_lock, NULL);
   pthread_mutex_init(&allocator->open_lock, NULL);
   pthread_mutex_init(&allocator->policy.lock, NULL);
   return allocator;
@@ -42,6 +43,7 @@ void mp_destroy(moonpool *allocator) {
   mp_labels_destroy(&allocator->policy);
   pthread_mutex_destroy(&allocator->policy.lock);
   pthread_mutex_destroy(&allocator->open_lock);
+  pthread_mutex_destroy(&allocator->sleep_lock);
   free(allocator);
 }
 
@@ -98,6 +100,17 @@ mp_levels mp_levels_of(moonpool *allocator, int ordinal) {
 
 int mp_copy_of(moonpool *allocator, int ordinal, bool with_events, mp_copy *out) {
   return mp_copy_device(allocator->devices[ordinal], with_events, out);
+}
+
+size_t mp_stack_of(moonpool *allocator, int ordinal, uintptr_t address, moonpool_frame frames[MP_STACK_DEPTH]) {
+  mp_device *device = allocator->devices[ordinal];
+  const mp_stacks *stacks = &device->attribution.stacks;
+  mp_lock(&device->cache);
+  const mp_block *block = *mp_find_live(&device->cache.table, address);
+  mp_stack stack = block && block->stack ? stacks->list.items[block->stack - 1] : (mp_stack){0};
+  if (stack.depth) memcpy(frames, stacks->frames.items + stack.first, stack.depth * sizeof *frames);
+  mp_unlock(&device->cache);
+  return stack.depth;
 }
 
 void mp_log_snapshot(moonpool *allocator, int ordinal) {

@@ -60,6 +60,9 @@ mp_levels mp_levels_of(moonpool *allocator, int device);
 /* On success the copy must be destroyed. */
 int mp_copy_of(moonpool *allocator, int device, bool with_events, mp_copy *out);
 
+/* A live block's stack, innermost first. Gives its depth. */
+size_t mp_stack_of(moonpool *allocator, int device, uintptr_t address, moonpool_frame frames[MP_STACK_DEPTH]);
+
 /* Enters in the ring that a snapshot is being taken. */
 void mp_log_snapshot(moonpool *allocator, int device);
 

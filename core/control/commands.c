@@ -34,7 +34,9 @@ void mp_sample_reserved(mp_command_context *context) {
 /* ---- Changes ---- */
 
 static int apply(moonpool *allocator, const mp_command *command) {
-  if (command->kind == MP_RELOAD) return mp_reload_script(allocator, command->policy);
+  if (command->kind == MP_RELOAD) return mp_reload_script(allocator, command->name);
+  if (command->kind == MP_SLEEP_REGION) return moonpool_sleep(allocator, command->name, command->keep);
+  if (command->kind == MP_WAKE_REGION) return moonpool_wake(allocator, command->name);
   bool found = false;
   MP_EACH_OPEN_DEVICE (device, allocator) {
     if (command->device >= 0 && command->device != device) continue;

@@ -10,7 +10,7 @@ enum { MP_SAMPLES = 60 };
 
 typedef struct {
   moonpool *allocator;
-  pthread_mutex_t changing; /* One reload, trim or limit runs at a time. */
+  pthread_mutex_t changing; /* One change runs at a time. */
   _Atomic size_t reserved[MP_MAX_DEVICES][MP_SAMPLES];
   _Atomic uint64_t sample_count;
 } mp_command_context;

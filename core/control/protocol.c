@@ -46,8 +46,12 @@ static bool read_arguments(const char *at, size_t size, mp_command *out) {
   for (size_t i = 0; i < size; i++) count += !at[i];
   if (size && at[size - 1]) return false;
   if (out->kind == MP_STATUS || out->kind == MP_SNAPSHOT) return !count;
-  out->policy = at;
-  if (out->kind == MP_RELOAD) return count == 1;
+  out->name = at;
+  if (out->kind == MP_RELOAD || out->kind == MP_WAKE_REGION) return count == 1;
+  if (out->kind == MP_SLEEP_REGION) {
+    out->keep = count == 2 && at[strlen(at) + 1];
+    return count == 2;
+  }
   uint64_t bytes, device;
   if (count != 2 || !(at = read_optional(at, &bytes)) || !read_optional(at, &device)) return false;
   out->bytes = bytes;
@@ -56,7 +60,7 @@ static bool read_arguments(const char *at, size_t size, mp_command *out) {
 }
 
 mp_parse mp_parse_request(const char *bytes, size_t size, mp_command *out) {
-  static const char *const words[] = {"status", "snapshot", "reload", "trim", "limit"};
+  static const char *const words[] = {"status", "snapshot", "reload", "trim", "limit", "sleep", "wake"};
   mp_header header;
   mp_parse parse = mp_parse_header(bytes, size, &header);
   if (parse == MP_INCOMPLETE) return parse;

@@ -23,11 +23,12 @@ mp_parse mp_parse_header(const char *bytes, size_t size, mp_header *out);
 /* Returns its length. */
 size_t mp_format_header(char line[MP_HEADER_CHARS], const char *word, size_t size);
 
-typedef enum { MP_STATUS, MP_SNAPSHOT, MP_RELOAD, MP_TRIM, MP_LIMIT } mp_command_kind;
+typedef enum { MP_STATUS, MP_SNAPSHOT, MP_RELOAD, MP_TRIM, MP_LIMIT, MP_SLEEP_REGION, MP_WAKE_REGION } mp_command_kind;
 
 typedef struct {
   mp_command_kind kind;
-  const char *policy; /* for a reload; it points into the request */
+  const char *name;   /* of a policy or a region; it points into the request */
+  bool keep;          /* for a sleep */
   size_t bytes;       /* for a trim or a limit; SIZE_MAX for all, or none */
   int device;         /* for those; -1 for each in use */
 } mp_command;

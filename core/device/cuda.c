@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "device/driver.h"
 #include "moonpool.h"
@@ -17,7 +18,7 @@
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) \
   X(cuStreamWaitEvent) X(cuDeviceGetAttribute) X(cuMemGetAllocationGranularity) X(cuMemAddressReserve) \
   X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemSetAccess) X(cuMemUnmap) \
-  X(cuDeviceCanAccessPeer)
+  X(cuDeviceCanAccessPeer) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyDtoH) X(cuMemcpyHtoD)
 /* clang-format on */
 
 /* cuda.h renames some functions to NAME_v2 by macro, so a name is expanded before it is quoted. */
@@ -239,6 +240,65 @@ static mp_outcome cuda_unmap(mp_driver *self, int device, uintptr_t address, siz
   return CALL(device, cuMemUnmap, address, size);
 }
 
+/* From CUDA 12.2 and 13.0, which the header may predate. */
+enum { ATTRIBUTE_HOST_NUMA_ID = 134, ATTRIBUTE_HOST_NUMA_PAGES = 141, ATTRIBUTE_HOST_PAGES = 145 };
+enum { LOCATION_HOST = 2, LOCATION_HOST_NUMA = 3 };
+
+static int attribute_of(int device, int attribute) {
+  CUdevice handle;
+  int value = 0;
+  return api.cuDeviceGet(&handle, device) || api.cuDeviceGetAttribute(&value, attribute, handle) ? 0 : value;
+}
+
+/* A machine without NUMA gives -1. */
+static int numa_node_of(int device) {
+  int node = attribute_of(device, ATTRIBUTE_HOST_NUMA_ID);
+  return node < 0 ? 0 : node;
+}
+
+/* Naming the node fails in a container without SYS_NICE, and on a node that has no CPU. The first place that works is
+ * kept, so that a full node is not mistaken for one of those. */
+static mp_outcome cuda_host_page_create(mp_driver *self, int device, size_t size, uint64_t *page) {
+  static const int attributes[] = {ATTRIBUTE_HOST_NUMA_PAGES, ATTRIBUTE_HOST_PAGES};
+  static const int locations[] = {LOCATION_HOST_NUMA, LOCATION_HOST};
+  static atomic_int chosen[MP_MAX_DEVICES];
+  mp_outcome outcome = MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver has no host pages, which need CUDA 12.2");
+  for (size_t i = 0; outcome && i < MP_COUNT(locations); i++) {
+    if (chosen[device] ? chosen[device] != locations[i] : !attribute_of(device, attributes[i])) continue;
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                      .location = {(CUmemLocationType)locations[i], i ? 0 : numa_node_of(device)}};
+    CUmemGenericAllocationHandle handle = 0;
+    outcome = CALL(device, cuMemCreate, &handle, size, &properties, 0);
+    *page = handle;
+    if (!outcome) chosen[device] = locations[i];
+  }
+  return outcome == MP_DRIVER_NOT_READY ? MP_DRIVER_FAILED : outcome;
+}
+
+static mp_outcome cuda_host_room(mp_driver *self, int device, mp_host_room *room) {
+  const char *given = getenv("MOONPOOL_HOST_BYTES");
+  size_t bytes = given ? strtoull(given, NULL, 10) : 0;
+  *room = bytes ? (mp_host_room){bytes, bytes} : mp_read_host_room("", numa_node_of(device));
+  return MP_DRIVER_OK;
+}
+
+static mp_outcome cuda_backup_create(mp_driver *self, int device, size_t size, void **backup) {
+  return CALL(device, cuMemHostAlloc, backup, size, 0);
+}
+
+static mp_outcome cuda_backup_destroy(mp_driver *self, int device, void *backup) {
+  return CALL(device, cuMemFreeHost, backup);
+}
+
+static mp_outcome cuda_save(mp_driver *self, int device, uintptr_t address, size_t size, void *backup) {
+  return CALL(device, cuMemcpyDtoH, backup, address, size);
+}
+
+static mp_outcome cuda_restore(mp_driver *self, int device, uintptr_t address, size_t size, void *backup,
+                               size_t offset) {
+  return CALL(device, cuMemcpyHtoD, address, (char *)backup + offset, size);
+}
+
 static mp_outcome cuda_event_create(mp_driver *self, int device, void **event) {
   CUevent made = NULL;
   mp_outcome outcome = CALL(device, cuEventCreate, &made, CU_EVENT_DISABLE_TIMING);
@@ -314,6 +374,12 @@ mp_driver *mp_cuda_driver(void) {
       .map = cuda_map,
       .set_access = cuda_set_access,
       .unmap = cuda_unmap,
+      .host_page_create = cuda_host_page_create,
+      .host_room = cuda_host_room,
+      .backup_create = cuda_backup_create,
+      .backup_destroy = cuda_backup_destroy,
+      .save = cuda_save,
+      .restore = cuda_restore,
       .event_create = cuda_event_create,
       .event_destroy = cuda_event_destroy,
       .record = cuda_record,

@@ -1,7 +1,7 @@
 /* What the allocator needs from a GPU. Any call may block, and any thread may make it. */
 #pragma once
 
-#include "support/base.h"
+#include "support/host_memory.h"
 
 /* All but OK and NOT_READY also set the thread's error message. */
 typedef enum {
@@ -58,6 +58,17 @@ struct mp_driver {
   mp_outcome (*set_access)(mp_driver *, int device, uintptr_t address, size_t size, uint64_t devices);
   /* Whole mappings, side by side. The caller makes sure that no work on them is outstanding. */
   mp_outcome (*unmap)(mp_driver *, int device, uintptr_t address, size_t size);
+
+  /* A page in host memory, near the device, for the same calls as any other. */
+  mp_outcome (*host_page_create)(mp_driver *, int device, size_t size, uint64_t *page);
+  mp_outcome (*host_room)(mp_driver *, int device, mp_host_room *room);
+
+  /* A backup is pinned host memory. Each copy has ended when it returns, and no other work may be using its addresses.
+   * A capture bars all four. */
+  mp_outcome (*backup_create)(mp_driver *, int device, size_t size, void **backup);
+  mp_outcome (*backup_destroy)(mp_driver *, int device, void *backup);
+  mp_outcome (*save)(mp_driver *, int device, uintptr_t address, size_t size, void *backup);
+  mp_outcome (*restore)(mp_driver *, int device, uintptr_t address, size_t size, void *backup, size_t offset);
 
   mp_outcome (*event_create)(mp_driver *, int device, void **event);
   mp_outcome (*event_destroy)(mp_driver *, int device, void *event);

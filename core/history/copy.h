@@ -14,6 +14,7 @@ typedef struct {
   uint32_t stack;
   mp_holding_kind kind; /* MP_HOLDS_OTHER unless the host has declared it */
   const char *owner;
+  size_t host_bytes;
 } mp_block_copy;
 
 /* A stitch appears only while a block uses it, and with that block's size. */
@@ -24,7 +25,8 @@ typedef struct {
   uintptr_t address;
   size_t size, block_count; /* Its blocks follow those of the segment before. */
   uint64_t pool;
-  bool small;
+  bool small, asleep;
+  uint32_t region; /* a label, or 0 */
 } mp_segment_copy;
 
 typedef struct {

@@ -5,7 +5,7 @@
 #include "history/holdings.h"
 #include "history/steps.h"
 
-/* They add up to what is reserved. */
+/* They add up to what is reserved on the device itself. */
 typedef enum {
   MP_PART_LIVE,
   MP_PART_ROUNDING,
@@ -28,6 +28,7 @@ typedef struct {
   bool capturing;
   size_t free, limit;
   size_t parts[MP_PARTS];
+  size_t host_live, asleep_live; /* in blocks that are off the device, and so in no part */
 
   int64_t step; /* the steps that had ended */
   mp_trend trend;

@@ -7,6 +7,8 @@
 
 #include "history/stacks.h"
 
+enum { OWN_FRAMES = 12 }; /* at most, between the program and here */
+
 typedef struct {
   void *code;
   moonpool_frame frame;
@@ -54,7 +56,7 @@ static const place *place_of(void *code) {
 
 size_t moonpool_native_stack(void *unused, moonpool_frame *frames, size_t room) {
   void *code[MP_STACK_DEPTH];
-  int count = backtrace(code, MP_STACK_DEPTH);
+  int count = backtrace(code, (int)mp_min(room + OWN_FRAMES, MP_STACK_DEPTH));
   size_t depth = 0;
   for (int i = 0; i < count && depth < room; i++) {
     const place *found = place_of(code[i]);

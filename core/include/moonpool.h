@@ -195,6 +195,25 @@ int moonpool_route_end(moonpool *, int device, uint64_t pool);
 int moonpool_capture_begin(moonpool *, int device);
 int moonpool_capture_end(moonpool *, int device);
 
+/* ---- Regions ---- */
+
+/* Between these, the calling thread's requests go to a region's own pages on each device, and a private pool that gets
+ * its first block joins the region. They nest, and the innermost counts. Within a NULL one, requests go to the default
+ * pool, whatever their route. The names count among those of phases and tags. */
+int moonpool_region_begin(moonpool *, const char *name);
+int moonpool_region_end(moonpool *);
+
+/* Waits for the devices, copies a region's contents to host memory if `keep` is non-zero, and gives its pages back. Its
+ * blocks keep their addresses, and may be freed, but no work may use them. On failure it stays awake and whole. */
+int moonpool_sleep(moonpool *, const char *name, int keep);
+
+/* Puts pages back under the same addresses. On failure the region stays asleep and whole. */
+int moonpool_wake(moonpool *, const char *name);
+
+/* Says that another process is about to map a live block, whose region then cannot sleep until it is freed. It fails
+ * for a block that is asleep, or has bytes in host pages. */
+int moonpool_declare_shared(moonpool *, void *ptr);
+
 /* ---- History, snapshots and the run ---- */
 
 enum { MOONPOOL_STACKS_NONE, MOONPOOL_STACKS_LIVE, MOONPOOL_STACKS_ALLOC, MOONPOOL_STACKS_ALL };
@@ -277,6 +296,12 @@ typedef struct {
   int64_t host_waits;    /* times that a thread waited for the device */
   int64_t policy_faults; /* hooks switched off, on all devices; never reset */
   int64_t is_mapping;    /* 0 if memory must be plain, or none is mapped because the policy or the driver said so */
+
+  /* These are not on the device, but count in the figures above. */
+  int64_t host_reserved_bytes;                   /* in host pages */
+  int64_t host_live_bytes, peak_host_live_bytes; /* of those, in live or pending blocks */
+  int64_t asleep_bytes;                          /* reserved by regions that are asleep */
+  int64_t num_spills;
 } moonpool_stats;
 
 int moonpool_get_stats(moonpool *, int device, moonpool_stats *stats);

@@ -28,6 +28,11 @@
 ---@field capture_end fun(self, device: integer): boolean?, string?, string?
 ---@field reset_peak_stats fun(self, device: integer): boolean?, string?, string?
 ---@field reset_accumulated_stats fun(self, device: integer): boolean?, string?, string?
+---@field region_begin fun(self, name: string?): boolean?, string?, string?
+---@field region_end fun(self): boolean?, string?, string?
+---@field sleep fun(self, name: string, keep: boolean): boolean?, string?, string?
+---@field wake fun(self, name: string): boolean?, string?, string?
+---@field declare_shared fun(self, address: integer): boolean?, string?, string?
 ---@field check fun(self): boolean?, string?, string?
 ---@field stats fun(self, device: integer): table
 ---@field pending_bytes fun(self, device: integer, stream: integer): integer
@@ -55,6 +60,8 @@
 ---@class moonpool.MachineOptions
 ---@field devices integer
 ---@field capacity number
+---@field host_memory number?
+---@field no_host_pages boolean?
 ---@field lag integer?
 ---@field granularity integer?
 ---@field no_mapping boolean?

@@ -20,8 +20,10 @@ local spec = { KiB = size.KiB, MiB = size.MiB, GiB = size.GiB }
 ---@field granularity moonpool.spec.Size? Of pages. By default 2 MiB.
 ---@field no_mapping boolean? Have no virtual memory management.
 ---@field old_driver boolean? Have no context-wide events, as before CUDA 12.5.
+---@field host_memory moonpool.spec.Size? For host pages and sleeping regions. By default 1 TiB.
+---@field no_host_pages boolean? Refuse them, as before CUDA 12.2.
 
-local OPTIONS = {}
+local OPTIONS = { host_memory = true, no_host_pages = true }
 for name in ("policy source env out capacity lag allow_faults granularity no_mapping old_driver"):gmatch("%S+") do
   OPTIONS[name] = true
 end
@@ -111,6 +113,8 @@ function spec.devices(count, options)
   local machine = native.machine({
     devices = count,
     capacity = bytes(options.capacity or "80GiB"),
+    host_memory = bytes(options.host_memory or 0),
+    no_host_pages = options.no_host_pages,
     lag = options.lag,
     granularity = bytes(options.granularity or 0),
     no_mapping = options.no_mapping,
@@ -196,6 +200,29 @@ function Device:set_tag(tag)
   must(self, self.machine:set_tag(tag))
 end
 
+---Runs `body` with requests going to a region.
+---@param name string
+---@param body function
+---@return any ... What it returns.
+function Device:region(name, body)
+  must(self, self.machine:region_begin(name))
+  return finally(body, function()
+    must(self, self.machine:region_end())
+  end)
+end
+
+---A failure is an error.
+---@param name string
+---@param keep boolean? False drops its contents.
+function Device:sleep(name, keep)
+  must(self, self.machine:sleep(name, keep ~= false))
+end
+
+---@param name string
+function Device:wake(name)
+  must(self, self.machine:wake(name))
+end
+
 ---Lets another device use this one's mapped pages.
 ---@param peer moonpool.spec.Device
 function Device:enable_peer(peer)
@@ -242,6 +269,7 @@ function Device:stats()
 end
 
 ---By address. Each has address, size, backing, pool, small, and blocks with address, size, requested, stream and state.
+---Where they apply, a segment has region and asleep, and a block host_bytes.
 ---@return table[]
 function Device:segments()
   local segments = assert(self.machine:copy(self.id)).segments

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import pickle
 import re
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
     from moonpool._session import Session
 
-__all__ = ["Error", "install", "on_metrics", "on_shortage", "phase", "snapshot", "stats", "step", "tag"]
+__all__ = ["Error", "install", "on_metrics", "on_shortage", "phase", "region", "sleep", "snapshot", "stats", "step", "tag", "wake"]
 
 _current: Session | None = None
 _installing = threading.RLock()
@@ -122,6 +123,57 @@ def phase(name: str | None) -> contextlib.AbstractContextManager[None]:
 def tag(name: str | None) -> contextlib.AbstractContextManager[None]:
     """Names what this thread's requests are for, for the policy: from now on, or for a `with` block."""
     return _label(_set_tag, name)
+
+
+def _region_name(name: str) -> bytes:
+    if not isinstance(name, str):
+        raise TypeError(f"a region's name is a string, not {type(name).__name__}")
+    if not name or "\0" in name:
+        raise ValueError(f"{name!r} is no name for a region")
+    return name.encode()
+
+
+@contextlib.contextmanager
+def region(name: str) -> Iterator[None]:
+    """For a `with` block: this thread's tensors, and the graphs that it captures, go where sleep(name) finds them."""
+    encoded = _region_name(name)
+    if not ((session := _installed()) and session.can_start):
+        yield
+        return
+    _started().core.call("region_begin", encoded)
+    session.core.shim.moonpool_torch_count_regions(1)
+    try:
+        yield
+    finally:
+        session.core.shim.moonpool_torch_count_regions(-1)
+        session.core.call("region_end")
+
+
+def sleep(name: str, keep: bool = True) -> None:
+    """Waits for the GPU, and gives a region's memory back. Nothing may use its tensors or graphs until wake(name).
+
+    Their contents wait in host memory, or with keep=False are lost.
+    """
+    import torch
+
+    encoded, session = _region_name(name), _started()
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.ipc_collect()  # type: ignore[no-untyped-call]  # A tensor that was sent lives until this.
+    session.core.call("sleep", encoded, bool(keep))
+
+
+def wake(name: str) -> None:
+    """Gives a region memory again, at the same addresses. After a torch.OutOfMemoryError it is asleep and whole."""
+    import torch
+
+    encoded, session = _region_name(name), _started()
+    with contextlib.suppress(_core.NoRoomError):
+        return session.core.call("wake", encoded)
+    gc.collect()
+    try:
+        return session.core.call("wake", encoded)
+    except _core.NoRoomError as error:
+        raise torch.OutOfMemoryError(str(error)) from None
 
 
 def stats(device: torch.device | str | int | None = None) -> dict[str, int]:

@@ -8,6 +8,13 @@ from pathlib import Path
 from moonpool import _layout
 from moonpool._errors import Error
 
+_ERROR_OOM = 1
+
+
+class NoRoomError(Error):
+    """The device is out of memory."""
+
+
 MetricsFunction = CFUNCTYPE(None, c_void_p, c_char_p)
 GarbageFunction = CFUNCTYPE(None, c_int, c_size_t)
 CensusFunction = CFUNCTYPE(None)
@@ -51,6 +58,7 @@ class Stats(Structure):
         *_each(c_int64, "num_alloc_retries num_ooms num_sync_all_streams num_device_alloc num_device_free"),
         *_each(c_int64, "max_split_size capacity_bytes limit_bytes largest_free_block_bytes pending_bytes"),
         *_each(c_int64, "driver_calls driver_ns host_waits policy_faults is_mapping"),
+        *_each(c_int64, "host_reserved_bytes host_live_bytes peak_host_live_bytes asleep_bytes num_spills"),
     ]
 
 
@@ -69,6 +77,10 @@ _PARAMETERS: dict[str, list[type]] = {
     "load_policy": [c_char_p],
     "set_phase": [c_char_p],
     "set_tag": [c_char_p],
+    "region_begin": [c_char_p],
+    "region_end": [],
+    "sleep": [c_char_p, c_int],
+    "wake": [c_char_p],
     "set_run_name": [c_char_p],
     "save_snapshot": [c_char_p],
     "set_progress": [POINTER(Progress)],
@@ -106,5 +118,5 @@ class Core:
         return self.address is not None
 
     def call(self, name: str, *arguments: object) -> None:
-        if getattr(self._library, f"moonpool_{name}")(self.address, *arguments):
-            raise Error(self._library.moonpool_last_error().decode(errors="replace"))
+        if status := getattr(self._library, f"moonpool_{name}")(self.address, *arguments):
+            raise (NoRoomError if status == _ERROR_OOM else Error)(self._library.moonpool_last_error().decode(errors="replace"))

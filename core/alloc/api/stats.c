@@ -1,12 +1,15 @@
 /* The public functions that read and reset statistics. */
 #include "alloc/api/lookup.h"
+#include "alloc/streams/away.h"
 
 static int64_t or_none(size_t bytes) { return bytes > INT64_MAX ? -1 : (int64_t)bytes; }
 
 static size_t largest_free_block(const mp_pools *pools) {
   size_t largest = 0;
   MP_EACH_POOL (pool, pools) {
-    MP_EACH (heap, pool->heaps) largest = mp_max(largest, mp_index_largest(&heap->index));
+    MP_EACH (heap, pool->arena.is_asleep ? NULL : pool->heaps) {
+ if (heap->medium != MP_ON_HOST) largest = mp_max(largest, mp_index_largest(&heap->index));
+}
   }
   return largest;
 }
@@ -36,7 +39,12 @@ int moonpool_get_stats(moonpool *allocator, int ordinal, moonpool_stats *out) {
                           .driver_ns = device->gpu.driver_ns,
                           .host_waits = device->gpu.host_waits,
                           .policy_faults = allocator->policy.faults,
-                          .is_mapping = is_mapping(device)};
+                          .is_mapping = is_mapping(device),
+ .host_reserved_bytes = (int64_t)device->cache.ledger.host_bytes,
+ .host_live_bytes = (int64_t)mp_host_live_bytes(&device->pools),
+ .peak_host_live_bytes = (int64_t)device->cache.ledger.peak_host_live,
+ .asleep_bytes = (int64_t)device->cache.ledger.asleep_bytes,
+ .num_spills = device->cache.ledger.counts.spills};
   mp_stats_export(&device->cache.ledger.stats, &stats);
   mp_unlock(&device->cache);
   mp_write_struct(out, &stats);
@@ -47,6 +55,7 @@ int moonpool_reset_peak_stats(moonpool *allocator, int ordinal) {
   MP_OPEN(allocator, ordinal);
   mp_lock(&device->cache);
   mp_stats_reset_peaks(&device->cache.ledger.stats);
+  device->cache.ledger.peak_host_live = mp_host_live_bytes(&device->pools);
   mp_unlock(&device->cache);
   return MOONPOOL_OK;
 }

@@ -22,23 +22,26 @@ void mp_arena_destroy(mp_arena *arena) {
   mp_gpu *gpu = arena->backing->gpu;
   for (size_t at = 0; at < arena->stitches.count; at++) {
     mp_stitch *stitch = arena->stitches.items[at].stitch;
-    MP_DRIVE(gpu, unmap, stitch->reservation.address, mp_stitch_mapping(stitch).size);
+    if (!arena->is_asleep) MP_DRIVE(gpu, unmap, stitch->reservation.address, mp_stitch_mapping(stitch).size);
     MP_DRIVE(gpu, unreserve, stitch->reservation.address, stitch->reservation.size);
     free(stitch);
   }
   for (mp_segment *segment = arena->segments, *next; segment; segment = next) {
     next = segment->next;
-    if (segment->range) MP_DRIVE(gpu, unmap, segment->edge.address, segment->edge.size);
+    if (segment->range && !arena->is_asleep) MP_DRIVE(gpu, unmap, segment->edge.address, segment->edge.size);
     if (segment->give_back) segment->give_back(segment->context, gpu->ordinal, (void *)segment->edge.address);
     if (!segment->range && !segment->give_back) MP_DRIVE(gpu, free, segment->edge.address);
     free(segment);
   }
-  for (size_t at = 0; at < arena->pages.count; at++) MP_DRIVE(gpu, page_release, arena->pages.items[at].handle);
+  for (size_t at = 0; !arena->is_asleep && at < arena->pages.count; at++)
+    MP_DRIVE(gpu, page_release, arena->pages.items[at].handle);
+  for (size_t at = 0; at < arena->backups.count; at++) MP_DRIVE(gpu, backup_destroy, arena->backups.items[at].bytes);
   for (mp_range *range = arena->ranges, *next; range; range = next) {
     next = range->next;
     MP_DRIVE(gpu, unreserve, range->address, range->size);
     free(range);
   }
+  free(arena->backups.items);
   free(arena->stitches.items);
   free(arena->pages.items);
 }

@@ -4,12 +4,25 @@
 
 #include "alloc/backing/releases.h"
 
-/* Reserved addresses, in which the pages of one kind have their home. */
+/* What sleeps and wakes together, on all devices. It lasts as long as the allocator. */
+typedef struct {
+  uint32_t label;
+  atomic_bool is_closed; /* from the start of a sleep to the end of a wake */
+} mp_region;
+
+/* A copy of a sleeping segment's bytes. */
+typedef struct {
+  mp_extent extent;
+  void *bytes;
+} mp_backup;
+
+/* Reserved addresses, in which the pages of one kind and medium have their home. */
 typedef struct mp_range {
   uintptr_t address;
   size_t size;
   struct mp_range *next;
   mp_kind kind;
+  bool on_host;
   size_t segments;
   uint32_t serial; /* of them all */
 } mp_range;
@@ -18,8 +31,13 @@ typedef struct {
   uintptr_t address; /* its home */
   size_t size;
   uint64_t handle;
+  bool on_host;
   mp_segment *segment;
 } mp_page;
+
+static inline mp_release_call mp_release_of(const mp_page *page) {
+  return (mp_release_call){MP_RELEASE_PAGE, page->handle, page->on_host ? 0 : page->size};
+}
 
 /* A second mapping, side by side, of pages that lie apart at home. It outlives the block that it was made for. */
 typedef struct {
@@ -47,14 +65,26 @@ typedef struct mp_arena {
   mp_backing *backing;
   mp_segment *segments;
   mp_range *ranges;
-  mp_segment *open[MP_BOTH];          /* by kind: where new pages go */
+  mp_segment *open[2][MP_BOTH];       /* by whether on the host, and by kind: where new pages go */
   MP_ARRAY(mp_page) pages;            /* by address */
   MP_ARRAY(mp_stitch_entry) stitches; /* by the address of the first run */
   size_t stitch_bytes, least_first_run;
   uint64_t stitch_uses, stitch_entries; /* ever */
   uint32_t last_serial;
   bool has_claim; /* A thread that is growing it holds lent blocks. */
+
+  const mp_region *region;     /* or NULL */
+  bool is_asleep;              /* Its pages and stitches are on the books, but the driver has none of them. */
+  MP_ARRAY(mp_backup) backups; /* under the slow-path lock alone */
+  struct mp_arena *next_in_region; /* under the allocator's sleep lock */
 } mp_arena;
+
+/* It then serves no request, and only sleeping and waking change its shape. */
+static inline bool mp_is_closed(const mp_arena *arena) { return arena->region && arena->region->is_closed; }
+
+static inline mp_segment **mp_open_segment(const mp_heap *heap) {
+  return &heap->arena->open[heap->medium == MP_ON_HOST][heap->kind];
+}
 
 /* For assertions: what a function needs that changes the arena's shape. */
 static inline bool mp_holds_both_locks(const mp_arena *arena) {
@@ -67,6 +97,11 @@ static inline mp_block *mp_stitch_user(const mp_stitch *stitch) {
 
 static inline mp_extent mp_stitch_mapping(const mp_stitch *stitch) {
   return (mp_extent){stitch->reservation.address, MP_END(&stitch->edge) - stitch->reservation.address};
+}
+
+/* As mp_defer_release(). */
+static inline void mp_defer_unmap(const mp_arena *arena, mp_extent mapped, uint32_t epoch) {
+  if (!arena->is_asleep) mp_defer_release(arena->backing, (mp_release_call){MP_UNMAP, mapped.address, mapped.size}, epoch);
 }
 
 /* Under the slow-path lock: lets the devices whose bits are set use all that is mapped now. */

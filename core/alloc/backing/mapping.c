@@ -17,8 +17,9 @@ enum { COMMIT_NODES = 4 };
 
 typedef struct {
   mp_arena *arena;
-  const mp_recipe *recipe;
+  mp_recipe recipe;
   const mp_growth *growth;
+  mp_heap *heap; /* that gets the new pages */
   mp_site site;
   mp_plan plan;
   mp_block *lent; /* the plan's parts, the last first; or the open end */
@@ -42,7 +43,7 @@ static bool get_host_memory(transaction *t) {
   t->segment = malloc(sizeof *t->segment);
   if (t->plan.part_count) t->stitch = calloc(1, sizeof *t->stitch + (t->plan.part_count + 1) * sizeof(mp_extent));
   return t->pages && t->segment && (t->stitch || !t->plan.part_count) && MP_MAKE_ROOM(&arena->pages, t->page_count) &&
-         MP_MAKE_ROOM(&arena->stitches, 2) && MP_MAKE_ROOM(&arena->backing->releases, t->page_count + 3) &&
+         MP_MAKE_ROOM(&arena->stitches, 2) && mp_make_room_for_releases(arena->backing, t->page_count + 3) &&
          mp_set_nodes_aside(&arena->cache->table, COMMIT_NODES, &t->aside);
 }
 
@@ -57,29 +58,61 @@ static bool make_room(const transaction *t) {
   return fits;
 }
 
-static size_t size_of_parts(const mp_plan *plan) {
-  size_t size = 0;
-  for (size_t i = 0; i < plan->part_count; i++) size += plan->parts[i].size;
-  return size;
+static size_t size_of_parts(const mp_plan *plan) { return mp_size_of_parts(plan, plan->part_count); }
+
+static bool lend_parts(transaction *t) {
+  size_t own = t->plan.part_count - t->plan.host_parts, own_bytes = mp_size_of_parts(&t->plan, own);
+  if (!mp_lend_runs(t->arena, t->recipe.heap, t->plan.parts, own_bytes, &t->lent)) return false;
+  if (!t->plan.host_parts ||
+      mp_lend_runs(t->arena, t->heap, t->plan.parts + own, size_of_parts(&t->plan) - own_bytes, &t->lent))
+    return true;
+  mp_deposit_all(t->arena->cache, t->lent);
+  return false;
 }
 
 /* Under the lock. */
 static bool claim_parts(transaction *t) {
-  if (t->plan.part_count)
-    return mp_lend_runs(t->arena, t->recipe->heap, t->plan.parts, size_of_parts(&t->plan), &t->lent);
-  t->lent = mp_open_end(t->recipe->heap);
+  if (t->plan.part_count) return lend_parts(t);
+  t->lent = mp_open_end(t->heap);
   if (!t->lent) return true;
   mp_withdraw(t->arena->cache, t->lent);
   t->lent->chain = NULL;
   return true;
 }
 
+/* Under the lock. False if the device has nothing to give, and the request is now one for the host heap. */
+static bool plan_spill(transaction *t) {
+  if (t->recipe.heap->kind == MP_LARGE) mp_plan_spill(t->arena, &t->recipe, t->growth, &t->plan);
+  if (t->plan.part_count > t->plan.host_parts && make_room(t)) return true;
+  t->recipe.heap = t->heap;
+  return false;
+}
+
+static bool is_over_limit(const transaction *t) {
+  const mp_ledger *ledger = &t->arena->cache->ledger;
+  const mp_backing *backing = t->arena->backing;
+  if (t->heap->medium == MP_ON_HOST) return ledger->host_bytes + t->plan.fresh > backing->host_budget;
+  return mp_reserved_bytes(ledger) + backing->awaited_bytes + t->plan.fresh > mp_limit_bytes(ledger);
+}
+
+/* Under the lock, for a plan that has been made. */
+static int claim_plan(transaction *t, mp_refusal *refusal) {
+  *refusal = (mp_refusal){t->plan.fresh, t->plan.fresh && is_over_limit(t)};
+  bool is_absurd = t->heap->medium != MP_ON_HOST && t->plan.fresh > t->arena->backing->gpu->capacity;
+  if (refusal->by_limit || is_absurd) return MOONPOOL_ERROR_OOM;
+  t->arena->has_claim = get_host_memory(t) && claim_parts(t);
+  if (t->arena->has_claim) return MOONPOOL_OK;
+  mp_put_nodes_back(&t->arena->cache->table, t->aside);
+  return MP_NO_HOST_MEMORY();
+}
+
 /* Under the lock. It serves the request at once where no driver call is needed. */
 static int claim(transaction *t, mp_refusal *refusal, uintptr_t *address) {
   MP_ASSERT(mp_holds_both_locks(t->arena));
   mp_arena *arena = t->arena;
-  const mp_recipe *recipe = t->recipe;
+  const mp_recipe *recipe = &t->recipe;
   if (!mp_reserve_nodes(&arena->cache->table, 1)) return MP_NO_HOST_MEMORY();
+  if (t->growth->spill_to && plan_spill(t)) return claim_plan(t, refusal);
   /* A policy that would reuse before it grows gets a mapped hole that `split` turned down. No small block can pin one,
    * and leaving them all would let memory climb for ever. */
   bool reuses_first = t->growth->borrow || t->growth->stitch != SIZE_MAX;
@@ -94,14 +127,7 @@ static int claim(transaction *t, mp_refusal *refusal, uintptr_t *address) {
   if (t->plan.part_count && !make_room(t)) {
     mp_plan_growth(arena, recipe, &(mp_growth){.unit = t->growth->unit, .stitch = SIZE_MAX}, &t->plan);
   }
-  size_t reserved = mp_reserved_bytes(&arena->cache->ledger) + arena->backing->awaited_bytes;
-  *refusal =
-      (mp_refusal){t->plan.fresh, t->plan.fresh && reserved + t->plan.fresh > mp_limit_bytes(&arena->cache->ledger)};
-  if (refusal->by_limit || t->plan.fresh > arena->backing->gpu->capacity) return MOONPOOL_ERROR_OOM;
-  arena->has_claim = get_host_memory(t) && claim_parts(t);
-  if (arena->has_claim) return MOONPOOL_OK;
-  mp_put_nodes_back(&arena->cache->table, t->aside);
-  return MP_NO_HOST_MEMORY();
+  return claim_plan(t, refusal);
 }
 
 /* ---- The driver's part ---- */
@@ -109,7 +135,7 @@ static int claim(transaction *t, mp_refusal *refusal, uintptr_t *address) {
 /* For a page that nothing maps, which can go even during a capture. */
 static mp_outcome release_page(mp_backing *backing, mp_page page) {
   mp_outcome outcome = MP_DRIVE_COUNTED(backing->gpu, page_release, page.handle);
-  if (outcome) mp_defer_release(backing, (mp_release_call){MP_RELEASE_PAGE, page.handle, page.size}, 0);
+  if (outcome) mp_defer_release(backing, mp_release_of(&page), 0);
   return outcome;
 }
 
@@ -126,29 +152,21 @@ static mp_outcome probe(transaction *t) {
 }
 
 static mp_outcome make_pages(transaction *t) {
-  mp_outcome outcome = probe(t);
+  bool on_host = t->heap->medium == MP_ON_HOST;
+  mp_outcome outcome = on_host ? MP_DRIVER_OK : probe(t);
   for (size_t offset = 0; !outcome && t->created < t->page_count; offset += t->growth->page) {
     mp_page *page = &t->pages[t->created];
-    *page = (mp_page){t->site.address + offset, mp_min(t->growth->page, t->plan.fresh - offset)};
-    outcome = MP_DRIVE_COUNTED(t->arena->backing->gpu, page_create, page->size, &page->handle);
+    *page = (mp_page){t->site.address + offset, mp_min(t->growth->page, t->plan.fresh - offset), .on_host = on_host};
+    outcome = mp_create_page(t->arena->backing->gpu, page);
     t->created += !outcome;
   }
   return outcome;
 }
 
-/* Maps pages one after another at `address + *mapped`. */
-static mp_outcome map_pages(mp_arena *arena, const mp_page *page, size_t size, uintptr_t address, size_t *mapped) {
-  for (size_t end = *mapped + size; *mapped < end; *mapped += page++->size) {
-    mp_outcome outcome = MP_DRIVE_COUNTED(arena->backing->gpu, map, address + *mapped, page->size, page->handle);
-    if (outcome) return outcome;
-  }
-  return MP_DRIVER_OK;
-}
-
 static mp_outcome map_at_home(transaction *t) {
   if (!t->plan.fresh) return MP_DRIVER_OK;
   mp_outcome outcome = make_pages(t);
-  if (!outcome) outcome = map_pages(t->arena, t->pages, t->plan.fresh, t->site.address, &t->home_bytes);
+  if (!outcome) outcome = mp_map_pages(t->arena, t->pages, t->plan.fresh, t->site.address, &t->home_bytes);
   return outcome ? outcome
                  : MP_DRIVE_COUNTED(t->arena->backing->gpu, set_access, t->site.address, t->home_bytes,
                                     t->arena->backing->users);
@@ -176,10 +194,10 @@ static mp_outcome map_stitch(transaction *t) {
   mp_outcome outcome = start_stitch(t);
   for (size_t i = t->stitch->run_count; !outcome && i < t->plan.part_count; i++) {
     mp_extent run = mp_pages_under(arena, t->plan.parts[i]);
-    outcome = map_pages(arena, &arena->pages.items[mp_page_index(arena, run.address)], run.size, t->stitch_at,
+    outcome = mp_map_pages(arena, &arena->pages.items[mp_page_index(arena, run.address)], run.size, t->stitch_at,
                         &t->stitch_bytes);
   }
-  if (!outcome) outcome = map_pages(arena, t->pages, t->plan.fresh, t->stitch_at, &t->stitch_bytes);
+  if (!outcome) outcome = mp_map_pages(arena, t->pages, t->plan.fresh, t->stitch_at, &t->stitch_bytes);
   return outcome
              ? outcome
              : MP_DRIVE_COUNTED(arena->backing->gpu, set_access, t->stitch_at, t->stitch_bytes, arena->backing->users);
@@ -195,7 +213,7 @@ static void undo(transaction *t) {
   if (t->home_bytes) mp_defer_release(arena->backing, (mp_release_call){MP_UNMAP, t->site.address, t->home_bytes}, 0);
   for (const mp_page *page = t->pages; page < t->pages + t->created; page++) {
     if (t->home_bytes)
-      mp_defer_release(arena->backing, (mp_release_call){MP_RELEASE_PAGE, page->handle, page->size}, 0);
+      mp_defer_release(arena->backing, mp_release_of(page), 0);
     else
       release_page(arena->backing, *page);
   }
@@ -204,13 +222,13 @@ static void undo(transaction *t) {
 /* ---- Back under the lock ---- */
 
 static mp_block *add_fresh_pages(transaction *t) {
-  return mp_add_pages(t->arena, t->recipe->heap, t->site, t->pages, t->page_count, &t->segment);
+  return mp_add_pages(t->arena, t->heap, t->site, t->pages, t->page_count, &t->segment);
 }
 
 /* New pages join the last part if they follow it. */
 static void add_fresh_run(transaction *t, mp_stitch *stitch) {
   mp_extent *last = &stitch->runs[stitch->run_count - 1];
-  mp_extent part = {t->site.address, t->recipe->rounded - size_of_parts(&t->plan)};
+  mp_extent part = {t->site.address, t->recipe.rounded - size_of_parts(&t->plan)};
   if (t->site.segment && MP_END(last) == t->site.address) {
     mp_block *end = t->lent;
     t->lent = end->chain;
@@ -241,9 +259,10 @@ static uintptr_t commit_stitch(transaction *t) {
   t->stitch = t->plan.base; /* to be freed in its place */
   mp_remember_stitch(arena, stitch);
   arena->cache->ledger.stitched_bytes += t->stitch_bytes;
-  return mp_use_stitch(arena, stitch, t->recipe);
+  return mp_use_stitch(arena, stitch, &t->recipe);
 }
 
+/* Without an `address` the new pages stay idle. */
 static int carry_out(transaction *t, uintptr_t *address) {
   mp_arena *arena = t->arena;
   mp_outcome outcome = map_at_home(t);
@@ -254,23 +273,33 @@ static int carry_out(transaction *t, uintptr_t *address) {
   arena->has_claim = false;
   mp_put_nodes_back(&arena->cache->table, t->aside);
   if (outcome || !t->stitch) mp_deposit_all(arena->cache, t->lent);
-  if (!outcome) *address = t->stitch ? commit_stitch(t) : mp_hand_out(arena->cache, t->recipe, add_fresh_pages(t));
+  mp_block *idle = outcome || t->stitch ? NULL : add_fresh_pages(t);
+  if (!outcome && address) *address = idle ? mp_hand_out(arena->cache, &t->recipe, idle) : commit_stitch(t);
   mp_unlock(arena->cache);
 
-  if (outcome == MP_DRIVER_UNSUPPORTED) arena->backing->mapping_refused = true;
+  if (outcome == MP_DRIVER_UNSUPPORTED && t->heap->medium != MP_ON_HOST) arena->backing->mapping_refused = true;
   if (outcome == MP_DRIVER_NO_MEMORY || outcome == MP_DRIVER_UNSUPPORTED) return MOONPOOL_ERROR_OOM;
   return outcome ? mp_driver_error(outcome) : MOONPOOL_OK;
 }
 
+static int finish(transaction *t, int status) {
+  free(t->stitch);
+  free(t->segment);
+  free(t->pages);
+  if (!t->growth->capturing) mp_flush_releases(t->arena->backing, 0);
+  return status;
+}
+
 int mp_grow_mapped(const mp_recipe *recipe, const mp_growth *growth, mp_refusal *refusal, uintptr_t *address) {
   MP_ASSERT(mp_holds_slow_path(recipe->heap->arena->backing->slow_path));
-  MP_ASSERT(!recipe->heap->plain && !recipe->heap->arena->backing->releases.count);
+  MP_ASSERT(recipe->heap->medium != MP_PLAIN && !recipe->heap->arena->backing->releases.count);
   mp_arena *arena = recipe->heap->arena;
-  transaction t = {.arena = arena, .recipe = recipe, .growth = growth};
+  transaction t = {arena, *recipe, growth, growth->spill_to ? growth->spill_to : recipe->heap};
   *refusal = (mp_refusal){mp_round_up(recipe->rounded, growth->unit)};
   *address = 0;
-  if (recipe->rounded > arena->backing->gpu->capacity) return MOONPOOL_ERROR_OOM;
-  int status = mp_find_site(recipe->heap, refusal->bytes, &t.site);
+  size_t capacity = arena->backing->gpu->capacity;
+  if (recipe->rounded > capacity && t.heap->medium != MP_ON_HOST) return MOONPOOL_ERROR_OOM;
+  int status = mp_find_site(t.heap, refusal->bytes, &t.site);
   if (status) return status;
   /* Stitches must have settled by the time that they have to make room. */
   if (growth->may_unmap && growth->stitch != SIZE_MAX && arena->stitches.count)
@@ -279,10 +308,16 @@ int mp_grow_mapped(const mp_recipe *recipe, const mp_growth *growth, mp_refusal 
   mp_lock(arena->cache);
   status = claim(&t, refusal, address);
   mp_unlock(arena->cache);
-  if (!status && !*address) status = carry_out(&t, address);
-  free(t.stitch);
-  free(t.segment);
-  free(t.pages);
-  if (!growth->capturing) mp_flush_releases(arena->backing, 0);
-  return status;
+  return finish(&t, status || *address ? status : carry_out(&t, address));
+}
+
+int mp_add_idle_pages(mp_heap *heap, size_t size, size_t page) {
+  MP_ASSERT(mp_holds_slow_path(heap->arena->backing->slow_path) && !heap->arena->backing->releases.count);
+  transaction t = {heap->arena, .growth = &(mp_growth){.page = page}, .heap = heap, .plan.fresh = size};
+  int status = mp_find_site(heap, size, &t.site);
+  if (status) return status;
+  mp_lock(t.arena->cache);
+  status = claim_plan(&t, &(mp_refusal){0});
+  mp_unlock(t.arena->cache);
+  return finish(&t, status ? status : carry_out(&t, NULL));
 }

@@ -43,17 +43,18 @@ mp_extent mp_whole_pages(const mp_block *block) {
 
 mp_block *mp_open_end(const mp_heap *heap) {
   MP_ASSERT(mp_holds_lock(heap->arena->cache));
-  const mp_arena *arena = heap->arena;
-  mp_block *last = arena->open[heap->kind] ? arena->open[heap->kind]->edge.prev : NULL;
+  const mp_segment *open = *mp_open_segment(heap);
+  mp_block *last = open ? open->edge.prev : NULL;
   return last && last->state == MP_IDLE && last->heap == heap ? last : NULL;
 }
 
 /* ---- Finding room ---- */
 
 /* Under the lock. */
-static void set_open(mp_arena *arena, mp_kind kind, mp_segment *segment) {
+static void set_open(const mp_heap *heap, mp_segment *segment) {
+  mp_arena *arena = heap->arena;
   MP_ASSERT(mp_holds_both_locks(arena));
-  mp_segment *changed[] = {arena->open[kind], segment};
+  mp_segment *changed[] = {*mp_open_segment(heap), segment};
   for (size_t opens = 0; opens < MP_COUNT(changed); opens++) {
     if (!changed[opens]) continue;
     mp_block *last = changed[opens]->edge.prev;
@@ -62,7 +63,7 @@ static void set_open(mp_arena *arena, mp_kind kind, mp_segment *segment) {
     changed[opens]->edge.state = opens ? MP_OPEN_EDGE : MP_EDGE;
     if (is_idle) mp_deposit(arena->cache, last);
   }
-  arena->open[kind] = segment;
+  *mp_open_segment(heap) = segment;
 }
 
 static size_t room_at(const mp_arena *arena, mp_site site) {
@@ -73,14 +74,19 @@ static size_t room_at(const mp_arena *arena, mp_site site) {
 
 static mp_site after(mp_segment *segment) { return (mp_site){segment->range, segment, MP_END(&segment->edge)}; }
 
-static mp_site widest_gap(const mp_arena *arena, mp_kind kind) {
+bool mp_is_home_for(const mp_range *range, const mp_heap *heap) {
+  return range && range->kind == heap->kind && heap->medium == (range->on_host ? MP_ON_HOST : MP_ON_DEVICE);
+}
+
+static mp_site widest_gap(const mp_heap *heap) {
+  const mp_arena *arena = heap->arena;
   mp_site widest = {0};
   MP_EACH (range, arena->ranges) {
     mp_site site = {range, NULL, range->address};
-    if (range->kind == kind && (!widest.range || room_at(arena, site) > room_at(arena, widest))) widest = site;
+    if (mp_is_home_for(range, heap) && (!widest.range || room_at(arena, site) > room_at(arena, widest))) widest = site;
   }
   MP_EACH (segment, arena->segments) {
-    if (!segment->range || segment->range->kind != kind) continue;
+    if (!mp_is_home_for(segment->range, heap)) continue;
     if (!widest.range || room_at(arena, after(segment)) > room_at(arena, widest)) widest = after(segment);
   }
   return widest;
@@ -88,7 +94,7 @@ static mp_site widest_gap(const mp_arena *arena, mp_kind kind) {
 
 static size_t range_size(const mp_arena *arena, const mp_heap *heap, size_t least) {
   size_t full = mp_min(RANGE_CARDS * arena->backing->gpu->capacity, LARGEST_RANGE), mapped = 0;
-  if (!heap->pool_id) return mp_max(least, full);
+  if (!heap->pool_id && !arena->region) return mp_max(least, full);
   MP_EACH (segment, arena->segments) mapped += segment->edge.heap->kind == heap->kind ? segment->edge.size : 0;
   size_t share = full >> mp_min(arena->backing->range_count / RANGES_PER_HALVING, 63);
   return mp_max(mp_max(least, share), mp_min(LEAST_ROOM * (mapped + least), full));
@@ -98,7 +104,7 @@ static int add_range(mp_arena *arena, const mp_heap *heap, size_t least, mp_site
   mp_range *range = malloc(sizeof *range);
   if (!range) return MP_NO_HOST_MEMORY();
   size_t size = mp_round_up(range_size(arena, heap, least), arena->backing->gpu->granularity);
-  *range = (mp_range){.size = size, .next = arena->ranges, .kind = heap->kind};
+  *range = (mp_range){.size = size, .next = arena->ranges, .kind = heap->kind, .on_host = heap->medium == MP_ON_HOST};
   mp_outcome outcome = MP_DRIVE(arena->backing->gpu, reserve, size, &range->address);
   if (outcome) {
     free(range);
@@ -117,22 +123,34 @@ static int add_range(mp_arena *arena, const mp_heap *heap, size_t least, mp_site
 
 int mp_find_site(const mp_heap *heap, size_t size, mp_site *site) {
   mp_arena *arena = heap->arena;
-  mp_kind kind = heap->kind;
   MP_ASSERT(mp_holds_slow_path(arena->backing->slow_path));
-  if (arena->open[kind]) {
-    *site = after(arena->open[kind]);
+  if (*mp_open_segment(heap)) {
+    *site = after(*mp_open_segment(heap));
     if (room_at(arena, *site) >= size) return MOONPOOL_OK;
   }
-  *site = widest_gap(arena, kind);
+  *site = widest_gap(heap);
   int status = site->range && room_at(arena, *site) >= size ? MOONPOOL_OK : add_range(arena, heap, size, site);
   if (status) return status;
   mp_lock(arena->cache);
-  set_open(arena, kind, site->segment);
+  set_open(heap, site->segment);
   mp_unlock(arena->cache);
   return MOONPOOL_OK;
 }
 
 /* ---- Adding and removing pages ---- */
+
+mp_outcome mp_create_page(mp_gpu *gpu, mp_page *page) {
+  return page->on_host ? MP_DRIVE_COUNTED(gpu, host_page_create, page->size, &page->handle)
+                       : MP_DRIVE_COUNTED(gpu, page_create, page->size, &page->handle);
+}
+
+mp_outcome mp_map_pages(mp_arena *arena, const mp_page *page, size_t size, uintptr_t address, size_t *mapped) {
+  for (size_t end = *mapped + size; *mapped < end; *mapped += page++->size) {
+    mp_outcome outcome = MP_DRIVE_COUNTED(arena->backing->gpu, map, address + *mapped, page->size, page->handle);
+    if (outcome) return outcome;
+  }
+  return MP_DRIVER_OK;
+}
 
 static mp_segment *start_segment(mp_arena *arena, mp_segment **spare, mp_range *range, mp_heap *heap,
                                  uintptr_t address) {
@@ -152,7 +170,7 @@ mp_block *mp_add_pages(mp_arena *arena, mp_heap *heap, mp_site site, const mp_pa
   MP_ASSERT(count && arena->pages.count + count <= arena->pages.room);
   if (!site.segment) {
     site.segment = start_segment(arena, spare, site.range, heap, site.address);
-    set_open(arena, heap->kind, site.segment);
+    set_open(heap, site.segment);
   }
   size_t at = mp_page_index(arena, site.address), size = MP_END(&pages[count - 1]) - site.address;
   MP_SHIFT(&arena->pages, at, count);
@@ -178,7 +196,7 @@ static void split_off_rest(mp_arena *arena, mp_segment *segment, mp_block *gap, 
   if (edge->state == MP_OPEN_EDGE) {
     edge->state = MP_EDGE;
     upper->edge.state = MP_OPEN_EDGE;
-    arena->open[edge->heap->kind] = upper;
+    *mp_open_segment(edge->heap) = upper;
   }
   mp_page *page = &arena->pages.items[mp_page_index(arena, upper->edge.address)];
   for (; page < arena->pages.items + arena->pages.count && page->segment == segment; page++) page->segment = upper;
@@ -202,7 +220,7 @@ static void cut_out(mp_arena *arena, mp_segment *segment, mp_block *gap, mp_segm
     if (idle[i]) mp_deposit(arena->cache, idle[i]);
   }
   if (edge->size) return;
-  if (edge->state == MP_OPEN_EDGE) arena->open[edge->heap->kind] = NULL;
+  if (edge->state == MP_OPEN_EDGE) *mp_open_segment(edge->heap) = NULL;
   mp_unlink_segment(arena, segment);
   free(segment);
 }
@@ -211,10 +229,9 @@ void mp_remove_pages(mp_arena *arena, mp_block *block, mp_extent pages, mp_segme
   MP_ASSERT(mp_holds_both_locks(arena));
   mp_block *gap = mp_carve(arena->cache, block, pages);
   size_t first = mp_page_index(arena, pages.address), end = mp_page_index(arena, MP_END(&pages));
-  mp_defer_release(arena->backing, (mp_release_call){MP_UNMAP, pages.address, pages.size}, gap->stamp.epoch);
-  for (size_t at = first; at < end; at++)
-    mp_defer_release(arena->backing,
-                     (mp_release_call){MP_RELEASE_PAGE, arena->pages.items[at].handle, arena->pages.items[at].size}, 0);
+  mp_defer_unmap(arena, pages, gap->stamp.epoch);
+  for (size_t at = first; !arena->is_asleep && at < end; at++)
+    mp_defer_release(arena->backing, mp_release_of(&arena->pages.items[at]), 0);
   mp_count_release(arena->cache, gap->heap, MP_EVENT_SEGMENT_UNMAP, pages);
   cut_out(arena, arena->pages.items[first].segment, gap, spare);
   mp_give_node(&arena->cache->table, gap);
@@ -225,7 +242,7 @@ void mp_remove_empty_ranges(mp_arena *arena) {
   MP_ASSERT(mp_holds_both_locks(arena));
   for (mp_range **link = &arena->ranges; *link;) {
     mp_range *range = *link;
-    if (range->segments || !MP_MAKE_ROOM(&arena->backing->releases, 1)) {
+    if (range->segments || !mp_make_room_for_releases(arena->backing, 1)) {
       link = &range->next;
       continue;
     }

@@ -1,7 +1,7 @@
 /* Where pages have their home: ranges of addresses, the mapped segments in them, and the table of pages.
  *
- * Small and large blocks have separate ranges, which all streams share. For each kind one segment is *open*: new pages
- * go at its end. */
+ * Small and large blocks have separate ranges, on the device and on the host, which all streams share. In each of the
+ * four, one segment is *open*: new pages go at its end. */
 #pragma once
 
 #include "alloc/backing/arena.h"
@@ -11,6 +11,8 @@
 /* The place in the table of the first page that ends after an address. */
 size_t mp_page_index(const mp_arena *arena, uintptr_t address);
 bool mp_is_mapped(const mp_arena *arena, uintptr_t address);
+
+bool mp_is_home_for(const mp_range *range, const mp_heap *heap);
 
 /* The whole pages within a block: none for a plain one. */
 mp_extent mp_whole_pages(const mp_block *block);
@@ -28,6 +30,11 @@ typedef struct {
 /* With the slow-path lock, and no lock: finds room for `size` bytes, and opens the segment before
  * it. MOONPOOL_ERROR_OOM, with no message, means that the driver refuses to map. */
 int mp_find_site(const mp_heap *heap, size_t size, mp_site *site);
+
+/* With the slow-path lock, and no lock: gives a page its handle; and maps `size` bytes of pages, one after another, at
+ * `address + *mapped`. */
+mp_outcome mp_create_page(mp_gpu *gpu, mp_page *page);
+mp_outcome mp_map_pages(mp_arena *arena, const mp_page *page, size_t size, uintptr_t address, size_t *mapped);
 
 /* The rest need the slow-path lock and the lock. */
 

@@ -4,6 +4,14 @@
 #include "alloc/backing/pages.h"
 #include "alloc/blocks/blocks.h"
 
+enum { HOST_RUNS = 8 }; /* that a spill keeps for the host */
+
+size_t mp_size_of_parts(const mp_plan *plan, size_t count) {
+  size_t size = 0;
+  for (size_t i = 0; i < count; i++) size += plan->parts[i].size;
+  return size;
+}
+
 mp_extent mp_pages_under(const mp_arena *arena, mp_extent part) {
   uintptr_t begin = arena->pages.items[mp_page_index(arena, part.address)].address;
   return (mp_extent){begin, MP_END(&arena->pages.items[mp_page_index(arena, MP_END(&part) - 1)]) - begin};
@@ -44,7 +52,8 @@ static void add_holes(mp_arena *arena, const mp_heap *heap, const mp_growth *gro
   mp_block *end = mp_open_end(heap);
   if (holes->count && holes->items[holes->count - 1] == end) holes->count--;
   mp_extent run = {0};
-  while (wanted && plan->part_count < MP_MOST_RUNS - 2 &&
+  size_t most_parts = MP_MOST_RUNS - (growth->spill_to && growth->spill_to != heap ? HOST_RUNS : 2);
+  while (wanted && plan->part_count < most_parts &&
          take_hole(arena, holes, growth->stitch, wanted, !plan->part_count, &run)) {
     plan->parts[plan->part_count++] = run;
     wanted -= run.size;
@@ -78,4 +87,13 @@ void mp_plan_growth(mp_arena *arena, const mp_recipe *recipe, const mp_growth *g
   if (other.fresh >= plan->fresh) return;
   *plan = other;
   if (plan_longer(arena, recipe, growth, &other) && other.fresh <= plan->fresh) *plan = other;
+}
+
+void mp_plan_spill(mp_arena *arena, const mp_recipe *recipe, const mp_growth *growth, mp_plan *plan) {
+  MP_ASSERT(mp_holds_both_locks(arena));
+  *plan = (mp_plan){0};
+  add_holes(arena, recipe->heap, growth, recipe->rounded, plan);
+  size_t own_parts = plan->part_count;
+  if (plan->fresh) add_holes(arena, growth->spill_to, growth, recipe->rounded - mp_size_of_parts(plan, own_parts), plan);
+  plan->host_parts = plan->part_count - own_parts;
 }

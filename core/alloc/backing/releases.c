@@ -17,6 +17,7 @@ static mp_outcome perform(mp_backing *backing, mp_release_call release) {
     return MP_DRIVER_OK;
   }
   if (release.call == MP_UNRESERVE) return MP_DRIVE(backing->gpu, unreserve, release.what, release.size);
+  if (release.call == MP_DESTROY_BACKUP) return MP_DRIVE(backing->gpu, backup_destroy, (void *)(uintptr_t)release.what);
   if (release.call == MP_FREE) return MP_DRIVE_COUNTED(backing->gpu, free, release.what);
   if (release.call == MP_UNMAP) return MP_DRIVE_COUNTED(backing->gpu, unmap, release.what, release.size);
   return MP_DRIVE_COUNTED(backing->gpu, page_release, release.what);

@@ -7,9 +7,9 @@
 
 /* A driver call that gives something back. */
 typedef struct {
-  enum { MP_FREE, MP_UNMAP, MP_RELEASE_PAGE, MP_UNRESERVE, MP_RETURN /* a segment, to the host */ } call;
+  enum { MP_FREE, MP_UNMAP, MP_RELEASE_PAGE, MP_UNRESERVE, MP_RETURN /* a segment, to the host */, MP_DESTROY_BACKUP } call;
   uint64_t what;
-  size_t size;
+  size_t size; /* 0 for host memory */
 } mp_release_call;
 
 /* What all the arenas of a device share. Under the slow-path lock, as is each function here. */
@@ -17,9 +17,11 @@ typedef struct {
   mp_slow_path *slow_path;
   mp_gpu *gpu;
   MP_ARRAY(mp_release_call) releases;
+  size_t promised_releases; /* Room is kept for these, for a region that is between two steps of sleeping or waking. */
   uint32_t releases_epoch; /* They wait until this is settled. */
   size_t awaited_bytes;    /* that threads have asked a pool's own source for, and not yet got */
   size_t range_count;
+  size_t host_budget;      /* the bound on host pages */
   bool mapping_refused;    /* by the driver, though the device said that it could */
   atomic_bool chose_plain; /* at the default pool's last growth that the host left free; read without the lock too */
   _Atomic uint64_t users;  /* a bit for each device that may use the pages; read without the lock too */
@@ -27,7 +29,12 @@ typedef struct {
 
 static inline bool mp_has_peers(const mp_backing *backing) { return backing->users != 1ULL << backing->gpu->ordinal; }
 
-/* There must be room, by MP_MAKE_ROOM(). `epoch` is when the memory was last in use, or 0. */
+/* False if there is no host memory. */
+static inline bool mp_make_room_for_releases(mp_backing *backing, size_t count) {
+  return MP_MAKE_ROOM(&backing->releases, backing->promised_releases + count);
+}
+
+/* There must be room. `epoch` is when the memory was last in use, or 0. */
 void mp_defer_release(mp_backing *backing, mp_release_call release, uint32_t epoch);
 
 /* With captures excluded, and no lock: waits for the device if it must, and makes the calls. If the time runs out they
@@ -37,5 +44,5 @@ int mp_flush_releases(mp_backing *backing, int64_t timeout_us);
 /* For a device that has been synchronised and is being destroyed: a call that fails holds up no other. */
 void mp_flush_last_releases(mp_backing *backing);
 
-/* The memory that queued releases have yet to give back. */
+/* The device memory that queued releases have yet to give back. */
 size_t mp_deferred_bytes(const mp_backing *backing);

@@ -34,6 +34,7 @@ void mp_count_growth(mp_cache *cache, const mp_heap *heap, mp_action action, mp_
   MP_ASSERT(mp_holds_both_locks(heap->arena));
   mp_stats_update_peaks(&cache->ledger.stats,
                         mp_stats_rise(&cache->ledger.stats, heap->tally, MP_RESERVED, mp_amount_of(0, extent.size)));
+  cache->ledger.host_bytes += heap->medium == MP_ON_HOST ? extent.size : 0;
   cache->ledger.counts.device_allocs++;
   mp_log_event(cache, action, extent.address, extent.size, heap);
 }
@@ -41,6 +42,11 @@ void mp_count_growth(mp_cache *cache, const mp_heap *heap, mp_action action, mp_
 void mp_count_release(mp_cache *cache, const mp_heap *heap, mp_action action, mp_extent extent) {
   MP_ASSERT(mp_holds_both_locks(heap->arena));
   mp_stats_fall(&cache->ledger.stats, heap->tally, MP_RESERVED, mp_amount_of(0, extent.size));
+  if (action == MP_EVENT_SEGMENT_UNMAP && heap->arena->is_asleep) {
+    cache->ledger.asleep_bytes -= extent.size;
+  } else if (heap->medium == MP_ON_HOST) {
+    cache->ledger.host_bytes -= extent.size;
+  }
   cache->ledger.counts.device_frees++;
   mp_log_event(cache, action, extent.address, extent.size, heap);
 }

@@ -23,7 +23,7 @@ mp_extent mp_releasable_part(const mp_block *block, bool forced, uint32_t *epoch
 }
 
 static size_t release_segment(mp_arena *arena, mp_block *block) {
-  if (!MP_MAKE_ROOM(&arena->backing->releases, 1)) return 0;
+  if (!mp_make_room_for_releases(arena->backing, 1)) return 0;
   mp_segment *segment = (mp_segment *)block->prev;
   mp_extent extent = {block->address, block->size};
   mp_withdraw(arena->cache, block);
@@ -43,7 +43,7 @@ static size_t release_pages(mp_arena *arena, mp_block *block, mp_extent pages, s
   pages = (mp_extent){arena->pages.items[first].address, MP_END(&pages) - arena->pages.items[first].address};
   mp_segment *spare = malloc(sizeof *spare);
   bool ready = spare && mp_reserve_nodes(&arena->cache->table, 2) &&
-               MP_MAKE_ROOM(&arena->backing->releases, end - first + 1 + 2 * arena->stitches.count);
+               mp_make_room_for_releases(arena->backing, end - first + 1 + 2 * arena->stitches.count);
   if (ready) {
     mp_unstitch(arena, pages);
     mp_remove_pages(arena, block, pages, &spare);

@@ -92,7 +92,7 @@ static inline mp_stitch *find_idle(const mp_recipe *recipe, preference *is_bette
   const mp_heap *heap = recipe->heap;
   mp_arena *arena = heap->arena;
   MP_ASSERT(mp_holds_lock(arena->cache));
-  if (!arena->stitches.count || heap->plain || heap->kind == MP_SMALL) return NULL;
+  if (!arena->stitches.count || heap->medium == MP_PLAIN || heap->kind == MP_SMALL) return NULL;
   const mp_stitch_entry *best = NULL, *end = arena->stitches.items + arena->stitches.count;
   mp_block_list *large = &arena->cache->scratch;
   mp_index_list(&heap->index, arena->least_first_run, large);
@@ -158,6 +158,14 @@ void mp_retire(mp_block *block) {
   }
 }
 
+size_t mp_host_bytes_of(const mp_block *block) {
+  if (block->heap->medium == MP_ON_HOST) return block->size;
+  size_t bytes = 0;
+  const mp_block *lent = block->marks & MP_STITCHED ? ((const mp_stitch *)block->prev)->lent : NULL;
+  for (; lent; lent = lent->chain) bytes += lent->heap->medium == MP_ON_HOST ? lent->size : 0;
+  return bytes;
+}
+
 void mp_pin_busy_stitches(mp_arena *arena) {
   MP_ASSERT(mp_holds_lock(arena->cache));
   for (size_t at = 0; at < arena->stitches.count; at++) {
@@ -197,9 +205,7 @@ void mp_detach_stitch(mp_arena *arena, const mp_stitch *stitch) {
 static void forget(mp_arena *arena, size_t at) {
   MP_ASSERT(!mp_stitch_user(arena->stitches.items[at].stitch));
   mp_stitch *stitch = take_out(arena, at);
-  mp_defer_release(arena->backing,
-                   (mp_release_call){MP_UNMAP, stitch->reservation.address, mp_stitch_mapping(stitch).size},
-                   stitch->edge.stamp.epoch);
+  mp_defer_unmap(arena, mp_stitch_mapping(stitch), stitch->edge.stamp.epoch);
   mp_defer_release(arena->backing,
                    (mp_release_call){MP_UNRESERVE, stitch->reservation.address, stitch->reservation.size}, 0);
   free(stitch);
@@ -222,7 +228,7 @@ bool mp_make_room_for_stitch(mp_arena *arena, size_t size, size_t bound) {
       if (can_go_quietly(arena, entry->stitch) && (!oldest || entry->stitch->last_use < oldest->stitch->last_use))
         oldest = entry;
     }
-    if (!oldest || !MP_MAKE_ROOM(&arena->backing->releases, 2)) return false;
+    if (!oldest || !mp_make_room_for_releases(arena->backing, 2)) return false;
     forget(arena, (size_t)(oldest - arena->stitches.items));
   }
   return size <= bound;
@@ -256,8 +262,7 @@ static void truncate_at(mp_arena *arena, size_t at, size_t size) {
   mp_stitch_entry *entry = &arena->stitches.items[at];
   mp_stitch *stitch = entry->stitch;
   arena->stitch_bytes -= entry->size - size;
-  mp_defer_release(arena->backing, (mp_release_call){MP_UNMAP, stitch->edge.address + size, stitch->edge.size - size},
-                   stitch->edge.stamp.epoch);
+  mp_defer_unmap(arena, (mp_extent){stitch->edge.address + size, stitch->edge.size - size}, stitch->edge.stamp.epoch);
   stitch->edge.size = size;
   for (stitch->run_count = 0; size; stitch->run_count++) {
     mp_extent *run = &stitch->runs[stitch->run_count];
@@ -286,7 +291,7 @@ void mp_unstitch(mp_arena *arena, mp_extent pages) {
 void mp_forget_idle_stitches(mp_arena *arena) {
   MP_ASSERT(mp_holds_both_locks(arena));
   for (size_t at = arena->stitches.count; at--;) {
-    if (!mp_stitch_user(arena->stitches.items[at].stitch) && MP_MAKE_ROOM(&arena->backing->releases, 2))
+    if (!mp_stitch_user(arena->stitches.items[at].stitch) && mp_make_room_for_releases(arena->backing, 2))
       forget(arena, at);
   }
 }

@@ -24,6 +24,9 @@ bool mp_lend_runs(mp_arena *arena, mp_heap *heap, const mp_extent *runs, size_t 
 /* Ends the free of any block, stitched or not, once no other stream's work is left on it. */
 void mp_retire(mp_block *block);
 
+/* How many of a block's bytes lie in host pages. They come last. */
+size_t mp_host_bytes_of(const mp_block *block);
+
 /* For when a capture begins, on this device or a peer. */
 void mp_pin_busy_stitches(mp_arena *arena);
 

@@ -12,7 +12,7 @@ typedef struct {
 } mp_tracker;
 
 typedef struct {
-  int64_t retries, ooms, syncs, device_allocs, device_frees;
+  int64_t retries, ooms, syncs, device_allocs, device_frees, spills;
 } mp_counts;
 
 typedef struct {
@@ -25,6 +25,8 @@ typedef struct {
   size_t stitched_bytes, borrows;  /* ever */
   size_t peak_live;                /* up to the last step */
   size_t host_limit, policy_limit; /* SIZE_MAX for none */
+  size_t host_bytes, asleep_bytes; /* what is reserved, but not on the device */
+  size_t peak_host_live;
   mp_oom_info last_oom;
   mp_step_log steps;
   char lost[256]; /* the sticky error, once there has been one */
@@ -34,8 +36,9 @@ static inline size_t mp_limit_bytes(const mp_ledger *ledger) {
   return mp_min(ledger->host_limit, ledger->policy_limit);
 }
 
+/* On the device itself. */
 static inline size_t mp_reserved_bytes(const mp_ledger *ledger) {
-  return mp_current_bytes(&ledger->stats, MP_RESERVED);
+  return mp_current_bytes(&ledger->stats, MP_RESERVED) - ledger->host_bytes - ledger->asleep_bytes;
 }
 
 /* The most active bytes since the last step. */

@@ -18,6 +18,7 @@ typedef struct {
   /* The core decides these. */
   bool may_unmap; /* Old stitches may make room for a new one. */
   bool capturing; /* So an undo that needs an unmap stays queued. */
+  struct mp_heap *spill_to; /* the host heap that gives what the request's own idle pages cannot; or NULL */
 } mp_growth;
 
 /* Why memory could not be had. */

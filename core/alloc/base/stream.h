@@ -14,7 +14,7 @@ typedef struct mp_stream {
   const struct mp_route *_Atomic capture_route;
   struct mp_use *first, *last; /* recorded and unfinished */
   size_t pending_bytes;
-  struct mp_heap *heaps[2][2]; /* in the default pool: by kind, and whether plain */
+  struct mp_heap *heaps[2][3]; /* in the default pool: by kind and medium */
   struct mp_stream *next_awaited, *next_retired;
   bool is_awaited, is_needed; /* the last only during a sweep */
   uint64_t retired_at;        /* the ring's count of events */

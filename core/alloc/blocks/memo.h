@@ -10,6 +10,9 @@ typedef struct {
   uint32_t labels; /* see policy/labels.h */
 } __attribute__((packed, aligned(4))) mp_request_key;
 
+/* In a key's pool: the hot path does not find such a recipe, and the slow path tries host pages first. */
+#define MP_PREFERS_HOST (1ULL << 63)
+
 /* How to serve one kind of request. It fills a cache line. */
 typedef struct {
   mp_request_key key;

@@ -4,14 +4,14 @@
 #include "alloc/policy/labels.h"
 #include "support/error.h"
 
-enum { DEFAULT_WAIT_US = 1000000, STITCHES_PER_BYTE = 16 };
+enum { DEFAULT_WAIT_US = 1000000, STITCHES_PER_BYTE = 16, DEFAULT_PAGE_BYTES = 20 * MP_MIB };
 
 mp_request mp_request_of(const mp_policy_view *view, mp_request_key key, size_t rounded) {
   return (mp_request){key.size,
                       rounded,
                       view->gpu->ordinal,
                       key.stream,
-                      key.pool,
+                      mp_private_id(key.pool),
                       mp_phase_name(view->state, key.labels),
                       mp_tag_name(view->state, key.labels)};
 }
@@ -25,7 +25,7 @@ static size_t ask_round(mp_policy *policy, const mp_request *request) {
 static mp_split ask_split(mp_policy *policy, const mp_request *request) {
   mp_split split = {.max_block = SIZE_MAX, .min_remainder = MP_BLOCK_UNIT};
   if (policy && policy->split) policy->split(policy, request, &split);
-  return (mp_split){mp_max(split.max_block, request->rounded), mp_max(split.min_remainder, MP_BLOCK_UNIT), split.plain};
+  return (mp_split){mp_max(split.max_block, request->rounded), mp_max(split.min_remainder, MP_BLOCK_UNIT), split.plain, split.on_host};
 }
 
 /* The policy lock is held until the recipe is stored, so that a reload cannot come between. */
@@ -37,9 +37,10 @@ int mp_ask_recipe(mp_policy_view *view, mp_pool *pool, mp_request_key key, mp_re
   bool forbidden = view->state->plain || (policy && policy->plain && !view->state->host_reads_settings);
   *out = (mp_recipe){key, mp_size_class(request.rounded), NULL, request.rounded, split.max_block, split.min_remainder};
   mp_lock(view->cache);
-  bool plain = split.plain || !mp_pool_may_map(pool) || forbidden || !view->gpu->granularity;
+  bool plain = split.plain || !mp_pool_may_map(pool) || (forbidden && !pool->arena.region) || !view->gpu->granularity;
+  if (split.on_host && !plain && !mp_private_id(pool->id)) out->key.pool |= MP_PREFERS_HOST;
   if (pool->options.no_split) out->min_remainder = SIZE_MAX;
-  out->heap = mp_heap_of(view->pools, pool, key.stream, request.rounded <= MP_SMALL_MAX ? MP_SMALL : MP_LARGE, plain);
+  out->heap = mp_heap_of(view->pools, pool, key.stream, request.rounded <= MP_SMALL_MAX ? MP_SMALL : MP_LARGE, plain ? MP_PLAIN : MP_ON_DEVICE);
   if (out->heap) mp_memo_put(&view->cache->memo, out);
   mp_unlock(view->cache);
   mp_unlock_policy(view->state);
@@ -48,12 +49,16 @@ int mp_ask_recipe(mp_policy_view *view, mp_pool *pool, mp_request_key key, mp_re
 
 static size_t in_units(size_t bytes, size_t unit) { return mp_round_up(mp_max(mp_min(bytes, MP_SIZE_MAX), 1), unit); }
 
-mp_growth mp_ask_grow(mp_policy_view *view, const mp_miss *miss) {
+mp_growth mp_ask_grow(mp_policy_view *view, const mp_miss *miss, bool needs_pages) {
   size_t rounded = miss->request->rounded;
   mp_growth growth = {.segment = rounded, .stitch = SIZE_MAX, .remember = STITCHES_PER_BYTE * miss->memory.reserved};
   mp_policy *policy = mp_lock_policy(view->state);
   if (policy && policy->grow) policy->grow(policy, miss, &growth);
   mp_unlock_policy(view->state);
+  if (needs_pages && growth.segment && !miss->plain) {
+    growth.page = rounded <= MP_SMALL_MAX ? 1 : DEFAULT_PAGE_BYTES;
+    growth.segment = 0;
+  }
   if (growth.segment || miss->plain) {
     growth.segment = in_units(mp_max(growth.segment, rounded), MP_SEGMENT_UNIT);
   } else {

@@ -10,7 +10,9 @@ int mp_ask_recipe(mp_policy_view *view, mp_pool *pool, mp_request_key key, mp_re
 /* A recipe's request as hooks see it. It needs no lock. */
 mp_request mp_request_of(const mp_policy_view *view, mp_request_key key, size_t rounded);
 
-mp_growth mp_ask_grow(mp_policy_view *view, const mp_miss *miss);
+/* With `needs_pages`, the answer is a segment only if the miss is plain. */
+mp_growth mp_ask_grow(mp_policy_view *view, const mp_miss *miss, bool needs_pages);
+
 size_t mp_ask_gc_target(mp_policy_view *view, const mp_gc_question *question);
 
 /* `idle` comes oldest first. An index may be repeated in the answer. */

@@ -17,14 +17,16 @@ typedef struct {
 
 typedef struct {
   size_t max_block, min_remainder;
-  bool plain;
+  bool plain, on_host;
 } mp_split;
 
 /* One device's memory at one moment, in bytes. */
 typedef struct {
   int device;
   size_t capacity, limit; /* SIZE_MAX for no limit */
-  size_t reserved, live, pending, idle, releasable;
+  size_t reserved, idle, releasable; /* on the device itself */
+  size_t live, pending;
+  size_t host_live, asleep_live; /* in the blocks of those two */
   size_t peak_live, step_peak; /* ever, and since the last step */
   size_t allocated, stitched;  /* ever */
   size_t allocations, borrows; /* ever, as numbers */
@@ -71,6 +73,7 @@ typedef enum {
   MP_REMEDY_COLLECT,
   MP_REMEDY_RELEASE,
   MP_REMEDY_HOST,
+  MP_REMEDY_SPILL,
   MP_REMEDIES
 } mp_remedy_kind;
 
@@ -80,12 +83,24 @@ typedef struct {
   int64_t timeout_us;
 } mp_remedy;
 
+/* Why a spill did not serve a request. */
+typedef enum {
+  MP_NO_SPILL_TO_TELL, /* None was tried, or the device has no host pages. */
+  MP_OVER_BUDGET,
+  MP_HOST_IS_FULL,
+  MP_NOT_IN_PLAIN,
+  MP_NOT_IN_POOL,
+  MP_NOT_IN_CAPTURE,
+} mp_spill_refusal;
+
 typedef struct {
   mp_miss miss;
   size_t needed, free; /* what was refused, and what the driver says is left */
   size_t shortfall, room;
   bool by_limit, capturing;
   int tried[MP_REMEDIES];
+  mp_spill_refusal spill_refusal;
+  size_t host_budget; /* with that */
 } mp_oom_question;
 
 typedef struct {
@@ -104,6 +119,7 @@ typedef enum {
   MP_ON_STEP,
   MP_ON_PHASE,
   MP_ON_WATERMARK,
+  MP_ON_SPILL,
   MP_ON_OOM,
   MP_ON_EXIT,
   MP_NOTICES
@@ -111,11 +127,15 @@ typedef enum {
 
 typedef struct {
   mp_notice_kind kind;
-  const mp_memory *memory;   /* for a watermark or an OOM */
-  const mp_request *request; /* for an OOM, as are the rest */
-  size_t free;
+  const mp_memory *memory;   /* for a watermark, a spill or an OOM */
+  const mp_request *request; /* for the last two */
+  size_t free;               /* for an OOM, as is the message */
   const char *message;
+  uintptr_t address; /* for a spill, as are the rest */
+  size_t spilled, host_budget;
 } mp_notice;
+
+typedef enum { MP_WAKE, MP_SLEEP_DROPPING, MP_SLEEP_KEEPING } mp_region_order;
 
 /* What observers have asked for that needs the slow-path lock, may wait, or calls the host. */
 typedef struct {
@@ -123,6 +143,8 @@ typedef struct {
   moonpool_history history; /* if its size is set */
   char *metrics;            /* from malloc: strings, one after another */
   size_t metrics_size;
+  char *regions; /* the same: each is an mp_region_order as a digit, and a name */
+  size_t regions_size;
   mp_file_wait wait;
   char dump_path[MP_ERROR_CHARS]; /* where the last urgent dump goes, or empty */
 } mp_deferred_work;
@@ -143,6 +165,9 @@ struct mp_policy {
   size_t oversize, max_pending; /* SIZE_MAX for none */
   bool plain;                   /* the environment forbids mapped pages */
   bool host_gc;
+  bool spills;        /* It has said so, and wants to hear at once if it cannot. */
+  size_t host_budget; /* SIZE_MAX for a share of what is free */
+  size_t local_ranks;
   bool grow_is_shipped; /* No shipped `grow` reads `releasable` or `borrowable`. */
 
   /* What the policy has asked for. The core acts on it, and clears the flags, after the hook returns. */

@@ -1,6 +1,6 @@
-/* Phases and tags. Each name has a number, and a request's *labels* are its phase's and its tag's in one word.
+/* Phases, tags and regions. Each name has a number, and a request's *labels* are its phase's and its tag's in one word.
  *
- * The word that a device keeps for the hot path has the phase alone. While any thread has a tag it also has a bit that
+ * The word that a device keeps for the hot path has the phase alone. While any thread has a tag or a region it also has a bit that
  * no recipe has, so that every request takes the slow path, where the thread is asked. */
 #pragma once
 
@@ -10,11 +10,20 @@
 int mp_set_phase(mp_policy_state *state, const char *phase);
 int mp_set_tag(mp_policy_state *state, const char *tag);
 
+int mp_begin_region(mp_policy_state *state, const char *name);
+int mp_end_region(mp_policy_state *state);
+
+/* NULL, with a message, if no thread has ever been in it. */
+mp_region *mp_find_region(mp_policy_state *state, const char *name);
+
 /* Under the policy lock. */
 void mp_adopt_labels(mp_policy_view *view);
 
 /* Under the device lock: the labels of this thread's requests. */
 uint32_t mp_own_labels(const mp_policy_view *view);
+
+/* The same: false if the thread has begun no region. A NULL one is outside them all. */
+bool mp_own_region(const mp_policy_view *view, const mp_region **region);
 
 /* NULL for none. They need no lock. */
 const char *mp_phase_name(const mp_policy_state *state, uint32_t labels);

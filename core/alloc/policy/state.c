@@ -12,6 +12,7 @@ static void adopt_settings(mp_policy_view *view) {
   view->grow_reads_totals = policy && policy->grow && !policy->grow_is_shipped;
   view->has_gc_target = policy && policy->gc_target;
   view->has_on_watermark = policy && policy->notices >> MP_ON_WATERMARK & 1;
+  view->spills = policy && policy->spills;
   view->watermark = 0;
   mp_unlock(cache);
 }

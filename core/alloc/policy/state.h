@@ -32,9 +32,10 @@ typedef struct {
   mp_callbacks callbacks;
 
   struct mp_label *labels[MP_LABELS]; /* by number, from 1. One that is there never changes. */
-  uint32_t label_count, tagged_threads;
+  uint32_t label_count, tagged_threads; /* A thread counts for its tag, and for each region that it is in. */
   _Atomic uint32_t phase;
-  pthread_key_t tag_key;
+  pthread_key_t tag_key, region_key;
+  bool has_keys;
 } mp_policy_state;
 
 /* One for each device. Under the device lock, but for its place in the list. */
@@ -46,6 +47,7 @@ typedef struct mp_policy_view {
   struct mp_policy_view *next;
   size_t max_pending;
   bool grow_reads_totals, has_gc_target, has_on_watermark; /* so that a miss works out no figure in vain */
+  atomic_bool spills;
   size_t watermark;                                        /* the most reserved that observers have been told of */
 } mp_policy_view;
 

@@ -7,6 +7,15 @@
 #include "alloc/serve/run.h"
 #include "alloc/streams/routes.h"
 
+/* See host_pages.h. */
+typedef struct {
+  bool is_probed, is_supported; /* These three are under the slow-path lock, and the rest under the device lock. */
+  size_t default_budget;
+  bool is_used;       /* in this step */
+  uint32_t countdown; /* the requests until idle ones go back, after a spill */
+  size_t live_before; /* what was live in them before it */
+} mp_host_pages;
+
 typedef struct {
   mp_cache cache; /* first, for the hot path */
   mp_gpu gpu;
@@ -18,6 +27,7 @@ typedef struct {
   mp_policy_view view;
   mp_attribution attribution;
   mp_census census;
+  mp_host_pages host_pages;
   moonpool *allocator;
 } mp_device;
 
@@ -33,6 +43,8 @@ struct moonpool {
   atomic_int captures;       /* declared, on all devices */
   _Atomic uint64_t sequence; /* of files' names */
   _Atomic(mp_file_writer *) file_writer;
+
+  pthread_mutex_t sleep_lock; /* One region sleeps or wakes at a time. */
 
   pthread_mutex_t open_lock;
   mp_history_settings history;

@@ -82,7 +82,7 @@ static void stamp_request(mp_ring *ring, mp_request_key key, uintptr_t address, 
   }
 }
 
-void mp_attribute_request(mp_attribution *attribution, mp_stack_source source, mp_request_key key, uintptr_t address,
+void mp_attribute_request(mp_attribution *attribution, mp_stack_source source, mp_request_key key, const mp_region *region, uintptr_t address,
                           uint64_t events_before) {
   mp_cache *cache = attribution->cache;
   uint32_t tag = key.labels / MP_LABELS;
@@ -92,7 +92,8 @@ void mp_attribute_request(mp_attribution *attribution, mp_stack_source source, m
   if (block) block->stack = stack;
   if (block && source.level == MOONPOOL_STACKS_ALL) block->marks |= MP_WANTS_FREE_STACK;
   if (source.level >= MOONPOOL_STACKS_ALLOC) stamp_request(&cache->ledger.ring, key, address, events_before, stack);
-  if (key.pool) mp_ring_push(&cache->ledger.ring, MP_EVENT_POOL, address, key.pool, 0);
+  if (mp_private_id(key.pool)) mp_ring_push(&cache->ledger.ring, MP_EVENT_POOL, address, key.pool, 0);
+  if (region) mp_ring_push(&cache->ledger.ring, MP_EVENT_REGION, address, region->label, 0);
   if (tag) mp_ring_push(&cache->ledger.ring, MP_EVENT_TAG, address, tag, 0);
   mp_unlock(cache);
 }
@@ -102,7 +103,7 @@ uintptr_t mp_attribute_hit(mp_attribution *attribution, uintptr_t address) {
   mp_stack_source source = attribution->source;
   uint64_t event = attribution->cache->ledger.ring.written - 1;
   mp_unlock(attribution->cache);
-  mp_attribute_request(attribution, source, (mp_request_key){0}, address, event);
+  mp_attribute_request(attribution, source, (mp_request_key){0}, NULL, address, event);
   return address;
 }
 

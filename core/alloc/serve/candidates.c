@@ -24,7 +24,7 @@ static void consider(mp_pools *pools, mp_block *block, bool forced, mp_candidate
 }
 
 static bool is_in_scope(const mp_pool *pool, mp_scope scope) {
-  if (scope.only && pool->id != scope.only) return false;
+  if ((scope.only && pool->id != scope.only) || mp_is_closed(&pool->arena)) return false;
   return !mp_pool_is_held(pool) || (pool->id == scope.requester && !pool->captured && !pool->options.alloc);
 }
 
@@ -32,7 +32,7 @@ static bool is_in_scope(const mp_pool *pool, mp_scope scope) {
 static mp_pool *next_unheld_or_requester(mp_pools *pools, mp_pool *pool, mp_scope scope) {
   if (!pool) return &pools->default_pool;
   if (pool->references) return NULL;
-  mp_pool *next = pool->id ? LIST_NEXT(pool, released) : LIST_FIRST(&pools->released);
+  mp_pool *next = mp_next_unreferenced(pools, pool);
   return next ? next : mp_retained_pool(pools, scope.requester);
 }
 
@@ -50,6 +50,7 @@ void mp_list_candidates(mp_pools *pools, mp_scope scope, mp_candidates *list) {
   list->count = 0;
   MP_EACH_IN_SCOPE (pool, pools, scope) {
     MP_EACH (heap, pool->heaps) {
+      if (heap->medium == MP_ON_HOST && !scope.with_host_pages) continue;
       mp_index_list(&heap->index, least, &pools->cache->scratch);
       for (size_t i = 0; i < pools->cache->scratch.count; i++)
         consider(pools, pools->cache->scratch.items[i], scope.forced, list);

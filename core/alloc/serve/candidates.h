@@ -15,6 +15,7 @@ typedef struct {
   bool forced;        /* pages that a graph may reach through a stitch count too */
   uint64_t requester; /* a pool whose own request was refused, or 0 */
   uint64_t only;      /* the one pool to look at, or 0 for all */
+  bool with_host_pages; /* which make no room on the device */
 } mp_scope;
 
 /* The pool after this one, or with NULL the first, whose idle memory may go. */

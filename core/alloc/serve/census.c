@@ -95,6 +95,7 @@ void mp_sum_kinds(const mp_census *census, const mp_attribution *attribution, mp
       if (block->state != MP_LIVE) continue;
       mp_birth birth = block->marks & MP_OF_THIS_STEP ? MP_BORN_THIS_STEP : others;
       block->marks &= (uint8_t)~MP_OF_THIS_STEP;
+      if (at.mapped && at.pool->arena.is_asleep) continue;
       const moonpool_holding *holding = mp_holding_of(census, block);
       uint8_t *origin = &origins[block->stack];
       if (!holding && !*origin) *origin = (uint8_t)(origin_of(stacks, block->stack, false) + 1);

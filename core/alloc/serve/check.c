@@ -7,6 +7,7 @@
 
 #include "alloc/backing/pages.h"
 #include "alloc/blocks/blocks.h"
+#include "alloc/streams/away.h"
 #include "alloc/streams/walk.h"
 #include "support/error.h"
 
@@ -22,6 +23,7 @@
 typedef struct {
   mp_amount gauges[MP_BOTH][MP_GAUGES];
   size_t lent_bytes, stitched_bytes, mapped_bytes, paged_bytes, idle, live, pending, pending_bytes, pending_requested;
+  size_t host_bytes, asleep_bytes;
   size_t *stream_bytes; /* pending, by stream */
   const mp_segment **segments;
   size_t segment_count, segment_room;
@@ -82,7 +84,8 @@ static int check_segment(const mp_pool *pool, const mp_segment *segment, census 
   found->gauges[edge->heap->kind][MP_OVERSIZE_SEGMENTS] += mp_amount_of(edge->marks & MP_OVERSIZE, 0);
 
   if (segment->range) found->mapped_bytes += edge->size;
-  REQUIRE((edge->state == MP_OPEN_EDGE) == (pool->arena.open[edge->heap->kind] == segment), "the open end is wrong",
+  if (mp_is_away(segment)) *(pool->arena.is_asleep ? &found->asleep_bytes : &found->host_bytes) += edge->size;
+  REQUIRE((edge->state == MP_OPEN_EDGE) == (*mp_open_segment(edge->heap) == segment), "the open end is wrong",
           edge->address);
 
   uintptr_t next = edge->address;
@@ -91,7 +94,7 @@ static int check_segment(const mp_pool *pool, const mp_segment *segment, census 
     REQUIRE(block->size % MP_BLOCK_UNIT == 0, "a block's size is not rounded", next);
     REQUIRE(block->prev->next == block && block->next->prev == block, "neighbours disagree", next);
     REQUIRE(
-        segment->range ? block->heap->kind == segment->range->kind && !block->heap->plain : block->heap == edge->heap,
+        segment->range ? mp_is_home_for(segment->range, block->heap) : block->heap == edge->heap,
         "a block is in the wrong heap for its segment", next);
     TRY(check_block(pool->arena.cache, block, found));
     next += block->size;
@@ -149,6 +152,7 @@ static int check_pages(const mp_arena *arena, census *found) {
             page->address);
     REQUIRE(range && range->address <= page->address && MP_END(page) <= MP_END(range), "a page is outside its range",
             page->address);
+    REQUIRE(page->on_host == range->on_host, "a page is on the wrong side for its range", page->address);
     found->paged_bytes += page->size;
   }
   return MOONPOOL_OK;
@@ -156,7 +160,8 @@ static int check_pages(const mp_arena *arena, census *found) {
 
 static bool is_lent_to(const mp_stitch *stitch, mp_extent part, const mp_heap *heap) {
   for (const mp_block *lent = stitch->lent; lent; lent = lent->chain) {
-    if (lent->address == part.address) return lent->size == part.size && lent->state == MP_LENT && lent->heap == heap;
+    bool is_own = lent->heap == heap || (lent->heap->medium == MP_ON_HOST && lent->heap->stream == heap->stream);
+    if (lent->address == part.address) return lent->size == part.size && lent->state == MP_LENT && is_own;
   }
   return false;
 }
@@ -201,6 +206,7 @@ static int check_pools(const mp_device *device, census *found) {
   bool has_claim = false;
   MP_EACH_POOL (pool, &device->pools) {
     has_claim |= pool->arena.has_claim;
+    REQUIRE(!pool->arena.is_asleep || mp_is_closed(&pool->arena), "a pool is asleep in a region that is awake", 0);
     MP_EACH (heap, pool->heaps) TRY(check_index(&heap->index, &indexed));
     TRY(check_stitches(&pool->arena, found));
     TRY(check_pages(&pool->arena, found));
@@ -245,7 +251,9 @@ static size_t count_tabled(const mp_block_table *table) {
 static int check_totals(const mp_device *device, const census *found) {
   size_t slow_path_reasons = found->pending + (device->cache.ledger.lost[0] != 0);
   REQUIRE(count_tabled(&device->cache.table) == found->live, "the pointer table holds a block that is not live", 0);
-  slow_path_reasons += device->cache.in_capture;
+  REQUIRE(found->host_bytes == device->cache.ledger.host_bytes && found->asleep_bytes == device->cache.ledger.asleep_bytes,
+          "the bytes that are off the device are miscounted", 0);
+  slow_path_reasons += device->cache.in_capture + (device->host_pages.countdown > 0);
   MP_EACH (route, device->router.routes) slow_path_reasons++;
   REQUIRE(slow_path_reasons == device->cache.slow_path_reasons, "the hot path's switch is wrong", 0);
   REQUIRE(found->pending_bytes == device->streams.pending_bytes &&

@@ -156,7 +156,7 @@ int mp_empty_cache(mp_device *device, uint64_t pool) {
   mp_lock_slow_path(&device->slow_path);
   mp_log_mark(&device->cache, MP_EVENT_EMPTY_CACHE, pool);
   if (!pool) device->backing.mapping_refused = false;
-  int status = mp_release_cache(device, NULL, (mp_scope){.forced = true, .only = pool}, false);
+  int status = mp_release_cache(device, NULL, (mp_scope){.forced = true, .only = pool, .with_host_pages = true}, false);
   mp_unlock_slow_path(&device->slow_path);
   return status ? status : mp_unless_lost(&device->cache, MOONPOOL_OK);
 }

@@ -3,6 +3,8 @@
 
 #include "alloc/policy/ask.h"
 #include "alloc/policy/labels.h"
+#include "alloc/policy/usage.h"
+#include "alloc/serve/host_pages.h"
 #include "alloc/serve/miss.h"
 #include "alloc/streams/pending.h"
 #include "alloc/streams/sweep.h"
@@ -14,30 +16,66 @@ static void mark_in_graph(mp_cache *cache, uintptr_t address) {
   mp_unlock(cache);
 }
 
+/* Under the lock. Its heap is NULL if the policy has yet to be asked. */
+static mp_recipe recall(const mp_memo *memo, mp_request_key key) {
+  const mp_recipe *recipe = mp_memo_slot(memo, key);
+  key.pool |= MP_PREFERS_HOST;
+  return *(recipe->heap ? recipe : mp_memo_slot(memo, key));
+}
+
+static void note_host_bytes(mp_device *device, uintptr_t address, mp_miss_report *report) {
+  bool was_spilled = report->kind == MP_ON_SPILL;
+  mp_lock(&device->cache);
+  report->address = address;
+  report->spilled = mp_note_host_bytes(device, address, was_spilled);
+  if (was_spilled) report->memory = mp_usage(&device->view);
+  mp_unlock(&device->cache);
+  if (was_spilled && !report->spilled) report->kind = MP_NOTICES; /* The device had room after all. */
+}
+
+static int serve(mp_device *device, mp_recipe *recipe, uintptr_t *address, mp_miss_report *report) {
+  bool prefers_host = recipe->key.pool & MP_PREFERS_HOST;
+  recipe->key.pool &= ~MP_PREFERS_HOST;
+  int status = prefers_host ? mp_serve_on_host(device, recipe, address) : MOONPOOL_OK;
+  if (!status && !*address) status = mp_serve(device, recipe, address, report);
+  if (*address && (prefers_host || report->kind == MP_ON_SPILL)) note_host_bytes(device, *address, report);
+  if (*address && !recipe->heap->pool_id && device->cache.in_capture) mark_in_graph(&device->cache, *address);
+  return status;
+}
+
 int mp_alloc_slowly(mp_device *device, size_t size, void *stream, uintptr_t *address) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   *address = 0;
   if (size > MP_SIZE_MAX) return mp_refuse_absurd(device, size);
   mp_pool *pool = mp_pool_route(&device->router, stream);
-  mp_request_key key = {size, mp_stream_key(stream), pool->id};
+  mp_request_key key = {size, mp_stream_key(stream)};
+  const mp_region *region;
   mp_lock(&device->cache);
+  if (mp_own_region(&device->view, &region)) pool = mp_pool_in_region(&device->pools, pool, region);
+  if (!pool) {
+    mp_unlock(&device->cache);
+    return MP_NO_HOST_MEMORY();
+  }
   mp_sweep_streams(&device->pools);
   device->streams.requests++;
+  key.pool = pool->id;
   key.labels = mp_own_labels(&device->view);
-  mp_recipe recipe = *mp_memo_slot(&device->cache.memo, key);
+  region = pool->arena.region;
+  mp_recipe recipe = recall(&device->cache.memo, key);
   mp_stack_source source = device->attribution.source;
   uint64_t events_before = device->cache.ledger.ring.written;
+  bool host_pages_expire = mp_count_down_host_pages(device);
   mp_unlock(&device->cache);
   int status = recipe.heap ? MOONPOOL_OK : mp_ask_recipe(&device->view, pool, key, &recipe);
+  if (!status && host_pages_expire) mp_expire_host_pages(device, recipe.heap->stream);
   mp_miss_report report;
   report.kind = MP_NOTICES;
-  if (!status) status = mp_serve(device, &recipe, address, &report);
+  if (!status) status = serve(device, &recipe, address, &report);
   if (status && report.kind != MP_ON_OOM) status = mp_unless_lost(&device->cache, status);
-  if (*address && !key.pool && device->cache.in_capture) mark_in_graph(&device->cache, *address);
   device->streams.requests--;
   mp_pool_unpin(&device->pools, pool);
   if (*address || report.kind == MP_ON_OOM)
-    mp_attribute_request(&device->attribution, source, key, *address, events_before);
+    mp_attribute_request(&device->attribution, source, key, region, *address, events_before);
   if (report.kind == MP_ON_OOM) mp_explain_oom(device, &report.oom.info);
   if (report.kind != MP_NOTICES) mp_announce(device->allocator, &report);
   return status;

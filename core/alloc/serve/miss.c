@@ -7,9 +7,12 @@
 #include "alloc/backing/stitches.h"
 #include "alloc/blocks/blocks.h"
 #include "alloc/policy/ask.h"
+#include "alloc/policy/labels.h"
 #include "alloc/policy/usage.h"
 #include "alloc/serve/collect.h"
+#include "alloc/serve/host_pages.h"
 #include "alloc/serve/remedies.h"
+#include "alloc/serve/spill.h"
 #include "alloc/streams/borrow.h"
 #include "alloc/streams/pending.h"
 #include "alloc/sync/gate.h"
@@ -30,11 +33,18 @@ static void poll_pending(mp_device *device, mp_stream *stream) {
   mp_lock(&device->cache);
 }
 
+static int require_awake(const mp_device *device, const mp_arena *arena) {
+  if (!mp_is_closed(arena)) return MOONPOOL_OK;
+  return MP_MISUSE("region \"%.200s\" is asleep: wake it before allocating in it",
+                   mp_phase_name(device->view.state, arena->region->label));
+}
+
 /* MOONPOOL_ERROR_OOM, with no message, if nothing cached fits. */
 static int search(mp_device *device, const mp_recipe *recipe, uintptr_t *address) {
   mp_lock(&device->cache);
   if (device->streams.pending_bytes && !device->cache.ledger.lost[0]) poll_pending(device, recipe->heap->stream);
   int status = mp_require_context(&device->cache.ledger);
+  if (!status) status = require_awake(device, recipe->heap->arena);
   if (!status && !mp_reserve_nodes(&device->cache.table, 1)) status = MP_NO_HOST_MEMORY();
   if (!status) {
     mp_block *block = mp_find_idle(recipe);
@@ -75,16 +85,18 @@ static int grow_plain(mp_device *device, const mp_recipe *recipe, size_t size, m
 static int grow(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom, uintptr_t *address) {
   MP_ASSERT(mp_holds_slow_path(&device->slow_path));
   oom->capturing = !mp_exclude_captures(&device->gpu, recipe->heap->stream);
-  if (!oom->capturing) mp_flush_releases(&device->backing, 0);
+  const mp_heap *heap = recipe->heap;
+  bool needs_pages = heap->arena->region; /* A plain segment could not sleep. */
+  if (!oom->capturing) mp_flush_releases(&device->backing, needs_pages ? MP_FOREVER : 0);
   mp_refusal refusal = {0};
   mp_growth growth;
   int status;
   do {
-    oom->miss.plain = recipe->heap->plain || (oom->capturing && !recipe->key.pool) || device->backing.mapping_refused ||
+    oom->miss.plain = heap->medium == MP_PLAIN || (oom->capturing && !recipe->key.pool) || device->backing.mapping_refused ||
                       device->backing.releases.count;
     describe_miss(device, recipe, false, &oom->miss);
-    growth = mp_ask_grow(&device->view, &oom->miss);
-    growth.may_unmap = !recipe->key.pool && (!device->gpu.unseen_captures || oom->miss.attempt);
+    growth = mp_ask_grow(&device->view, &oom->miss, needs_pages);
+    growth.may_unmap = !heap->pool_id && (!device->gpu.unseen_captures || oom->miss.attempt);
     growth.capturing = oom->capturing;
     status = growth.borrow ? borrow_settled(device, recipe, address) : MOONPOOL_ERROR_OOM;
     if (status == MOONPOOL_ERROR_OOM && !growth.segment) status = mp_grow_mapped(recipe, &growth, &refusal, address);
@@ -106,7 +118,7 @@ static void describe_refusal(mp_device *device, const mp_recipe *recipe, mp_oom_
   describe_miss(device, recipe, true, &oom->miss);
   const mp_memory *memory = &oom->miss.memory;
   size_t most = knows_free ? oom->free + memory->reserved + mp_deferred_bytes(&device->backing) : memory->capacity;
-  oom->room = mp_excess(mp_min(most, memory->limit), memory->live);
+  oom->room = mp_excess(mp_min(most, memory->limit), mp_excess(memory->live, memory->host_live + memory->asleep_live));
   size_t over_limit = mp_excess(memory->reserved + oom->needed, memory->limit);
   /* The driver can refuse what it says is free. */
   oom->shortfall = mp_max(mp_max(over_limit, mp_excess(oom->needed, oom->free)), MP_SEGMENT_UNIT);
@@ -141,10 +153,12 @@ static int grow_or_recover(mp_device *device, const mp_recipe *recipe, uintptr_t
   mp_stream *stream = recipe->heap->stream;
   mp_request request = mp_request_of(&device->view, recipe->key, recipe->rounded);
   mp_oom_question oom = {.miss.request = &request};
+  if (device->view.spills) mp_has_host_pages(device);
   int status = mp_collect_by_policy(device, stream, MP_GC_MISS, &request);
   while (!status) {
     mp_flush_returns(&device->slow_path);
-    status = grow(device, recipe, &oom, address);
+    status = require_awake(device, recipe->heap->arena);
+    if (!status) status = grow(device, recipe, &oom, address);
     if (status != MOONPOOL_ERROR_OOM) return status;
     *address = oom.capturing ? 0 : mp_take_from_lender(&device->pools, recipe);
     if (*address) return MOONPOOL_OK;
@@ -153,8 +167,10 @@ static int grow_or_recover(mp_device *device, const mp_recipe *recipe, uintptr_t
     mp_remedy remedy =
         ++oom.miss.attempt > MOST_REMEDIES ? (mp_remedy){MP_REMEDY_FAIL} : mp_ask_oom(&device->view, &oom);
     oom.tried[remedy.kind]++;
-    status = mp_apply_remedy(device, recipe, &oom, remedy);
-    if (status) return status;
+    status = remedy.kind == MP_REMEDY_SPILL ? mp_spill(device, recipe, &oom, address)
+                                            : mp_apply_remedy(device, recipe, &oom, remedy);
+    if (*address) *report = (mp_miss_report){MP_ON_SPILL, .oom = {request, .host_budget = oom.host_budget}};
+    if (status || *address) return status;
 
     status = search(device, recipe, address);
     if (status != MOONPOOL_ERROR_OOM) return status;
@@ -181,7 +197,24 @@ int mp_serve(mp_device *device, const mp_recipe *recipe, uintptr_t *address, mp_
   mp_lock_slow_path(&device->slow_path);
   status = search(device, recipe, address); /* The thread before may have grown for the same miss. */
   if (status == MOONPOOL_ERROR_OOM) status = grow_or_recover(device, recipe, address, report);
-  if (!status) report_growth(device, report);
+  if (!status && report->kind != MP_ON_SPILL) report_growth(device, report);
+  mp_unlock_slow_path(&device->slow_path);
+  return status;
+}
+
+int mp_serve_on_host(mp_device *device, const mp_recipe *own, uintptr_t *address) {
+  mp_recipe recipe;
+  mp_lock(&device->cache);
+  bool has_heap = mp_recipe_on_host(&device->pools, own, &recipe), in_capture = device->cache.in_capture;
+  mp_unlock(&device->cache);
+  if (!has_heap || in_capture) return has_heap ? MOONPOOL_OK : MP_NO_HOST_MEMORY();
+  int status = search(device, &recipe, address);
+  if (status != MOONPOOL_ERROR_OOM) return status;
+  mp_request request = mp_request_of(&device->view, recipe.key, recipe.rounded);
+  mp_miss miss = {.request = &request};
+  mp_lock_slow_path(&device->slow_path);
+  describe_miss(device, &recipe, false, &miss);
+  status = mp_place_on_host(device, &recipe, &miss, address);
   mp_unlock_slow_path(&device->slow_path);
   return status;
 }

@@ -8,12 +8,23 @@
 #include "alloc/policy/observers.h"
 #include "alloc/serve/collect.h"
 #include "alloc/serve/history.h"
+#include "alloc/serve/regions.h"
 #include "support/error.h"
 
 static void deliver_metrics(moonpool *allocator, const mp_deferred_work *deferred) {
   mp_callbacks host = mp_copy_callbacks(&allocator->policy);
   for (size_t at = 0; host.metrics && at < deferred->metrics_size; at += strlen(deferred->metrics + at) + 1)
     host.metrics(host.metrics_context, deferred->metrics + at);
+}
+
+/* An observer has returned by now, so a failure can only be logged. */
+static void change_regions(moonpool *allocator, const mp_deferred_work *deferred) {
+  for (const char *at = deferred->regions; at < deferred->regions + deferred->regions_size; at += strlen(at) + 1) {
+    int order = *at - '0';
+    if (order == MP_WAKE ? mp_wake_region(allocator, at + 1) : mp_sleep_region(allocator, at + 1, order == MP_SLEEP_KEEPING))
+      fprintf(stderr, "moonpool: the policy's mp.%s failed: %s\n", order == MP_WAKE ? "wake" : "sleep",
+              moonpool_last_error());
+  }
 }
 
 /* Gives whether urgent files are known to be done with, for better or worse. */
@@ -23,6 +34,8 @@ static bool do_work(moonpool *allocator, const mp_deferred_work *deferred) {
   MP_EACH_DEVICE (device, allocator) {
     if (deferred->trims[device->gpu.ordinal]) mp_trim_device(device, deferred->trims[device->gpu.ordinal]);
   }
+  if (deferred->regions) change_regions(allocator, deferred);
+  free(deferred->regions);
   if (deferred->metrics) deliver_metrics(allocator, deferred);
   free(deferred->metrics);
   mp_file_writer *writer = allocator->file_writer;
@@ -63,5 +76,9 @@ static void announce_oom(moonpool *allocator, const mp_memory *memory, const mp_
 
 void mp_announce(moonpool *allocator, const mp_miss_report *report) {
   if (report->kind == MP_ON_OOM) announce_oom(allocator, &report->memory, &report->oom);
+  if (report->kind == MP_ON_SPILL) {
+    mp_notify(allocator, &(mp_notice){MP_ON_SPILL, &report->memory, &report->oom.request, .address = report->address, .spilled = report->spilled,
+                                      .host_budget = report->oom.host_budget});
+  }
   if (report->kind == MP_ON_WATERMARK) mp_notify(allocator, &(mp_notice){MP_ON_WATERMARK, &report->memory});
 }

@@ -4,12 +4,24 @@
 #include <stdio.h>
 
 #include "alloc/backing/pages.h"
+#include "alloc/backing/stitches.h"
 #include "alloc/streams/walk.h"
 #include "support/error.h"
 
 static size_t releasable_bytes(const mp_block *block) {
   if (block->state != MP_IDLE) return 0;
   return mp_is_whole_segment(block) ? block->size : mp_whole_pages(block).size;
+}
+
+/* Takes what is not on the device out of a block. False if nothing is left. */
+static bool count_apart(mp_oom_info *oom, const mp_block *block, bool is_mapped, moonpool_block *shown) {
+  bool is_asleep = is_mapped && block->heap->arena->is_asleep;
+  size_t away = is_asleep ? block->size : mp_host_bytes_of(block);
+  shown->size -= away;
+  size_t requested = block->state == MP_LIVE ? mp_excess(shown->requested, shown->size) : 0;
+  *(is_asleep ? &oom->asleep_live : &oom->host_live) += requested;
+  shown->requested -= requested;
+  return shown->size;
 }
 
 mp_oom_report mp_gather_oom(const mp_pools *pools, const mp_oom_question *question) {
@@ -22,11 +34,13 @@ mp_oom_report mp_gather_oom(const mp_pools *pools, const mp_oom_question *questi
                         .time_us = mp_clock_ns(CLOCK_REALTIME) / 1000,
                         .capturing = question->capturing,
                         .free = question->free,
-                        .limit = mp_limit_bytes(&pools->cache->ledger)}};
+                        .limit = mp_limit_bytes(&pools->cache->ledger)},
+ .spill_refusal = question->spill_refusal, .host_budget = question->host_budget};
   MP_EACH_SEGMENT (at, pools) {
     MP_EACH_BLOCK (block, at.edge) {
       if (block->state == MP_LENT) continue;
       moonpool_block shown = mp_describe_block(block, (mp_extent){0}, at.mapped);
+      if (!count_apart(&oom.info, block, at.mapped, &shown)) continue;
       mp_add_to_parts(&oom.info, &shown, releasable_bytes(block));
       if (shown.pool && block->state == MP_IDLE) oom.pools_idle += block->size;
       if (shown.pool && block->state == MP_LIVE) oom.pools_live += block->requested;
@@ -43,7 +57,7 @@ void mp_explain_oom(mp_device *device, mp_oom_info *oom) {
   mp_sum_kinds(&device->census, &device->attribution, oom);
   const mp_step_log *log = &ledger->steps;
   oom->step = log->count ? log->records[log->count - 1].step : 0;
-  oom->trend = mp_trend_of(log->records, log->count, oom->parts[MP_PART_LIVE] + oom->size,
+  oom->trend = mp_trend_of(log->records, log->count, oom->parts[MP_PART_LIVE] + oom->host_live + oom->asleep_live + oom->size,
                            oom->kinds[MP_HOLDS_OPTIMIZER] + oom->kinds[MP_HOLDS_GRADIENTS],
                            mp_excess(oom->kinds[MP_HOLDS_OPTIMIZER], log->first_state));
   if (ledger->last_oom.time_us == oom->time_us) ledger->last_oom = *oom; /* unless another thread's has come since */
@@ -113,8 +127,25 @@ static void name_kinds(mp_oom_info oom, char *text, size_t room) {
   snprintf(text + used, room - used, "%s", used ? "." : "");
 }
 
+static void name_away(const mp_oom_report *oom, char *text, size_t room) {
+  static const char *const refusals[] = {[MP_HOST_IS_FULL] = " The host refused the pages for a spill.",
+                                         [MP_NOT_IN_PLAIN] = " Memory that must be plain cannot spill.",
+                                         [MP_NOT_IN_POOL] = " A private pool cannot spill.",
+                                         [MP_NOT_IN_CAPTURE] = " Nothing can spill during a graph capture."};
+  size_t used = 0;
+  if (oom->info.host_live) used += (size_t)snprintf(text, room, " Another %s is live in host pages.", SIZE(oom->info.host_live));
+  if (oom->info.asleep_live)
+    used += (size_t)snprintf(text + used, room - used, " Another %s is asleep.", SIZE(oom->info.asleep_live));
+  if (oom->spill_refusal == MP_OVER_BUDGET) {
+    snprintf(text + used, room - used, " The spill budget of %s has too little left.", SIZE(oom->host_budget));
+  } else if (oom->spill_refusal) {
+    snprintf(text + used, room - used, "%s", refusals[oom->spill_refusal]);
+  }
+}
+
 void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *message, size_t room) {
-  char limit[64] = "", pools[160] = "", cause[160], step[224] = "", kinds[MP_HOLDING_KINDS * 48];
+  char limit[64] = "", pools[160] = "", away[256] = "", cause[160], step[224] = "", kinds[MP_HOLDING_KINDS * 48];
+  name_away(oom, away, sizeof away);
   name_step(&oom->info, step, sizeof step);
   name_kinds(oom->info, kinds, sizeof kinds);
   name_cause(&oom->info, memory->capacity, cause, sizeof cause);
@@ -125,8 +156,8 @@ void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *me
   }
   snprintf(message, room,
            "CUDA out of memory. Tried to allocate %s. GPU %d has a capacity of %s, of which %s is free%s. "
-           "%s is live, %s is pending on other streams, and %s is reserved but unallocated.%s The cause is %s.%s%s%s",
+           "%s is live, %s is pending on other streams, and %s is reserved but unallocated.%s%s The cause is %s.%s%s%s",
            SIZE(oom->request.size), memory->device, SIZE(memory->capacity), SIZE(oom->info.free), limit,
-           SIZE(memory->live), SIZE(memory->pending), SIZE(memory->idle), pools, cause,
+           SIZE(mp_excess(memory->live, oom->info.host_live + oom->info.asleep_live)), SIZE(memory->pending), SIZE(memory->idle), pools, away, cause,
            oom->info.capturing ? " Nothing can be released during a graph capture." : "", step, kinds);
 }

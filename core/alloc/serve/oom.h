@@ -8,6 +8,8 @@ typedef struct {
   mp_request request;
   mp_oom_info info;
   size_t pools_live, pools_idle; /* in private pools */
+  mp_spill_refusal spill_refusal;
+  size_t host_budget;
 } mp_oom_report;
 
 /* Under the device lock, and the slow-path lock, so that no bytes are on their way into a stitch. */

@@ -9,13 +9,15 @@
 
 static bool holds(const mp_block *block, uintptr_t address) { return address - block->address < block->size; }
 
+static bool is_placeable(const mp_heap *heap) { return heap->medium != MP_ON_HOST && !mp_is_closed(heap->arena); }
+
 static mp_block *idle_block_around(const mp_pools *pools, mp_extent wanted, uintptr_t stream) {
   MP_EACH_SEGMENT (at, pools) {
     if (at.stitch || !holds(at.edge, wanted.address)) continue;
     mp_block *block = at.edge->next;
     while (!holds(block, wanted.address)) block = block->next;
     bool fits = block->state == MP_IDLE && block->heap->stream->key == stream && MP_END(&wanted) <= MP_END(block);
-    return fits ? block : NULL;
+    return fits && is_placeable(block->heap) ? block : NULL;
   }
   return NULL;
 }
@@ -37,7 +39,7 @@ static mp_heap *place_in_stitch(mp_pools *pools, mp_recipe recipe, uintptr_t add
     if (!stitch || mp_stitch_user(stitch) || stitch->edge.size < recipe.rounded) continue;
     MP_EACH (heap, pool->heaps) {
       recipe.heap = heap;
-      if (heap->stream->key == recipe.key.stream && mp_take_stitch(stitch, &recipe)) return heap;
+      if (heap->stream->key == recipe.key.stream && is_placeable(heap) && mp_take_stitch(stitch, &recipe)) return heap;
     }
   }
   return NULL;
@@ -57,7 +59,7 @@ static int place(mp_device *device, mp_request_key key, uintptr_t address) {
     mp_pool_of(heap)->captured = true; /* Whoever places a block counts on the pool's layout. */
   }
   mp_unlock(&device->cache);
-  if (heap) mp_attribute_request(&device->attribution, source, key, address, events_before);
+  if (heap) mp_attribute_request(&device->attribution, source, key, NULL, address, events_before);
   return status || heap ? status : MOONPOOL_ERROR_MISUSE;
 }
 

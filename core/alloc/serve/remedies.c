@@ -46,6 +46,7 @@ int mp_apply_remedy(mp_device *device, const mp_recipe *recipe, const mp_oom_que
     case MP_REMEDY_HOST:
       ask_host(device, oom, remedy.bytes);
       break;
+    case MP_REMEDY_SPILL: /* It serves the request itself; see spill.h. */
     case MP_REMEDY_RETRY:
     case MP_REMEDY_FAIL:
     case MP_REMEDIES:

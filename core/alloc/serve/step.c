@@ -2,6 +2,7 @@
 #include "alloc/serve/step.h"
 
 #include "alloc/serve/collect.h"
+#include "alloc/serve/host_pages.h"
 #include "alloc/serve/notify.h"
 #include "alloc/streams/pending.h"
 #include "alloc/streams/stream_fence.h"
@@ -22,6 +23,7 @@ static int end_step(mp_device *device) {
     mp_flush_releases(&device->backing, 0);
     mp_admit_captures(&device->gpu);
   }
+  mp_age_host_pages(device);
   int status = mp_collect_by_policy(device, NULL, MP_GC_STEP, NULL);
   return status ? status : mp_unless_lost(&device->cache, MOONPOOL_OK);
 }

@@ -61,10 +61,10 @@ static void take(mp_pools *pools, mp_block *block, gathering *g) {
 
 static void gather_from(mp_pools *pools, mp_heap *heap, gathering *g) {
   mp_heap *own = g->recipe->heap;
-  if (!heap || heap == own || heap->kind != own->kind || heap->plain != own->plain || heap->stream->serves_graph)
+  if (!heap || heap == own || heap->kind != own->kind || heap->medium != own->medium || heap->stream->serves_graph)
     return;
   mp_block_list *idle = &pools->cache->scratch;
-  mp_index_list(&heap->index, own->plain || !own->arena->pages.count ? g->recipe->rounded : g->least_size, idle);
+  mp_index_list(&heap->index, own->medium == MP_PLAIN || !own->arena->pages.count ? g->recipe->rounded : g->least_size, idle);
   for (size_t i = 0; i < idle->count; i++) {
     mp_block *block = idle->items[i];
     if (block->stamp.epoch > mp_max(g->epoch, heap->stream->settled_epoch)) continue;
@@ -82,9 +82,9 @@ static void gather_from(mp_pools *pools, mp_heap *heap, gathering *g) {
 static gathering gather(mp_pools *pools, gathering g) {
   MP_ASSERT(mp_holds_lock(pools->cache));
   mp_heap *own = g.recipe->heap;
-  if (own->pool_id) return g;
+  if (own->arena != &pools->default_pool.arena) return g;
   for (mp_stream *stream = g.only_lasting ? pools->streams->lasting : NULL; stream; stream = stream->next_lasting)
-    gather_from(pools, stream->heaps[own->kind][own->plain], &g);
+    gather_from(pools, stream->heaps[own->kind][own->medium], &g);
   MP_EACH (heap, g.only_lasting ? NULL : pools->default_pool.heaps) gather_from(pools, heap, &g);
   return g;
 }

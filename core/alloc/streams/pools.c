@@ -8,13 +8,13 @@
 #include "alloc/backing/stitches.h"
 #include "alloc/blocks/blocks.h"
 
-mp_heap *mp_heap_of(mp_pools *pools, mp_pool *pool, uintptr_t key, mp_kind kind, bool plain) {
+mp_heap *mp_heap_of(mp_pools *pools, mp_pool *pool, uintptr_t key, mp_kind kind, mp_medium medium) {
   MP_ASSERT(mp_holds_lock(pools->cache));
   mp_stream *stream = mp_stream_of(pools->streams, pools->streams->gpu, key);
   if (!stream) return NULL;
-  if (!pool->id && stream->heaps[kind][plain]) return stream->heaps[kind][plain];
+  if (!pool->id && stream->heaps[kind][medium]) return stream->heaps[kind][medium];
   MP_EACH (heap, pool->id ? pool->heaps : NULL) {
-    if (heap->stream == stream && heap->kind == kind && heap->plain == plain) return heap;
+    if (heap->stream == stream && heap->kind == kind && heap->medium == medium) return heap;
   }
   mp_heap *heap = calloc(1, sizeof *heap);
   if (!heap) return NULL;
@@ -23,11 +23,11 @@ mp_heap *mp_heap_of(mp_pools *pools, mp_pool *pool, uintptr_t key, mp_kind kind,
   heap->stream = stream;
   heap->stream_index = stream->index;
   heap->kind = kind;
-  heap->plain = plain;
-  heap->pool_id = pool->id;
+  heap->medium = medium;
+  heap->pool_id = mp_private_id(pool->id);
   heap->arena = &pool->arena;
   heap->next = pool->heaps;
-  if (!pool->id) stream->heaps[kind][plain] = heap;
+  if (!pool->id) stream->heaps[kind][medium] = heap;
   return pool->heaps = heap;
 }
 
@@ -76,7 +76,7 @@ void mp_pools_destroy(mp_pools *pools) {
 /* True if the memo may have recipes for it. */
 static bool reap(mp_pools *pools, mp_pool *pool) {
   MP_ASSERT(mp_holds_lock(pools->cache));
-  if (mp_pool_is_held(pool) || pool->arena.segments || pool->arena.ranges) return false;
+  if (pool->references || pool->pins || pool->arena.is_asleep || pool->arena.segments || pool->arena.ranges) return false;
   bool had_heaps = pool->heaps != NULL;
   remove_pool(pools, pool);
   return had_heaps;
@@ -138,6 +138,24 @@ void mp_pool_pin(mp_pools *pools, mp_pool *pool) {
   if (!pool->captured) ENLIST(pools, pool, uncaptured);
 }
 
+mp_pool *mp_pool_in_region(mp_pools *pools, mp_pool *pool, const mp_region *region) {
+  MP_ASSERT(mp_holds_lock(pools->cache));
+  if (!region) {
+    pool->pins -= pool->id != 0;
+    if (pool->id) mp_pool_reap(pools, pool);
+    return &pools->default_pool;
+  }
+  if (!pool->id) {
+    pool = mp_find_pool(pools, MP_REGION_POOLS + region->label);
+    if (!pool) pool = add_pool(pools, MP_REGION_POOLS + region->label);
+    if (!pool) return NULL;
+    ENLIST(pools, pool, released);
+    pool->pins++;
+  }
+  if (!pool->arena.region && !pool->heaps) pool->arena.region = region;
+  return pool;
+}
+
 static bool has_busy_block(const mp_arena *arena) {
   MP_EACH (segment, arena->segments) {
     MP_EACH_BLOCK (block, &segment->edge) {
@@ -149,10 +167,13 @@ static bool has_busy_block(const mp_arena *arena) {
 
 void mp_pin_for_capture(mp_pools *pools) {
   MP_ASSERT(mp_holds_lock(pools->cache));
-  MP_EACH (segment, pools->default_pool.arena.segments) {
-    MP_EACH_BLOCK (block, &segment->edge) mp_mark_in_graph(block);
+  MP_EACH_UNREFERENCED (pool, pools) {
+    if (mp_private_id(pool->id)) continue;
+    MP_EACH (segment, pool->arena.segments) {
+      MP_EACH_BLOCK (block, &segment->edge) mp_mark_in_graph(block);
+    }
+    mp_pin_busy_stitches(&pool->arena);
   }
-  mp_pin_busy_stitches(&pools->default_pool.arena);
   for (mp_pool *pool = LIST_FIRST(&pools->uncaptured), *next; pool; pool = next) {
     next = LIST_NEXT(pool, uncaptured);
     pool->captured = pool->captured || has_busy_block(&pool->arena);
@@ -164,9 +185,9 @@ uintptr_t mp_take_from_lender(mp_pools *pools, const mp_recipe *recipe) {
   uintptr_t address = 0;
   mp_lock(pools->cache);
   MP_EACH (pool, recipe->key.pool || !pools->has_lenders ? NULL : pools->default_pool.next) {
-    MP_EACH (heap, pool->options.lend_on_oom && !pool->captured ? pool->heaps : NULL) {
+    MP_EACH (heap, pool->options.lend_on_oom && !pool->captured && !pool->arena.region ? pool->heaps : NULL) {
       if (address || heap->stream != recipe->heap->stream || heap->kind != recipe->heap->kind) continue;
-      if (recipe->heap->plain && !heap->plain) continue;
+      if (recipe->heap->medium == MP_PLAIN && heap->medium != MP_PLAIN) continue;
       mp_recipe there = *recipe;
       there.heap = heap;
       if (pool->options.no_split) there.min_remainder = SIZE_MAX;
@@ -184,7 +205,7 @@ mp_outcome mp_pools_set_access(mp_pools *pools, uint64_t devices) {
   mp_outcome outcome = MP_DRIVER_OK;
   mp_lock(pools->cache);
   MP_EACH_POOL (pool, pools) {
-    if (outcome || !pool->arena.ranges) continue;
+    if (outcome || !pool->arena.ranges || pool->arena.is_asleep) continue;
     mp_unlock(pools->cache);
     outcome = mp_arena_set_access(&pool->arena, devices);
     mp_lock(pools->cache);

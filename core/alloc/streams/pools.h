@@ -6,6 +6,11 @@
 #include "alloc/backing/arena.h"
 #include "alloc/streams/streams.h"
 
+/* A region's own pool on a device has this number plus the region's label. The host never sees it. */
+#define MP_REGION_POOLS (1ULL << 62)
+
+static inline uint64_t mp_private_id(uint64_t id) { return id < MP_REGION_POOLS ? id : 0; }
+
 typedef struct mp_pool {
   mp_arena arena; /* first */
   struct mp_pool *next, **link;
@@ -26,7 +31,7 @@ typedef struct {
 
   /* A job may hold thousands of graphs, so the usual calls visit none but these. */
   void *by_id;                     /* a tsearch tree of the private ones */
-  LIST_HEAD(, mp_pool) released;   /* those with no reference */
+  LIST_HEAD(, mp_pool) released;   /* those with no reference, and so regions' own */
   LIST_HEAD(, mp_pool) uncaptured; /* among them, all that have a live block and have seen no capture */
   bool has_lenders;                /* or has had */
 } mp_pools;
@@ -36,11 +41,19 @@ typedef struct {
 static inline mp_pool *mp_pool_of(const mp_heap *heap) { return (mp_pool *)heap->arena; }
 
 /* A graph may replay into any segment of a pool that somebody holds. */
-static inline bool mp_pool_is_held(const mp_pool *pool) { return pool->id && (pool->references || pool->pins); }
+static inline bool mp_pool_is_held(const mp_pool *pool) { return mp_private_id(pool->id) && (pool->references || pool->pins); }
 
 static inline bool mp_pool_may_map(const mp_pool *pool) {
-  return !pool->id || (pool->options.mapped && !pool->options.no_split && !pool->options.alloc);
+  return !pool->id || ((pool->options.mapped || pool->arena.region) && !pool->options.no_split && !pool->options.alloc);
 }
+
+/* The default pool, and then those that have no reference. Only these can have host pages. */
+static inline mp_pool *mp_next_unreferenced(const mp_pools *pools, const mp_pool *pool) {
+  return pool->id ? LIST_NEXT(pool, released) : LIST_FIRST(&pools->released);
+}
+
+#define MP_EACH_UNREFERENCED(pool, pools) \
+  for (mp_pool * (pool) = &(pools)->default_pool; (pool); (pool) = mp_next_unreferenced(pools, pool))
 
 /* The private pool of this number, or NULL. */
 mp_pool *mp_find_pool(mp_pools *pools, uint64_t id);
@@ -56,12 +69,16 @@ void mp_pool_release(mp_pools *pools, mp_pool *pool);
 /* Before a private pool may hand out a block. A pin keeps it until mp_pool_unpin(). */
 void mp_pool_pin(mp_pools *pools, mp_pool *pool);
 
+/* For a request that was made in a region, or with NULL outside all, and routed to `pool`: gives the pool that serves
+ * it, and moves the pin there. NULL, with no pin, if there is no host memory. */
+mp_pool *mp_pool_in_region(mp_pools *pools, mp_pool *pool, const mp_region *region);
+
 /* Forgets one pool, or all, if nobody holds it and it has no memory. */
 void mp_pool_reap(mp_pools *pools, mp_pool *pool);
 void mp_pools_reap(mp_pools *pools);
 
 /* Makes the heap on first use; NULL if there is no host memory. */
-mp_heap *mp_heap_of(mp_pools *pools, mp_pool *pool, uintptr_t stream, mp_kind kind, bool plain);
+mp_heap *mp_heap_of(mp_pools *pools, mp_pool *pool, uintptr_t stream, mp_kind kind, mp_medium medium);
 
 /* For when a capture begins, on this device or a peer: its graph may hold any address that is in use. */
 void mp_pin_for_capture(mp_pools *pools);

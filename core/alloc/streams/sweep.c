@@ -37,7 +37,7 @@ static void sweep_heaps(mp_pools *pools) {
         heap->stream->is_needed = true;
         link = &heap->next;
       } else {
-        heap->stream->heaps[heap->kind][heap->plain] = NULL;
+        heap->stream->heaps[heap->kind][heap->medium] = NULL;
         *link = heap->next;
         free(heap);
         stale_recipes = true;

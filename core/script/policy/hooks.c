@@ -7,10 +7,10 @@
 #include "script/policy/views.h"
 #include "script/vm/tables.h"
 
-static const char *const remedy_names[] = {"fail", "retry", "wait", "borrow", "collect", "release", "host", NULL};
+static const char *const remedy_names[] = {"fail", "retry", "wait", "borrow", "collect", "release", "host", "spill", NULL};
 static const char *const reason_names[] = {"miss", "step", "oom", "trim"};
 
-enum { MOST_RESULTS = 3 };
+enum { MOST_RESULTS = 4 };
 
 /* A question, and where its answer goes. */
 typedef struct question {
@@ -81,6 +81,7 @@ static void read_split(lua_State *L, const question *q) {
   read_size_at(L, 1, &split->max_block);
   read_size_at(L, 2, &split->min_remainder);
   split->plain = lua_toboolean(L, 3);
+  split->on_host = lua_toboolean(L, 4);
 }
 
 static void hook_split(mp_policy *policy, const mp_request *request, mp_split *split) {
@@ -204,14 +205,21 @@ static void hook_oom(mp_policy *policy, const mp_oom_question *oom, mp_remedy *r
   ask(policy, (question){"oom", push_oom, read_remedy, .details = oom, .answer = remedy});
 }
 
-static const char *const notice_names[] = {"on_start", "on_step", "on_phase", "on_watermark", "on_oom", "on_exit"};
+static const char *const notice_names[] = {"on_start", "on_step", "on_phase", "on_watermark", "on_spill", "on_oom", "on_exit"};
 
 static int push_notice(lua_State *L, const question *q) {
   const mp_notice *notice = q->details;
   lua_newtable(L);
   if (notice->memory) mp_set_memory(L, notice->memory);
-  if (notice->request) {
-    set_request(L, notice->request);
+  if (notice->request) set_request(L, notice->request);
+  if (notice->kind == MP_ON_SPILL) {
+    moonpool_frame frames[MP_STACK_DEPTH];
+    size_t depth = mp_stack_of(q->script->allocator, notice->memory->device, notice->address, frames);
+    mp_push_stack(L, &(mp_stacks){.frames.items = frames}, &(mp_stack){.depth = (uint32_t)depth});
+    lua_setfield(L, -2, "frames");
+    MP_SET_NUMBER(L, "spilled", notice->spilled);
+    MP_SET_NUMBER(L, "host_budget", notice->host_budget);
+  } else if (notice->kind == MP_ON_OOM) {
     MP_SET_NUMBER(L, "free", notice->free);
     mp_set_string(L, "message", notice->message);
   }
@@ -254,5 +262,10 @@ void mp_script_connect(mp_script *script) {
   policy->host_gc = lua_isnil(L, -1) || lua_toboolean(L, -1);
   lua_getfield(L, -5, "grow_is_shipped");
   policy->grow_is_shipped = lua_toboolean(L, -1);
-  lua_pop(L, 6);
+  lua_getfield(L, -6, "host_budget");
+  read_size_at(L, -1, &policy->host_budget);
+  lua_getfield(L, -7, "local_ranks");
+  read_size_at(L, -1, &policy->local_ranks);
+  policy->spills = policy->notices >> MP_ON_SPILL & 1;
+  lua_pop(L, 8);
 }

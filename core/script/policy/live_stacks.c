@@ -22,12 +22,14 @@ static int by_stack(const void *a, const void *b) {
   return (int)((const mp_block_copy *)a)->stack - (int)((const mp_block_copy *)b)->stack;
 }
 
-/* Leaves the live blocks at the front of the copy, in order of stack. */
-static size_t sort_live(mp_copy *copy) {
+/* Leaves the live blocks at the front of the copy, in order of stack; or only their bytes in host pages. */
+static size_t sort_live(mp_copy *copy, bool on_host) {
   size_t all = 0, live = 0;
   for (size_t i = 0; i < copy->segment_count; i++) all += copy->segments[i].block_count;
   for (size_t i = 0; i < all; i++) {
-    if (copy->blocks[i].state == MP_COPY_LIVE) copy->blocks[live++] = copy->blocks[i];
+    mp_block_copy *block = &copy->blocks[i];
+    if (on_host) block->requested = mp_excess(block->requested, block->size - block->host_bytes);
+    if (block->state == MP_COPY_LIVE && block->requested) copy->blocks[live++] = *block;
   }
   qsort(copy->blocks, live, sizeof *copy->blocks, by_stack);
   return live;
@@ -48,7 +50,7 @@ static size_t name_stack(lua_State *L, const mp_stacks *stacks, uint32_t number,
   return stack->depth;
 }
 
-int mp_push_live_stacks(lua_State *L, mp_script *script, int device) {
+int mp_push_live_stacks(lua_State *L, mp_script *script, int device, bool on_host) {
   luaL_checktype(L, KNOWN_AT, LUA_TTABLE);
   lua_settop(L, KNOWN_AT);
   mp_copy *copy = lua_newuserdata(L, sizeof *copy), made; /* It is freed even if Lua runs out of memory below. */
@@ -60,7 +62,7 @@ int mp_push_live_stacks(lua_State *L, mp_script *script, int device) {
   if (mp_copy_of(script->allocator, device, false, &made)) return luaL_error(L, "%s", moonpool_last_error());
   *copy = made;
 
-  size_t live = sort_live(copy), frames = 0;
+  size_t live = sort_live(copy, on_host), frames = 0;
   int count = 0;
   for (size_t first = 0, next = 0; first < live; first = next) {
     size_t bytes = 0;

@@ -17,7 +17,7 @@
 
 /* Lua's budget cannot see a copy's memory, so their number has a bound of its own. */
 enum { SMALL_SNAPSHOT_ITEMS = 1 << 15 };
-enum { MOST_HANDLES = 8, SHIPPED_HANDLES = 4, MOST_METRICS_BYTES = 1 << 20 };
+enum { MOST_HANDLES = 8, SHIPPED_HANDLES = 4, MOST_LIST_BYTES = 1 << 20 };
 
 static mp_script *script_of(lua_State *L) { return lua_touserdata(L, lua_upvalueindex(1)); }
 
@@ -90,7 +90,7 @@ static int memory(lua_State *L) {
   return 1;
 }
 
-static int live_stacks(lua_State *L) { return mp_push_live_stacks(L, script_of(L), device_at(L, 1)); }
+static int live_stacks(lua_State *L) { return mp_push_live_stacks(L, script_of(L), device_at(L, 1), lua_toboolean(L, 3)); }
 
 static int close_snapshot(lua_State *L) {
   mp_snapshot **handle = luaL_checkudata(L, 1, HANDLE);
@@ -174,17 +174,26 @@ static int set_history(lua_State *L) {
   return 0;
 }
 
+/* Adds the first argument to a list of strings. */
+static int enlist(lua_State *L, char **list, size_t *list_size, const char *what) {
+  const char *text = luaL_checkstring(L, 1);
+  size_t size = strlen(text) + 1;
+  char *all = *list_size < MOST_LIST_BYTES ? realloc(*list, *list_size + size) : NULL;
+  if (!all) return luaL_error(L, "one call may send only 1 MiB of %s", what);
+  memcpy(all + *list_size, text, size);
+  *list = all;
+  *list_size += size;
+  return 0;
+}
+
 static int metrics(lua_State *L) {
   mp_deferred_work *deferred = &script_of(L)->policy.deferred;
-  const char *json = luaL_checkstring(L, 1);
-  size_t size = strlen(json) + 1;
-  char *all =
-      deferred->metrics_size < MOST_METRICS_BYTES ? realloc(deferred->metrics, deferred->metrics_size + size) : NULL;
-  if (!all) return luaL_error(L, "one call may send only 1 MiB of metrics");
-  memcpy(all + deferred->metrics_size, json, size);
-  deferred->metrics = all;
-  deferred->metrics_size += size;
-  return 0;
+  return enlist(L, &deferred->metrics, &deferred->metrics_size, "metrics");
+}
+
+static int change_region(lua_State *L) {
+  mp_deferred_work *deferred = &script_of(L)->policy.deferred;
+  return enlist(L, &deferred->regions, &deferred->regions_size, "regions' names");
 }
 
 void mp_push_services(lua_State *L, mp_script *script) {
@@ -202,6 +211,7 @@ void mp_push_services(lua_State *L, mp_script *script) {
                                       {"trim", trim},
                                       {"set_history", set_history},
                                       {"metrics", metrics},
+{"change_region", change_region},
                                       {NULL, NULL}};
   mp_prepare_state(L, log_line, script);
   lua_pushlightuserdata(L, script);

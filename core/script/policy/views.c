@@ -37,7 +37,8 @@ void mp_push_stats(lua_State *L, const moonpool_stats *stats) {
   SCALAR(num_alloc_retries), SCALAR(num_ooms), SCALAR(num_sync_all_streams), SCALAR(num_device_alloc);
   SCALAR(num_device_free), SCALAR(max_split_size), SCALAR(capacity_bytes), SCALAR(limit_bytes);
   SCALAR(largest_free_block_bytes), SCALAR(pending_bytes), SCALAR(driver_calls), SCALAR(driver_ns);
-  SCALAR(host_waits), SCALAR(policy_faults), SCALAR(is_mapping);
+  SCALAR(host_waits), SCALAR(policy_faults), SCALAR(is_mapping), SCALAR(host_reserved_bytes), SCALAR(host_live_bytes);
+  SCALAR(peak_host_live_bytes), SCALAR(asleep_bytes), SCALAR(num_spills);
 }
 
 void mp_set_memory(lua_State *L, const mp_memory *memory) {
@@ -46,6 +47,8 @@ void mp_set_memory(lua_State *L, const mp_memory *memory) {
   if (memory->limit != SIZE_MAX) MP_SET_NUMBER(L, "limit", memory->limit);
   MP_SET_NUMBER(L, "reserved", memory->reserved);
   MP_SET_NUMBER(L, "live", memory->live);
+  MP_SET_NUMBER(L, "host_live", memory->host_live);
+  MP_SET_NUMBER(L, "asleep_live", memory->asleep_live);
   MP_SET_NUMBER(L, "pending", memory->pending);
   MP_SET_NUMBER(L, "idle", memory->idle);
   MP_SET_NUMBER(L, "releasable", memory->releasable);
@@ -90,10 +93,11 @@ static void push_block(lua_State *L, const mp_block_copy *block) {
   MP_SET_NUMBER(L, "stack", block->stack);
   mp_set_string(L, "state", states[block->state]);
   if (block->kind) mp_set_string(L, "kind", mp_holding_names[block->kind]);
+  if (block->host_bytes) MP_SET_NUMBER(L, "host_bytes", block->host_bytes);
   if (block->owner) mp_set_string(L, "owner", block->owner);
 }
 
-static void push_segments(lua_State *L, const mp_copy *copy) {
+static void push_segments(lua_State *L, const mp_copy *copy, const moonpool *allocator) {
   static const char *const backings[] = {"plain", "mapped", "stitch"};
   const mp_block_copy *block = copy->blocks;
   lua_createtable(L, (int)copy->segment_count, 0);
@@ -105,6 +109,8 @@ static void push_segments(lua_State *L, const mp_copy *copy) {
     mp_set_string(L, "backing", backings[segment->backing]);
     MP_SET_NUMBER(L, "pool", segment->pool);
     mp_set_boolean(L, "small", segment->small);
+    mp_set_string(L, "region", mp_label_name(allocator, segment->region));
+    if (segment->asleep) mp_set_boolean(L, "asleep", true);
     lua_createtable(L, (int)segment->block_count, 0);
     for (size_t j = 0; j < segment->block_count; j++) {
       push_block(L, block++);
@@ -142,6 +148,8 @@ static void set_last_oom(lua_State *L, const mp_oom_info *oom) {
   FIGURE(size), FIGURE(stream), FIGURE(pool), FIGURE(time_us), FIGURE(free);
   mp_set_parts(L, oom);
   if (oom->limit != SIZE_MAX) FIGURE(limit);
+  if (oom->host_live) FIGURE(host_live);
+  if (oom->asleep_live) FIGURE(asleep_live);
   mp_set_boolean(L, "capturing", oom->capturing);
   FIGURE(step);
   mp_set_trend(L, &oom->trend);
@@ -158,7 +166,7 @@ static void set_census(lua_State *L, const mp_census_facts *census) {
 }
 
 static void push_value(lua_State *L, const mp_event *event, const moonpool *allocator) {
-  if (event->action == MP_EVENT_PHASE || event->action == MP_EVENT_TAG) {
+  if (event->action == MP_EVENT_PHASE || event->action == MP_EVENT_TAG || event->action >= MP_EVENT_REGION) {
     const char *label = mp_label_name(allocator, (uint32_t)event->size);
     lua_pushstring(L, label ? label : "");
   } else {
@@ -176,8 +184,8 @@ static void push_events(lua_State *L, const mp_copy *copy, const moonpool *alloc
                                         "step",           "phase",         "capture_begin",
                                         "capture_end",    "pool_retain",   "pool_release",
                                         "pool_configure", "empty_cache",   "fence",
-                                        "limit",          "require_plain"};
-  _Static_assert(MP_COUNT(actions) == MP_EVENT_REQUIRE_PLAIN + 1, "one name for each action");
+                                        "limit",          "require_plain", "on_host", "region", "sleep", "wake"};
+  _Static_assert(MP_COUNT(actions) == MP_EVENT_WAKE + 1, "one name for each action");
   int count = (int)MP_COUNT(columns), first = lua_gettop(L) + 2;
   lua_newtable(L);
   for (int column = 0; column < count; column++) lua_createtable(L, (int)copy->event_count, 0);
@@ -210,7 +218,7 @@ void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator) 
   if (copy->plain) MP_SET_NUMBER(L, "require_plain", 1);
   mp_set_string(L, "phase", mp_label_name(allocator, copy->phase));
   lua_setfield(L, -2, "lasting");
-  push_segments(L, copy);
+  push_segments(L, copy, allocator);
   lua_setfield(L, -2, "segments");
   push_stacks(L, &copy->stacks);
   lua_setfield(L, -2, "stacks");

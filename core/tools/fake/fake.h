@@ -14,6 +14,8 @@ typedef struct mp_fake mp_fake;
 typedef struct {
   int devices;
   size_t capacity_bytes; /* of each */
+  size_t host_bytes;     /* for host pages and backups: by default 1 TiB */
+  bool no_host_pages;
   uint64_t lag;          /* work finishes this many launches after its own */
   size_t granularity;    /* by default 2 MiB */
   bool no_mapping;       /* no virtual memory management */
@@ -36,6 +38,7 @@ typedef enum {
   MP_CALL_RESERVE,
   MP_CALL_UNRESERVE,
   MP_CALL_PAGE_CREATE,
+  MP_CALL_HOST_PAGE_CREATE,
   MP_CALL_PAGE_RELEASE,
   MP_CALL_MAP,
   MP_CALL_SET_ACCESS,
@@ -49,6 +52,11 @@ typedef enum {
   MP_CALL_STREAM_WAIT,
   MP_CALL_SYNCHRONIZE,
   MP_CALL_IS_CAPTURING,
+  MP_CALL_HOST_ROOM,
+  MP_CALL_BACKUP_CREATE,
+  MP_CALL_BACKUP_DESTROY,
+  MP_CALL_SAVE,
+  MP_CALL_RESTORE,
   MP_CALL_ANY,
 } mp_call;
 
@@ -69,6 +77,8 @@ extern _Thread_local bool mp_fake_for_job;
  * bytes behind them must have no other owner and be free of other streams' work. */
 void mp_fake_claim(mp_fake *fake, int device, uintptr_t stream, uintptr_t address, size_t size);
 void mp_fake_unclaim(mp_fake *fake, uintptr_t address);
+/* Says that a claimed block is in a region, so that its pages may be unmapped. Work on it is a violation meanwhile. */
+void mp_fake_allow_sleep(mp_fake *fake, uintptr_t address);
 
 /* Queues work that uses these bytes (or none), and moves the clock. */
 void mp_fake_launch(mp_fake *fake, int device, uintptr_t stream, uintptr_t address, size_t size);
@@ -136,6 +146,7 @@ void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes);
 
 typedef struct {
   size_t used_bytes, peak_bytes; /* of one device, without other processes' */
+  size_t host_bytes;             /* in host pages and backups */
   uint64_t memory_calls;         /* of one device: allocate, free, create, release, map, unmap and set access */
   uint64_t calls[MP_CALL_ANY + 1];
   size_t events, reservations;           /* that exist now */
@@ -149,7 +160,7 @@ typedef struct {
   uintptr_t base, physical; /* Physical addresses are never reused. */
   size_t size;              /* 0 if there is none */
   int device;
-  bool plain, imported;
+  bool plain, imported, on_host;
 } mp_fake_place;
 
 mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address);

@@ -10,9 +10,9 @@
 
 const char *const mp_call_names[] = {
     "open",         "available",     "serves_peer",  "alloc",      "free",       "reserve",
-    "unreserve",    "page_create",   "page_release", "map",        "set_access", "unmap",
+    "unreserve",    "page_create", "host_page_create",  "page_release", "map",        "set_access", "unmap",
     "event_create", "event_destroy", "record",       "record_all", "query",      "wait",
-    "stream_wait",  "synchronize",   "is_capturing", "any",        NULL};
+    "stream_wait",  "synchronize",   "is_capturing", "host_room", "backup_create", "backup_destroy", "save", "restore", "any",        NULL};
 _Static_assert(MP_COUNT(mp_call_names) == MP_CALL_ANY + 2, "one name for each call");
 
 _Thread_local bool mp_fake_for_job;
@@ -143,6 +143,7 @@ mp_fake_reading mp_fake_read(mp_fake *fake, int device) {
   const fake_device *d = &fake->devices[device];
   mp_fake_reading reading = {.used_bytes = d->used_bytes,
                              .peak_bytes = d->peak_bytes,
+                             .host_bytes = fake->host_used_bytes,
                              .memory_calls = d->memory_calls,
                              .events = fake->event_count,
                              .pages_opened = fake->pages_opened,

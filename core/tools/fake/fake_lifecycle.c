@@ -8,6 +8,7 @@ mp_fake *mp_fake_create(const mp_fake_options *options) {
   mp_fake *fake = fake_check_alloc(calloc(1, sizeof *fake));
   fake->options = *options;
   if (!options->granularity) fake->options.granularity = MP_SEGMENT_UNIT;
+  if (!options->host_bytes) fake->options.host_bytes = (size_t)1 << 40;
   fake->process = getpid();
   fake->driver.device_count = options->devices;
   pthread_mutex_init(&fake->mutex, NULL);
@@ -17,6 +18,7 @@ mp_fake *mp_fake_create(const mp_fake_options *options) {
   pthread_cond_init(&fake->changed, &monotonic);
   pthread_condattr_destroy(&monotonic);
   fake_memory_init(fake);
+  fake_backups_init(fake);
   fake_events_init(fake);
   return fake;
 }
@@ -24,6 +26,7 @@ mp_fake *mp_fake_create(const mp_fake_options *options) {
 void mp_fake_destroy(mp_fake *fake) {
   fake_streams_destroy(fake);
   fake_owners_destroy(fake);
+  fake_backups_destroy(fake);
   fake_memory_destroy(fake);
   pthread_cond_destroy(&fake->changed);
   pthread_mutex_destroy(&fake->mutex);

@@ -21,7 +21,8 @@ static uintptr_t place_span(mp_fake *fake, int device, size_t size, fake_memory 
 /* ---- Physical memory ---- */
 
 static void destroy_memory(mp_fake *fake, fake_memory *memory) {
-  if (!memory->imported) fake->devices[memory->device].used_bytes -= memory->extent.size;
+  if (memory->on_host) fake->host_used_bytes -= memory->extent.size;
+  if (!memory->imported && !memory->on_host) fake->devices[memory->device].used_bytes -= memory->extent.size;
   if (memory->bytes) munmap(memory->bytes, memory->extent.size);
   free(memory);
 }
@@ -106,7 +107,7 @@ static mp_outcome fake_free(mp_driver *driver, int device, uintptr_t address) {
     return fake_violation(fake, "free of %#" PRIxPTR ", which is no segment of device %d", address, device);
   }
   if (fake_forbid_in_capture(fake, device, MP_CALL_FREE)) return MP_DRIVER_FAILED;
-  fake_check_unused(fake, segment->extent, "released");
+  fake_check_unused(fake, segment->extent, "released", false);
   drop_reference(fake, segment->memory);
   fake_erase_ranges(&fake->spans, segment, 1);
   return MP_DRIVER_OK;
@@ -134,7 +135,7 @@ mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address) {
                          .size = range->extent.size,
                          .device = range->device,
                          .plain = range == fake_first_within(&fake->spans, address, 1),
-                         .imported = range->memory->imported};
+                         .imported = range->memory->imported, .on_host = range->memory->on_host};
 }
 
 /* ---- Pages and mappings ---- */
@@ -188,6 +189,18 @@ static mp_outcome fake_page_create(mp_driver *driver, int device, size_t size, u
   MAPPING_CALL(MP_CALL_PAGE_CREATE, 0, size);
   fake_memory *memory = make_memory(fake, device, size);
   if (!memory) return MP_DRIVER_NO_MEMORY;
+  *page = add_handle(fake, memory);
+  return MP_DRIVER_OK;
+}
+
+static mp_outcome fake_host_page_create(mp_driver *driver, int device, size_t size, uint64_t *page) {
+  MAPPING_CALL(MP_CALL_HOST_PAGE_CREATE, 0, size);
+  if (fake->options.no_host_pages) return MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver has no host pages");
+  if (size > fake->options.host_bytes - fake->host_used_bytes)
+    return MP_FAIL(MP_DRIVER_NO_MEMORY, "the host is out of memory");
+  fake_memory *memory = new_memory(fake, device, size);
+  memory->on_host = true;
+  fake->host_used_bytes += size;
   *page = add_handle(fake, memory);
   return MP_DRIVER_OK;
 }
@@ -246,6 +259,7 @@ static mp_outcome fake_set_access(mp_driver *driver, int device, uintptr_t addre
   fake_range *first;
   size_t count = whole_mappings(fake, MP_CALL_SET_ACCESS, address, size, &first);
   for (size_t i = 0; i < count; i++) first[i].access |= devices;
+  fake_wake_claims(fake, (fake_extent){address, size});
   fake->pages_opened += count;
   return count ? MP_DRIVER_OK : MP_DRIVER_FAILED;
 }
@@ -255,7 +269,7 @@ static mp_outcome fake_unmap(mp_driver *driver, int device, uintptr_t address, s
   fake_range *first;
   size_t count = whole_mappings(fake, MP_CALL_UNMAP, address, size, &first);
   if (!count) return MP_DRIVER_FAILED;
-  fake_check_unused(fake, (fake_extent){address, size}, "unmapped");
+  fake_check_unused(fake, (fake_extent){address, size}, "unmapped", true);
   for (size_t i = 0; i < count; i++) drop_reference(fake, first[i].memory);
   fake_erase_ranges(&fake->mappings, first, count);
   fake->pages_unmapped += count;
@@ -320,6 +334,7 @@ void fake_memory_init(mp_fake *fake) {
   fake->driver.reserve = fake_reserve;
   fake->driver.unreserve = fake_unreserve;
   fake->driver.page_create = fake_page_create;
+  fake->driver.host_page_create = fake_host_page_create;
   fake->driver.page_release = fake_page_release;
   fake->driver.map = fake_map;
   fake->driver.set_access = fake_set_access;

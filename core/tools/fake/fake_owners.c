@@ -15,7 +15,9 @@ typedef struct owned {
 
 typedef struct {
   fake_extent addresses; /* first */
-  owned *pieces;
+  owned *pieces;         /* none while it is asleep */
+  int device;
+  bool may_sleep;
 } claim;
 
 static void *find(void *const *tree, fake_extent extent) {
@@ -30,7 +32,7 @@ static void claim_piece(mp_fake *fake, claim *block, fake_extent physical, int d
     fake_violation(fake, "block %#" PRIxPTR " shares physical bytes with live block %#" PRIxPTR, address, other->block);
     return;
   }
-  const fake_stream *conflicting = fake_conflicting_work(fake, physical, device, stream);
+  const fake_stream *conflicting = !stream ? NULL : fake_conflicting_work(fake, physical, device, stream);
   if (conflicting) {
     fake_violation(fake,
                    "block %#" PRIxPTR " is handed to stream %" PRIuPTR " while stream %" PRIuPTR " has work on it",
@@ -51,7 +53,7 @@ void mp_fake_claim(mp_fake *fake, int device, uintptr_t handle, uintptr_t addres
     return;
   }
   claim *block = fake_check_alloc(malloc(sizeof *block));
-  *block = (claim){rest, NULL};
+  *block = (claim){rest, NULL, device};
   fake_check_alloc(tsearch(block, &fake->claims, fake_compare_extents));
   const fake_stream *stream = fake_stream_of(fake, device, handle);
   const fake_range *start = fake_backing(fake, address);
@@ -62,21 +64,59 @@ void mp_fake_claim(mp_fake *fake, int device, uintptr_t handle, uintptr_t addres
     fake_violation(fake, "block %#" PRIxPTR " is not memory of device %d that it can use", address, device);
 }
 
+static void disown(mp_fake *fake, claim *block) {
+  for (owned *piece; (piece = block->pieces);) {
+    block->pieces = piece->next;
+    tdelete(piece, &fake->owned, fake_compare_extents);
+    free(piece);
+  }
+}
+
 void mp_fake_unclaim(mp_fake *fake, uintptr_t address) {
   FAKE_LOCKED(fake);
   claim *block = find(&fake->claims, (fake_extent){address, 1});
   if (!block || block->addresses.address != address) return;
-  for (owned *piece = block->pieces, *next; piece; piece = next) {
-    next = piece->next;
-    tdelete(piece, &fake->owned, fake_compare_extents);
-    free(piece);
-  }
+  disown(fake, block);
+  fake->sleepers -= block->may_sleep;
   tdelete(block, &fake->claims, fake_compare_extents);
   free(block);
 }
 
-void fake_check_unused(mp_fake *fake, fake_extent addresses, const char *action) {
-  if (find(&fake->claims, addresses)) {
+void mp_fake_allow_sleep(mp_fake *fake, uintptr_t address) {
+  FAKE_LOCKED(fake);
+  claim *block = find(&fake->claims, (fake_extent){address, 1});
+  fake->sleepers += block && !block->may_sleep;
+  if (block) block->may_sleep = true;
+}
+
+/* Visits each claim that overlaps these addresses. True if every visit was. */
+static bool each_claim(mp_fake *fake, fake_extent within, bool (*visit)(mp_fake *, claim *)) {
+  claim *block = within.size ? find(&fake->claims, within) : NULL;
+  if (!block) return true;
+  uintptr_t end = block->addresses.address + block->addresses.size;
+  bool below = each_claim(fake, (fake_extent){within.address, mp_excess(block->addresses.address, within.address)}, visit);
+  bool above = each_claim(fake, (fake_extent){end, mp_excess(within.address + within.size, end)}, visit);
+  return visit(fake, block) && below && above;
+}
+
+static bool fall_asleep(mp_fake *fake, claim *block) {
+  if (block->may_sleep) disown(fake, block);
+  return block->may_sleep;
+}
+
+static bool own_again(mp_fake *fake, claim *block) {
+  fake_extent rest = block->pieces ? (fake_extent){0} : block->addresses;
+  for (fake_piece piece; fake_next_piece(fake, block->device, &rest, &piece);)
+    claim_piece(fake, block, piece.physical, block->device, NULL);
+  return true;
+}
+
+void fake_wake_claims(mp_fake *fake, fake_extent addresses) {
+  if (fake->sleepers) each_claim(fake, addresses, own_again);
+}
+
+void fake_check_unused(mp_fake *fake, fake_extent addresses, const char *action, bool may_sleep) {
+  if (may_sleep ? !each_claim(fake, addresses, fall_asleep) : find(&fake->claims, addresses) != NULL) {
     fake_violation(fake, "%#" PRIxPTR " is %s with a live block in it", addresses.address, action);
   }
   const fake_stream *user = fake_work_at(fake, addresses);
@@ -93,7 +133,7 @@ bool mp_fake_can_access(mp_fake *fake, int device, uintptr_t address, size_t siz
   return !rest.size;
 }
 
-static char *bytes_of(fake_memory *memory) {
+char *fake_bytes_of(fake_memory *memory) {
   if (memory->bytes) return memory->bytes;
   void *bytes =
       mmap(NULL, memory->extent.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -103,7 +143,7 @@ static char *bytes_of(fake_memory *memory) {
 void *mp_fake_host_bytes(mp_fake *fake, uintptr_t address) {
   FAKE_LOCKED(fake);
   const fake_range *range = fake_backing(fake, address);
-  return range ? bytes_of(range->memory) : NULL;
+  return range ? fake_bytes_of(range->memory) : NULL;
 }
 
 static void copy(mp_fake *fake, uintptr_t address, const char *from, char *to, size_t size) {
@@ -116,7 +156,7 @@ static void copy(mp_fake *fake, uintptr_t address, const char *from, char *to, s
     }
     size_t offset = address + done - range->extent.address;
     count = mp_min(size - done, range->extent.size - offset);
-    char *kept = bytes_of(range->memory) + offset;
+    char *kept = fake_bytes_of(range->memory) + offset;
     memcpy(to ? to + done : kept, from ? from + done : kept, count);
   }
 }

@@ -16,7 +16,7 @@ typedef struct fake_memory {
   fake_extent extent;
   int device, references;
   int handles; /* those of a page's references that are not mappings */
-  bool imported, exportable, exported, was_mapped;
+  bool on_host, imported, exportable, exported, was_mapped;
   char *bytes;              /* a host mapping, or NULL until it is used */
   struct fake_memory *next; /* among the orphans */
 } fake_memory;
@@ -83,8 +83,11 @@ struct mp_fake {
 
   fake_ranges spans, mappings; /* A span is a plain segment or a reservation. */
   uintptr_t next_physical;
+  size_t host_used_bytes;
+  void *backups; /* a tsearch tree */
   void *pages;          /* a tsearch tree of the fake_memory that handles name */
   void *owned, *claims; /* tsearch trees: physical extents, and the blocks that own them */
+  size_t sleepers;      /* the blocks that may sleep */
   fake_memory *orphans; /* pages that only their exports keep */
   int page_file;        /* -1 until a page is exported */
   uint64_t pages_opened, pages_unmapped;
@@ -168,7 +171,15 @@ mp_outcome fake_forbid_on_captured(mp_fake *fake, fake_stream *stream, mp_call c
 /* fake_owners.c */
 void fake_owners_destroy(mp_fake *fake);
 /* Reports a violation if these addresses lead to a live block or to outstanding work. */
-void fake_check_unused(mp_fake *fake, fake_extent addresses, const char *action);
+void fake_check_unused(mp_fake *fake, fake_extent addresses, const char *action, bool may_sleep);
+/* Blocks that were asleep at these addresses own the bytes that are there now. */
+void fake_wake_claims(mp_fake *fake, fake_extent addresses);
+/* The host mapping that holds some memory's bytes. */
+char *fake_bytes_of(fake_memory *memory);
+
+/* fake_backups.c */
+void fake_backups_init(mp_fake *fake);
+void fake_backups_destroy(mp_fake *fake);
 
 /* fake_page_file.c */
 /* A new descriptor for a page, or -1. */

@@ -122,7 +122,7 @@ const fake_stream *fake_work_at(const mp_fake *fake, fake_extent addresses) {
 const fake_stream *fake_conflicting_work(const mp_fake *fake, fake_extent physical, int own_device,
                                          const fake_stream *user) {
   for (int device = 0; device < fake->options.devices; device++) {
-    uint64_t ordered = device == own_device ? user->follows : 0;
+    uint64_t ordered = user && device == own_device ? user->follows : 0;
     MP_EACH (stream, fake->devices[device].streams) {
       if (stream == user) continue;
       MP_EACH (work, stream->first) {

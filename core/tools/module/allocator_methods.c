@@ -103,6 +103,31 @@ static int set_reclaim(lua_State *L) {
   return mp_push_status(L, moonpool_set_reclaim(machine->allocator, lua_isnil(L, 2) ? NULL : call_reclaim, machine));
 }
 
+/* A private pool stays in a region after the thread has left it. */
+static bool may_sleep(const mp_machine *machine, void *ptr) {
+  moonpool_block block = {sizeof block};
+  return machine->region_depth || (machine->has_regions && !moonpool_find_block(machine->allocator, ptr, &block) && block.pool);
+}
+
+static int region_begin(lua_State *L) {
+  mp_machine *machine = mp_check_machine(L);
+  int status = moonpool_region_begin(machine->allocator, luaL_optstring(L, 2, NULL));
+  machine->region_depth += !status;
+  machine->has_regions = true;
+  return mp_push_status(L, status);
+}
+
+static int region_end(lua_State *L) {
+  mp_machine *machine = mp_check_machine(L);
+  int status = moonpool_region_end(machine->allocator);
+  machine->region_depth -= !status;
+  return mp_push_status(L, status);
+}
+
+static int sleep_region(lua_State *L) {
+  return mp_push_status(L, moonpool_sleep(allocator_of(L), luaL_checkstring(L, 2), lua_toboolean(L, 3)));
+}
+
 static int alloc(lua_State *L) {
   mp_machine *machine = mp_check_machine(L);
   int device = ordinal_at(L, 2);
@@ -120,6 +145,7 @@ static int alloc(lua_State *L) {
   if (status) return mp_push_status(L, status);
   if (block) {
     mp_fake_claim(machine->fake, device, (uintptr_t)stream, (uintptr_t)block, size);
+    if (may_sleep(machine, block)) mp_fake_allow_sleep(machine->fake, (uintptr_t)block);
     mp_fake_launch(machine->fake, device, (uintptr_t)stream, (uintptr_t)block, size);
   }
   lua_pushnumber(L, (lua_Number)(uintptr_t)block);
@@ -165,6 +191,8 @@ METHOD(capture_begin, ordinal_at(L, 2))
 METHOD(capture_end, ordinal_at(L, 2))
 METHOD(reset_peak_stats, ordinal_at(L, 2))
 METHOD(reset_accumulated_stats, ordinal_at(L, 2))
+METHOD(wake, luaL_checkstring(L, 2))
+METHOD(declare_shared, pointer_at(L, 2))
 METHOD(check)
 METHOD(save_snapshot, luaL_checkstring(L, 2))
 
@@ -193,7 +221,8 @@ const luaL_Reg mp_allocator_methods[] = {{"load", load},
                                          {"capture_end", capture_end},
                                          {"reset_peak_stats", reset_peak_stats},
                                          {"reset_accumulated_stats", reset_accumulated_stats},
-                                         {"check", check},
+                                         {"region_begin", region_begin}, {"region_end", region_end}, {"sleep", sleep_region}, {"wake", wake}, {"declare_shared", declare_shared},
+{"check", check},
                                          {"save_snapshot", save_snapshot},
                                          {"finish", finish},
                                          {"await_files", await_files},

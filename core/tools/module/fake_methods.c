@@ -87,6 +87,7 @@ static int read_fake(lua_State *L) {
   lua_newtable(L);
   MP_SET_NUMBER(L, "used_bytes", reading.used_bytes);
   MP_SET_NUMBER(L, "peak_bytes", reading.peak_bytes);
+  MP_SET_NUMBER(L, "host_bytes", reading.host_bytes);
   MP_SET_NUMBER(L, "events", reading.events);
   MP_SET_NUMBER(L, "reservations", reading.reservations);
   MP_SET_NUMBER(L, "pages_opened", reading.pages_opened);

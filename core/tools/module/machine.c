@@ -40,12 +40,14 @@ static bool flag_field(lua_State *L, const char *key) {
 
 static bool holds_lock(void *allocator) { return mp_holds_inner_lock(allocator); }
 
-/* machine { devices, capacity, lag, granularity, no_mapping, old_driver } */
+/* machine { devices, capacity, host_memory, no_host_pages, lag, granularity, no_mapping, old_driver } */
 int mp_new_machine(lua_State *L) {
   luaL_checktype(L, 1, LUA_TTABLE);
   mp_fake_options options = {.devices = (int)whole_field(L, "devices", MP_MAX_DEVICES + 1),
                              .capacity_bytes = whole_field(L, "capacity", 1ULL << 53),
-                             .lag = whole_field(L, "lag", INT64_MAX),
+                             .host_bytes = whole_field(L, "host_memory", 1ULL << 53),
+.no_host_pages = flag_field(L, "no_host_pages"),
+.lag = whole_field(L, "lag", INT64_MAX),
                              .granularity = whole_field(L, "granularity", MP_SIZE_MAX),
                              .no_mapping = flag_field(L, "no_mapping"),
                              .old_driver = flag_field(L, "old_driver")};

@@ -14,7 +14,8 @@ __attribute__((visibility("default"))) int luaopen_moonpool_native(lua_State *L)
 typedef struct {
   mp_fake *fake;
   moonpool *allocator; /* NULL once closed */
-  int devices;
+  int devices, region_depth;
+  bool has_regions;
   lua_State *caller; /* while a call that may reach the reclaim function runs */
   bool reclaim_failed;
   pthread_mutex_t log_lock; /* The writer logs too. */

@@ -1,5 +1,6 @@
 -- `moonpool replay`.
 
+local advice = require("moonpool.report.advice")
 local arguments = require("moonpool.cli.arguments")
 local demand_of = require("moonpool.replay.demand").of
 local grid = require("moonpool.grid")
@@ -13,6 +14,7 @@ local text = require("moonpool.text")
 ---@class moonpool.ReplayRow: moonpool.ReplayResult
 ---@field policy string
 ---@field smallest integer?
+---@field spill_bytes integer? With which it would have finished.
 ---@field oom_capacity integer?
 ---@field oom_fits boolean?
 
@@ -30,6 +32,9 @@ local function measure(demand, policy, flags)
   )
   ---@cast row moonpool.ReplayRow
   row.policy = policy
+  if not row.completed and not flags.json then
+    row.spill_bytes = replay.spill_needed(demand, { capacity = capacity, progress = terminal.progress("trying spill") })
+  end
   if flags.smallest then
     row.smallest =
       replay.smallest_capacity(demand, policy, { lag = flags.lag }, terminal.progress("smallest card under " .. policy))
@@ -52,6 +57,7 @@ local function print_json(demand, rows, flags)
       completed = row.completed,
       peak_live_bytes = row.peak_live_bytes,
       peak_reserved_bytes = row.peak_reserved_bytes,
+      peak_host_bytes = row.peak_host_bytes,
       driver_calls = row.driver_calls,
       host_waits = row.host_waits,
       pages_mapped = row.pages_mapped,
@@ -96,6 +102,7 @@ local function print_table(path, demand, rows, flags)
   if flags.smallest then header[#header + 1] = "smallest card" end
   if demand.oom then header[#header + 1] = "recorded OOM" end
   local lines, notes = { header }, { "The time is an estimate for the driver calls, from published latencies." }
+  local spill_bytes
   for _, row in ipairs(rows) do
     lines[#lines + 1] = cells(demand, row, flags)
     local policy = text.one_line(row.policy)
@@ -106,9 +113,17 @@ local function print_table(path, demand, rows, flags)
         row.error
       )
     end
+    if row.peak_host_bytes > 0 then
+      notes[#notes + 1] = ("%s had at most %s live in host memory."):format(policy, size.format(row.peak_host_bytes))
+    end
+    spill_bytes = spill_bytes or row.spill_bytes
     if row.policy_faults > 0 then
       notes[#notes + 1] = ("%s had %d of its hooks fail, and lower layers answered."):format(policy, row.policy_faults)
     end
+  end
+  if spill_bytes then
+    local policy = advice.spill_policy(spill_bytes, flags.capacity or replay.AMPLE)
+    notes[#notes + 1] = ("With %s of spill this job would have finished: --policy %s."):format(size.format(spill_bytes), policy)
   end
   if demand.oom then
     local sentence = "The job ran out of memory asking for %s. That request is judged apart, on a card of %s."

@@ -92,6 +92,7 @@ local function add_fake(variables, root, given, words)
   local count = cards.count(given, words)
   variables.MOONPOOL_FAKE_DEVICES = tostring(count)
   variables.MOONPOOL_FAKE_BYTES = ("%.0f"):format(given.bytes)
+  variables.MOONPOOL_HOST_BYTES = setting("MOONPOOL_HOST_BYTES") or ("%.0f"):format(size.TiB) -- Its host is fake too.
   variables.LD_LIBRARY_PATH = before("LD_LIBRARY_PATH", folder)
   -- LD_PRELOAD cannot hold a space, so a path with one is left to the search.
   variables.LD_PRELOAD = before("LD_PRELOAD", (folder:find(" ") and "" or folder .. "/") .. "libcuda.so.1")

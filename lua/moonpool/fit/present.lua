@@ -1,5 +1,6 @@
 -- The answer of `moonpool fit`, as text and as JSON.
 
+local advice = require("moonpool.report.advice")
 local grid = require("moonpool.grid")
 local json = require("moonpool.json")
 local size = require("moonpool.size")
@@ -109,6 +110,11 @@ local function notes(answer)
     not trial:fits("pytorch") and trial:fits(EXPANDABLE),
     "PyTorch's allocator fits it with PYTORCH_ALLOC_CONF=expandable_segments:True."
   )
+  local spill = trial:spill_bytes()
+  if spill then
+    local policy = advice.spill_policy(spill, trial.room_bytes)
+    note(true, "With %s of spill to host memory it would finish, slowly: `moonpool run --policy %s`.", size.format(spill), policy)
+  end
   return list
 end
 
@@ -211,6 +217,7 @@ function present.json(answer)
   remarks[#remarks + 1] = UNKNOWN
   object.pytorch, object.notes = verdict("pytorch"), remarks
   object.card_bytes, object.overhead_bytes = answer.card.bytes, answer.overhead_bytes
+  object.spill_bytes = trial:spill_bytes() or json.null
   object.steps, object.settled = trial.steps, has_settled(trial)
   object.rank = first and first.process.rank or json.null
   object.kinds = trial.kinds.at_peak or json.null

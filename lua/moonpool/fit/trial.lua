@@ -27,6 +27,7 @@ local trial = {}
 ---@field lacking string[]
 ---@field kinds moonpool.FitKinds Of the first user.
 ---@field needs table<string, {bytes: integer, user: moonpool.FitUser}> By policy, once found.
+---@field spill integer|false? Once found.
 local Trial = {}
 Trial.__index = Trial
 
@@ -124,6 +125,20 @@ end
 ---@return integer
 function Trial:peak_live()
   return self.users[1] and self.users[1].demand.peak_live or 0
+end
+
+---@return integer? bytes The most host memory that a GPU needs to finish. Nil if the job fits, or a spill cannot help.
+function Trial:spill_bytes()
+  if self.spill == nil then
+    local can_help = self.ran_out and not (self.exceeds_bytes or self:leaking_user() or self:depends_on_card())
+    self.spill = can_help and self:peak_live() <= 2 * self.room_bytes and 0
+    for _, user in ipairs(self.users) do
+      local options = { capacity = self.room_bytes, environment = user.process.settings }
+      local result = self.spill and replay.run(user.demand, "spill", options)
+      self.spill = result and result.completed and math.max(self.spill --[[@as integer]], result.peak_host_bytes)
+    end
+  end
+  return self.spill ~= 0 and self.spill or nil
 end
 
 ---@return moonpool.FitUser? user One whose live memory was still rising by the step when it was stopped.

@@ -12,7 +12,7 @@ local suggest = require("moonpool.suggest")
 local live = {}
 
 -- A change may wait for the GPU, or for the old policy's files.
-local TIMEOUTS_S = { status = 2, snapshot = 20, reload = 120, trim = 120, limit = 20 }
+local TIMEOUTS_S = { status = 2, snapshot = 20, reload = 120, trim = 120, limit = 20, sleep = 600, wake = 600 }
 
 ---What every command is answered with.
 ---@class moonpool.JobStatus
@@ -100,6 +100,15 @@ end
 ---@return moonpool.JobStatus
 function live.change(pid, command, bytes, device)
   return ask(pid, command, ("%s\0%s\0"):format(bytes and ("%.0f"):format(bytes) or "", device or ""))
+end
+
+---@param pid integer
+---@param command "sleep"|"wake"
+---@param region string
+---@param keep boolean?
+---@return moonpool.JobStatus
+function live.change_region(pid, command, region, keep)
+  return ask(pid, command, region .. "\0" .. (command == "wake" and "" or keep and "keep\0" or "\0"))
 end
 
 return live

@@ -58,10 +58,13 @@ end
 ---@return number? max_block
 ---@return number? min_remainder
 ---@return boolean? plain
+---@return boolean? on_host
 function answers.split(answer)
   fields(answer, "Split", "{ max_block = 200 * mp.MiB }")
   local max_block, min_remainder = rawget(answer, "max_block"), rawget(answer, "min_remainder")
-  return amount("max_block", max_block), amount("min_remainder", min_remainder), flag("plain", rawget(answer, "plain"))
+  local plain, place = flag("plain", rawget(answer, "plain")), rawget(answer, "place")
+  if place ~= nil and place ~= "device" and place ~= "host" then refuse("place", '"device" or "host"', place) end
+  return amount("max_block", max_block), amount("min_remainder", min_remainder), plain, place and place == "host"
 end
 
 ---@param what string

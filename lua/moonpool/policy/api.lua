@@ -122,9 +122,11 @@ end
 
 ---A device's live bytes by call site, the largest first.
 ---@param device integer
+---@param place? "host" Only those in host pages.
 ---@return {site: string, size: integer, count: integer}[]
-function mp.sites(device)
-  return require("moonpool.policy.sites").of(check_device(device, true))
+function mp.sites(device, place)
+  if place ~= nil and place ~= "host" then error('mp.sites takes "host" or nothing, not ' .. strict.show(place), 0) end
+  return require("moonpool.policy.sites").of(check_device(device, true), place == "host")
 end
 
 ---The reports that are built in, for a policy's `reports`.
@@ -179,6 +181,27 @@ end
 function mp.trim(bytes, device)
   check_limit("mp.trim", bytes or 0, math.huge, "a number of bytes", device)
   core.trim(bytes or math.huge, device)
+end
+
+---@param order string As a digit: an mp_region_order.
+---@param name any
+local function change_region(order, name)
+  if type(name) ~= "string" or not name:find("^%Z+$") then error("a region's name is expected, not " .. strict.show(name), 0) end
+  core.change_region(order .. name)
+end
+
+---Puts a region to sleep once the observers have returned. A failure is logged.
+---@param name string
+---@param keep? boolean False drops its contents.
+function mp.sleep(name, keep)
+  if keep ~= nil and type(keep) ~= "boolean" then error("keep is true or false, not " .. strict.show(keep), 0) end
+  change_region(keep == false and "1" or "2", name)
+end
+
+---Wakes a region, likewise.
+---@param name string
+function mp.wake(name)
+  change_region("0", name)
 end
 
 local STACKS = { none = 0, live = 1, alloc = 2, all = 3 }

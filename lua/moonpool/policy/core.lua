@@ -6,7 +6,7 @@
 ---@alias moonpool.Sending table<"urgent"|"overwrites"|"supersedes"|"at_exit"|"waits", boolean?>
 
 ---@class moonpool.Core
----@field guard fun(instructions: number, extra_bytes: number, f: function, ...): boolean, any, any, any
+---@field guard fun(instructions: number, extra_bytes: number, f: function, ...): boolean, any, any, any, any
 ---@field log fun(line: string)
 ---@field getenv fun(name: string): string?
 ---@field environment table<string, string>? Replaces the process's.
@@ -20,12 +20,13 @@
 ---@field next_sequence fun(): integer
 ---@field stats fun(device: integer): table
 ---@field memory fun(device: integer): table
----@field live_stacks fun(device: integer, known: table): moonpool.LiveStack[]
+---@field live_stacks fun(device: integer, known: table, on_host: boolean): moonpool.LiveStack[]
 ---@field snapshot fun(for_shipped_layer: boolean): userdata
 ---@field close_snapshot fun(handle: userdata)
 ---@field submit fun(task: string, handle: userdata?, how: moonpool.Sending, dump_path: string?): boolean, boolean
 ---@field trim fun(bytes: number, device: integer?)
 ---@field set_history fun(max_entries: number, max_bytes: number, stacks: integer)
+---@field change_region fun(order_and_name: string)
 ---@field metrics fun(json: string)
 ---@field shipped table<string, string> The sources of the shipped policies.
 local core = setmetatable({}, {

@@ -57,6 +57,8 @@ end
 ---@field oversize number?
 ---@field max_pending number?
 ---@field host_gc boolean?
+---@field host_budget number?
+---@field local_ranks integer
 ---@field grow_is_shipped boolean
 ---@field plain boolean
 ---@field [string] function
@@ -127,24 +129,25 @@ local function hook_dispatcher(self, hook)
   local caller = name == "gc" and call_gc or call
   return function(question, extra)
     local instructions, bytes = HOOK_INSTRUCTIONS + #question * INSTRUCTIONS_PER_IDLE, #question * BYTES_PER_IDLE
-    local max_block, min_remainder, plain
+    local max_block, min_remainder, plain, on_host
     for _, layer in ipairs(self.layers) do
       if layer.hooks[name] then
         local spare = layer.shipped and SHIPPED_SPARE_BYTES or 0
         layer.calls[name] = layer.calls[name] + 1
-        local ok, a, b, c =
+        local ok, a, b, c, d =
           core.guard(instructions, bytes + spare, caller, layer.hooks[name], name, struct, question, extra)
         if not ok then
           switch_off(self, layer, name, a, b)
         elseif name == "split" then
           max_block, min_remainder = max_block or a, min_remainder or b
           if plain == nil then plain = c end
+          if on_host == nil then on_host = d end
         elseif a ~= nil then
           return a, b, c
         end
       end
     end
-    return max_block, min_remainder, plain
+    return max_block, min_remainder, plain, on_host
   end
 end
 
@@ -174,6 +177,9 @@ local function observer_dispatcher(self, observer)
 
   return function(event)
     local run_info = output.run_info()
+    if event.frames then
+      event.site, event.frames = require("moonpool.snapshot.stacks").site(event.frames), nil
+    end
     for field in pairs(schema.fields.Run) do
       event[field] = event[field] or run_info[field]
     end
@@ -218,10 +224,12 @@ function runner.start(policy, source)
   end
 
   ---@type moonpool.Runner
-  local self = { layers = layers, plain = torch_conf.forbids_pages(), grow_is_shipped = true }
+  local self = {
+ layers = layers, plain = torch_conf.forbids_pages(), grow_is_shipped = true, local_ranks = output.run_info().local_world_size }
   for _, layer in ipairs(layers) do
     self.oversize, self.max_pending = self.oversize or layer.oversize, self.max_pending or layer.max_pending
     self.grow_is_shipped = self.grow_is_shipped and (layer.shipped or not layer.hooks.grow)
+    self.host_budget = self.host_budget or layer.host_budget
     if self.host_gc == nil then self.host_gc = layer.host_gc end
   end
   for _, hook in ipairs(schema.hooks) do

@@ -73,6 +73,12 @@ schema.observers = {
     parameters = { { "level", "Level" } },
     doc = "A device's reserved memory has passed this layer's `watermark` for the first time.",
   },
+  {
+    name = "on_spill",
+    parameters = { { "spill", "Spill" } },
+    doc = "The remedy `spill` has served a request. A policy that has this observer hears at the device's first miss if "
+      .. "there can be no host pages.",
+  },
   { name = "on_oom", parameters = { { "oom", "Failure" } }, doc = "A request is about to fail for want of memory." },
   {
     name = "on_exit",
@@ -95,6 +101,7 @@ schema.remedies = {
     "Waits for all pending frees, and releases all idle segments and pages. It raises `num_alloc_retries`.",
   },
   { "host", "Asks the program to drop `bytes` of its own caches, and under Python collects garbage once." },
+  { "spill", "Serves the request from all that the device has left, and from host pages for the rest." },
   { "fail", "Gives the caller an out-of-memory error." },
 }
 
@@ -110,6 +117,12 @@ schema.settings = {
   },
   { "watermark", "number?", "The fraction of the card at which `on_watermark` is called. By default 0.9." },
   { "max_pending", "number?", "A request first waits until no more bytes than this are pending on its device." },
+  {
+    "host_budget",
+    "number?",
+    "The bound on each device's host pages. By default, this rank's share of half the host memory that is free at the "
+      .. "first need.",
+  },
   { "host_gc", "boolean?", "False keeps the `host` remedy from running Python's `gc.collect()`." },
   { "oversize", "number?", "The size from which blocks and segments count in the `oversize_*` statistics." },
 }
@@ -144,8 +157,10 @@ schema.structs = {
       { "device", "integer", "The device's number." },
       { "capacity", "integer", "All that the device has." },
       { "limit", "integer?", "The bound on `reserved`, if there is one." },
-      { "reserved", "integer", "Held from the driver." },
+      { "reserved", "integer", "Held on the device: without host pages, or regions that are asleep." },
       { "live", "integer", "Asked for and not yet freed." },
+      { "host_live", "integer", "The bytes of live and pending blocks that lie in host pages." },
+      { "asleep_live", "integer", "Those in regions that are asleep." },
       { "pending", "integer", "Freed, but waiting for other streams." },
       { "idle", "integer", "Cached, and ready for reuse." },
       { "releasable", "integer", "The part of `idle` that could go back to the driver now." },
@@ -231,6 +246,7 @@ schema.structs = {
       { "collect", "integer", "Collections." },
       { "release", "integer", "Releases of the whole cache." },
       { "host", "integer", "Appeals to the program." },
+      { "spill", "integer", "Spills that did not serve it." },
     },
   },
   {
@@ -247,6 +263,16 @@ schema.structs = {
     },
   },
   { name = "Level", doc = "A device that is filling up.", extends = { "Run", "Memory" }, fields = {} },
+  {
+    name = "Spill",
+    doc = "A request that has got host pages.",
+    extends = { "Run", "Memory", "RoundedRequest" },
+    fields = {
+      { "spilled", "integer", "The bytes of its block that lie in them." },
+      { "host_budget", "integer", "The bound on all of the device's." },
+      { "site", "string", "Its call site." },
+    },
+  },
   {
     name = "Failure",
     doc = "A request that has run out of memory.",
@@ -287,6 +313,11 @@ schema.structs = {
       { "max_block", "number?", "The largest idle block to take. If the best fit is larger, the request is a miss." },
       { "min_remainder", "number?", "The smallest rest that is split off. A smaller one stays with the block." },
       { "plain", "boolean?", "Serve it only from plain segments, as a buffer that is shared or registered needs." },
+      {
+        "place",
+        '"device"|"host"?',
+        "Where it lies. It gets the device after all if it is plain, in a private pool or a capture, or over the budget.",
+      },
     },
   },
   {

@@ -12,12 +12,13 @@ local known, known_count = { [0] = stacks.NONE }, 0
 
 ---A job with very many stacks has them named over several calls.
 ---@param device integer
+---@param on_host boolean
 ---@return {site: string, size: integer, count: integer}[]
-function sites.of(device)
+function sites.of(device, on_host)
   if known_count > MOST_KNOWN then
     known, known_count = { [0] = stacks.NONE }, 0
   end
-  local live = core.live_stacks(device, known)
+  local live = core.live_stacks(device, known, on_host)
   for _, stack in ipairs(live) do
     if stack.frames then
       known[stack.key], known_count = stacks.site(stack.frames), known_count + 1

@@ -8,6 +8,7 @@
 ---| "collect" Asks `gc` for victims worth `bytes`, and releases them; later, if that would wait past `timeout_ms`.
 ---| "release" Waits for all pending frees, and releases all idle segments and pages. It raises `num_alloc_retries`.
 ---| "host" Asks the program to drop `bytes` of its own caches, and under Python collects garbage once.
+---| "spill" Serves the request from all that the device has left, and from host pages for the rest.
 ---| "fail" Gives the caller an out-of-memory error.
 
 ---What the caller asked for.
@@ -40,10 +41,14 @@
 ---@field capacity integer
 ---The bound on `reserved`, if there is one.
 ---@field limit integer?
----Held from the driver.
+---Held on the device: without host pages, or regions that are asleep.
 ---@field reserved integer
 ---Asked for and not yet freed.
 ---@field live integer
+---The bytes of live and pending blocks that lie in host pages.
+---@field host_live integer
+---Those in regions that are asleep.
+---@field asleep_live integer
 ---Freed, but waiting for other streams.
 ---@field pending integer
 ---Cached, and ready for reuse.
@@ -139,6 +144,8 @@
 ---@field release integer
 ---Appeals to the program.
 ---@field host integer
+---Spills that did not serve it.
+---@field spill integer
 
 ---The job, as an observer finds it.
 ---@class moonpool.Run
@@ -159,6 +166,15 @@
 
 ---A device that is filling up.
 ---@class moonpool.Level: moonpool.Run, moonpool.Memory
+
+---A request that has got host pages.
+---@class moonpool.Spill: moonpool.Run, moonpool.Memory, moonpool.RoundedRequest
+---The bytes of its block that lie in them.
+---@field spilled integer
+---The bound on all of the device's.
+---@field host_budget integer
+---Its call site.
+---@field site string
 
 ---A request that has run out of memory.
 ---@class moonpool.Failure: moonpool.Run, moonpool.Memory, moonpool.RoundedRequest
@@ -197,6 +213,8 @@
 ---@field min_remainder number?
 ---Serve it only from plain segments, as a buffer that is shared or registered needs.
 ---@field plain boolean?
+---Where it lies. It gets the device after all if it is plain, in a private pool or a capture, or over the budget.
+---@field place "device"|"host"?
 
 ---The answer of `grow`: either `segment` or `page`. Sizes are rounded up to what the driver allows. With `stitch` or
 ---`borrow`, a mapped hole above `max_block` is used before new pages are.
@@ -254,6 +272,9 @@
 ---@field watermark number?
 ---A request first waits until no more bytes than this are pending on its device.
 ---@field max_pending number?
+---The bound on each device's host pages. By default, this rank's share of half the host memory that is free at the
+---first need.
+---@field host_budget number?
 ---False keeps the `host` remedy from running Python's `gc.collect()`.
 ---@field host_gc boolean?
 ---The size from which blocks and segments count in the `oversize_*` statistics.
@@ -284,6 +305,9 @@
 ---@field on_phase? fun(run: moonpool.Run)
 ---A device's reserved memory has passed this layer's `watermark` for the first time.
 ---@field on_watermark? fun(level: moonpool.Level)
+---The remedy `spill` has served a request. A policy that has this observer hears at the device's first miss if there
+---can be no host pages.
+---@field on_spill? fun(spill: moonpool.Spill)
 ---A request is about to fail for want of memory.
 ---@field on_oom? fun(oom: moonpool.Failure)
 ---The process is exiting, or the policy is being replaced.

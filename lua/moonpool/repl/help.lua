@@ -12,6 +12,7 @@ Ask the snapshot
   snap:owner(block.address + 100)                             -- the block that has an address
   snap:former_tenants(block)                                  -- what its bytes last held
   stack(block)
+Where they apply, blocks have host_bytes, region and asleep too.
 Lists have :where, :by, :by_site, :top, :first, :last, :count and :sum. Tab completes names and fields.
 
 Look again
@@ -30,6 +31,7 @@ Change a live job
   trim("2GiB")                                                -- gives idle memory back; by default all
   limit("70GiB")                                              -- math.huge lifts it; a device may follow
   reload("default")                                           -- or ./job.lua; by default, its own again
+While the job uses none of a region, sleep(NAME) gives its pages back, and wake(NAME) restores them.
 ]]
 
 ---@return string

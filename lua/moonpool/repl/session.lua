@@ -126,6 +126,25 @@ local function add_job(g, word)
     return table.concat(lines, "\n")
   end
 
+  ---@param command "sleep"|"wake"
+  ---@param name any
+  ---@param keep any
+  ---@return string
+  local function change_region(command, name, keep)
+    if keep ~= nil and type(keep) ~= "boolean" then failure.raise("keep is true or false, not %s", strict.show(keep)) end
+    local lines = {}
+    for index, stats in ipairs(live.change_region(pid(), command, check_string(name, "a region's name"), keep ~= false).devices) do
+      lines[index] = ("Device %d has %s asleep."):format(stats.device, size.format(stats.asleep_bytes))
+    end
+    return table.concat(lines, "\n")
+  end
+
+  function g.sleep(name, keep)
+    return change_region("sleep", name, keep)
+  end
+  function g.wake(name)
+    return change_region("wake", name)
+  end
   function g.refresh()
     local ok, fresh = pcall(source.open, word)
     if not ok then failure.raise("%s. `snap` is as it was.", failure.message(fresh) or error(fresh, 0)) end

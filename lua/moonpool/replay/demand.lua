@@ -18,9 +18,9 @@ local demand = {}
 ---@field sizes integer[]
 ---@field streams integer[]
 ---@field marks table<integer, {kind: string, value: any, no_split: boolean?, lend_on_oom: boolean?, mapped: boolean?}>
----@field labels table<integer, {pool: integer?, tag: string?, stream: integer?}> Of a request, where the file says.
+---@field labels table<integer, {pool: integer?, tag: string?, region: string?, stream: integer?}> Of a request, where the file says.
 ---@field mark_count integer
----@field peak_live integer
+---@field peak_live integer Without what is asleep.
 ---@field oom moonpool.RecordedOom? The last one.
 ---@field has_trace boolean
 ---@field assumptions string[]
@@ -41,14 +41,14 @@ local OTHER_ACTIONS = { free_requested = true, snapshot = true }
 ---The blocks that were live when the trace began, by address, found by undoing it from the final segments.
 ---@param segments moonpool.Segment[]
 ---@param trace moonpool.Trace
----@return {addr: integer, size: integer, stream: integer, pool: integer?}[]
+---@return {addr: integer, size: integer, stream: integer, pool: integer?, region: string?}[]
 local function live_before(segments, trace)
   local live = {}
   for _, segment in ipairs(segments) do
     for _, block in ipairs(segment.blocks) do
       if block.state ~= "idle" then
         live[block.address] =
-          { addr = block.address, size = block.requested, stream = segment.stream, pool = segment.pool }
+          { addr = block.address, size = block.requested, stream = segment.stream, pool = segment.pool, region = block.region }
       end
     end
   end
@@ -88,10 +88,10 @@ local NONE = {}
 local function sort_marks(marks)
   local calls_at, labels_at = {}, {}
   for _, mark in ipairs(marks) do
-    if mark.kind == "pool" or mark.kind == "tag" then
+    if mark.kind == "pool" or mark.kind == "tag" or mark.kind == "region" then
       labels_at[mark.at] = labels_at[mark.at] or {}
       labels_at[mark.at][mark.kind] = mark.value
-    elseif mark.kind ~= "alias" and mark.kind ~= "record_stream" and mark.kind ~= "oom" then
+    elseif mark.kind ~= "alias" and mark.kind ~= "record_stream" and mark.kind ~= "oom" and mark.kind ~= "on_host" then
       calls_at[mark.at] = calls_at[mark.at] or {}
       table.insert(calls_at[mark.at], mark)
     end
@@ -131,12 +131,14 @@ local function fill(self, snap, marks, has_pools)
   local segments, trace, own = snap:segments_of(self.device), snap:trace(self.device), snap.own[self.device]
   local step_times = snap.steps[self.device] or {}
   local slot_at, held, spare, slot_count, live = {}, {}, {}, 0, 0
-  local stream_of = demand.stream_namer()
+  local stream_of, region_of, in_region, asleep = demand.stream_namer(), {}, {}, {}
 
   local function add(slot, bytes, stream)
     self.count = self.count + 1
     self.slots[self.count], self.sizes[self.count], self.streams[self.count] = slot, bytes, stream
-    live = live + bytes - (held[slot] or 0)
+    local change, region = bytes - (held[slot] or 0), region_of[slot]
+    if region then in_region[region] = (in_region[region] or 0) + change end
+    live = live + (asleep[region] and 0 or change)
     held[slot], self.peak_live = bytes, math.max(self.peak_live, live)
   end
   local function free(address)
@@ -150,11 +152,16 @@ local function fill(self, snap, marks, has_pools)
     if block.size == 0 then return end
     if #spare == 0 then slot_count = slot_count + 1 end
     slot_at[block.addr] = table.remove(spare) or slot_count
+    region_of[slot_at[block.addr]] = labels and labels.region
     add(slot_at[block.addr], block.size, stream_of(block.stream))
     self.labels[self.count] = labels
   end
   local function call(mark, labels)
     self.mark_count = self.mark_count + 1
+    if mark.kind == (asleep[mark.value] and "wake" or "sleep") then
+      live = live + (asleep[mark.value] and 1 or -1) * (in_region[mark.value] or 0)
+      asleep[mark.value] = not asleep[mark.value]
+    end
     add(0, 0, 0)
     self.marks[self.count], self.labels[self.count] = mark, labels
   end
@@ -189,7 +196,10 @@ local function fill(self, snap, marks, has_pools)
   self.peak_live = 0
   for _, block in ipairs(blocks_before) do
     local home = homes:at(block.addr)
-    alloc(block, home and { pool = home.pool })
+    alloc(block, (home or block.region) and { pool = home and home.pool, region = block.region })
+  end
+  for region, naps in pairs(own and snap:lifetimes(self.device).away.naps or {}) do
+    if naps[1].from == 0 then call({ kind = "sleep", value = region }) end
   end
   local operations_before, reserved, unknown = self.count - self.mark_count, nil, nil
   local action, addr, sizes = trace:column("action"), trace:column("addr"), trace:column("size")

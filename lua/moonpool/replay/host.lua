@@ -33,7 +33,7 @@ end
 
 ---@param size integer
 ---@param stream integer
----@param labels {pool: integer?, tag: string?}?
+---@param labels {pool: integer?, tag: string?, region: string?}?
 ---@return integer? address
 ---@return string? oom
 function Host:alloc(size, stream, labels)
@@ -41,16 +41,19 @@ function Host:alloc(size, stream, labels)
   if pool and (self.references[pool] or 0) == 0 then self:count_reference(pool, 1) end -- The trace began later.
   local routed = pool and machine:route_begin(self.device, pool)
   if tag then machine:set_tag(tag) end
+  local in_region = labels and labels.region and machine:region_begin(labels.region)
   self:pace()
   local address, problem, kind = machine:alloc(self.device, size, stream)
+  if in_region then machine:region_end() end
   if tag then machine:set_tag(nil) end
   if routed and pool then machine:route_end(self.device, pool) end
-  if not address and kind ~= "oom" then error(problem) end
+  if not address and kind ~= "oom" and not in_region then error(problem) end
   return address, problem
 end
 
 ---A call that undoes what came before the trace began is refused by the allocator, and so does nothing.
 ---@param mark {kind: string, value: any, no_split: boolean?, lend_on_oom: boolean?, mapped: boolean?}
+---@return string? oom That of a region which does not fit on waking.
 function Host:call(mark)
   local machine, device, kind, value = self.machine, self.device, mark.kind, mark.value
   if kind == "fence" then
@@ -65,6 +68,11 @@ function Host:call(mark)
     machine:require_plain(value == 1)
   elseif kind == "limit" then
     machine:set_limit(device, value < 0 and math.huge or value)
+  elseif kind == "sleep" then
+    machine:sleep(value, false)
+  elseif kind == "wake" then
+    local _, problem, error_name = machine:wake(value)
+    return error_name == "oom" and problem or nil
   elseif kind == "reset_peak" then
     machine:reset_peak_stats(device)
   elseif kind == "pool_retain" or kind == "pool_release" then

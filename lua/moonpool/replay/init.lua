@@ -13,7 +13,8 @@ local MOST_DEVICES, REPORT_OPERATIONS, LARGEST_CARD = 64, 256, 2 ^ 46
 ---@class moonpool.ReplayResult
 ---@field completed boolean
 ---@field peak_live_bytes integer
----@field peak_reserved_bytes integer
+---@field peak_reserved_bytes integer On the device.
+---@field peak_host_bytes integer The most live bytes in host pages.
 ---@field driver_calls integer
 ---@field host_waits integer
 ---@field policy_faults integer
@@ -78,7 +79,8 @@ local function feed(machine, device, demand, options, at_split)
     local slot, mark = slots[index], demand.marks[index]
     if mark then
       -- On a larger card a request that failed would succeed, which the job never saw.
-      if mark.kind ~= "oom" or options.capacity <= (mark.value.capacity or 0) then job:call(mark) end
+      local problem = (mark.kind ~= "oom" or options.capacity <= (mark.value.capacity or 0)) and job:call(mark)
+      if problem then return index - 1, problem end
     elseif sizes[index] == 0 then
       assert(machine:free(addresses[slot]))
     elseif options.stream and streams[index] ~= options.stream then
@@ -121,7 +123,8 @@ function replay.run(demand, policy, options)
   local result = {
     completed = not problem,
     peak_live_bytes = stats.requested_bytes.all.peak,
-    peak_reserved_bytes = stats.reserved_bytes.all.peak,
+    peak_reserved_bytes = math.min(stats.reserved_bytes.all.peak, fake.peak_bytes),
+    peak_host_bytes = math.max(stats.peak_host_live_bytes, earlier and earlier.peak_host_live_bytes or 0),
     driver_calls = stats.driver_calls,
     host_waits = stats.host_waits,
     policy_faults = stats.policy_faults,
@@ -136,10 +139,19 @@ function replay.run(demand, policy, options)
       estimated_driver_ms = result.estimated_driver_ms - earlier_ms,
     }
     result.peak_live_bytes = math.max(result.peak_live_bytes, earlier.requested_bytes.all.peak)
-    result.peak_reserved_bytes = math.max(result.peak_reserved_bytes, earlier.reserved_bytes.all.peak)
+    result.peak_reserved_bytes = math.min(math.max(result.peak_reserved_bytes, earlier.reserved_bytes.all.peak), fake.peak_bytes)
   end
   machine:close()
   return result
+end
+
+---The host memory with which a demand completes on a card that is too small for it. Nil if none does.
+---@param demand moonpool.Demand
+---@param options moonpool.ReplayOptions
+---@return integer?
+function replay.spill_needed(demand, options)
+  local result = replay.run(demand, "spill", options)
+  return result.completed and result.peak_host_bytes > 0 and result.peak_host_bytes or nil
 end
 
 ---The smallest card that fits, by bisection in MiB. Fitting is not monotonic, so a card a little larger may not.
@@ -164,7 +176,7 @@ function replay.smallest_capacity(demand, policy, options, progress)
 
   -- A policy that takes a fraction of the card needs more than it reserves.
   local low, high = math.floor((demand.peak_live - 1) / size.MiB), math.ceil(ample.peak_reserved_bytes / size.MiB)
-  low = math.max(low, 0)
+  low = low > 0 and not run(low).completed and low or 0 -- With host pages, a card below the live peak may do.
   while high > 0 and not run(high).completed do
     if high * size.MiB >= LARGEST_CARD then return nil end
     low, high = high, 2 * high

@@ -31,6 +31,7 @@ local IDLE_ACTIONS = {
 }
 
 local LEAST_TOLD_SHARE = 0.05
+local SPILL_MARGIN, SPILL_WASTE = 1.5, 0.03
 
 local PLACES = {
   forward = " in forward",
@@ -117,6 +118,9 @@ function advice.story(d)
     shares[#shares + 1] = is_told and ("%s hold %s"):format(share[1], size.format(share[2])) or nil
   end
   sentences[#sentences + 1] = shares[1] and table.concat(shares, "; "):gsub("^%l", string.upper) .. "."
+  for _, off in ipairs({ { d.host_live, "in host memory" }, { d.asleep_live, "asleep" } }) do
+    sentences[#sentences + 1] = off[1] > 0 and ("Off the device, %s was %s."):format(size.format(off[1]), off[2]) or nil
+  end
   if (d.outlook.rest_bytes or 0) > 0 then
     local sentence = "Judged by step %s, it would have gone on to need about %s more."
     sentences[#sentences + 1] = sentence:format(size.commas(d.outlook.step), size.format(d.outlook.rest_bytes))
@@ -205,6 +209,35 @@ local function add_for_cause(d, add)
   end
 end
 
+---The host memory with which the step would have finished. Nil where a spill cannot help, or only puts the end off.
+---@param d moonpool.Diagnosis
+---@return integer?
+function advice.spill_bytes(d)
+  local missing = d.plan and d.plan.needed_bytes - d.plan.room_bytes or 0
+  if missing <= 0 or d.request.pool ~= 0 or d.request.capturing or d.limited then return nil end
+  local is_leak = d.trend and d.trend.pattern == "growth"
+  return not is_leak and missing <= d.plan.room_bytes and missing + d.host_live or nil
+end
+
+---A budget for a spill of this size. It leaves room for the error of an estimate, and for what the device wastes.
+---@param bytes integer
+---@param room_bytes integer
+---@return string policy
+function advice.spill_policy(bytes, room_bytes)
+  return ("spill:budget=%dGiB"):format(math.ceil((SPILL_MARGIN * bytes + SPILL_WASTE * room_bytes) / size.GiB))
+end
+
+---@param d moonpool.Diagnosis
+---@param add fun(format: string, ...: any)
+local function add_spill(d, add)
+  local bytes = advice.spill_bytes(d)
+  if not bytes then return end
+  local outcome = d.is_open_ended and "It needs at least %s of host memory, and the budget must allow for the rest of it."
+    or "With %s of spill to host memory it would have finished, slowly."
+  local how_much = d.is_open_ended and size.format(bytes) or amount(d, bytes)
+  add("Let the step spill: `moonpool run --policy %s`. " .. outcome, advice.spill_policy(bytes, d.room_bytes), how_much)
+end
+
 ---@param d moonpool.Diagnosis
 ---@return string[]
 function advice.actions(d)
@@ -222,6 +255,7 @@ function advice.actions(d)
   for _, change in ipairs(d.plan.changes) do
     add("%s", change.advice)
   end
+  add_spill(d, add)
   local missing = d.plan.needed_bytes - d.plan.room_bytes
   if missing > 0 and not (d.trend and d.trend.pattern == "growth" and actions[1]) then
     local opening = actions[1] and "Or use" or "No one change that is known here can be enough. Make several, or use"

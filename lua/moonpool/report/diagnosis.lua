@@ -47,7 +47,10 @@ local PATTERNS = { first_step = true, steady = true, growth = true, spike = true
 ---@field request moonpool.FailedRequest? The one that failed.
 ---@field parts moonpool.Parts
 ---@field largest_idle_bytes integer Of the causes whose bytes were there but could not be used.
----@field reserved integer
+---@field reserved integer On the device.
+---@field host_live integer These two are in no part. The kinds count the first.
+---@field asleep_live integer
+---@field host_sites moonpool.Site[]
 ---@field free integer?
 ---@field foreign integer?
 ---@field capacity integer?
@@ -66,7 +69,7 @@ local PATTERNS = { first_step = true, steady = true, growth = true, spike = true
 ---@field step integer? The steps that had ended.
 ---@field trend moonpool.Trend?
 ---@field peak_live integer The most that the device is known to have had in use.
----@field room_bytes integer The most that the allocator could have reserved at the OOM.
+---@field room_bytes integer The most that the allocator could have reserved at the OOM, and what had spilled.
 ---@field outlook moonpool.Outlook
 ---@field is_open_ended boolean? It failed within a pass through a model, and nothing shows what the rest would need.
 ---@field activations moonpool.Activations?
@@ -108,6 +111,27 @@ local function releasable(segment, block)
   if not segment.mapped then return 0 end
   local page, offset = segment.small and SMALL_PAGE or PAGE, block.address - segment.address
   return math.max(0, math.floor((offset + block.size) / page) - math.ceil(offset / page)) * page
+end
+
+---Counts what is off the device, and gives the segments without it. The file does not say which idle bytes are.
+---@param self moonpool.Diagnosis
+---@return moonpool.Segment[]
+local function set_away_apart(self)
+  local segments, on_host = {}, {}
+  for _, segment in ipairs(self.segments) do
+    local blocks, is_asleep = {}, false
+    for _, block in ipairs(segment.blocks) do
+      local bytes = block.state == "live" and not block.asleep and block.host_bytes or 0
+      on_host[#on_host + 1] = bytes > 0 and { size = bytes, frames = block.frames } or nil
+      self.host_live, is_asleep = self.host_live + bytes, is_asleep or block.asleep == true
+      self.asleep_live = self.asleep_live + (block.asleep and block.requested or 0)
+      blocks[#blocks + 1] = bytes == 0 and block
+        or setmetatable({ size = block.size - bytes, requested = block.requested - bytes }, { __index = block })
+    end
+    segments[#segments + 1] = not is_asleep and setmetatable({ blocks = blocks }, { __index = segment }) or nil
+  end
+  self.host_sites = stacks.by_site(on_host)
+  return segments
 end
 
 ---The one that has the most reserved.
@@ -165,7 +189,7 @@ local function find_kinds_and_step(self, snap, recorded)
     request.origin = in_backward and "backward" or origin
   end
   self.step = recorded.pattern and recorded.step or steps.ended(snap, self.device, held.ends, self.index)
-  local needed = self.parts.live + (request and request.size or 0)
+  local needed = self.parts.live + self.host_live + self.asleep_live + (request and request.size or 0)
   self.trend = PATTERNS[recorded.pattern] and recorded
     or self.step and steps.trend(snap, self.device, held.ends, self.step, needed, held.rows)
   local own = snap.own[self.device]
@@ -197,7 +221,7 @@ end
 local function find_remedies(self, snap)
   local b, own = snap:lifetimes(self.device).blocks, snap.own[self.device]
   self.room_bytes = self.limited and self.reserved
-    or math.min(self.reserved + (self.free or 0), self.limit or math.huge)
+    or math.min(self.reserved + (self.free or 0), self.limit or math.huge) + self.host_live
   self.outlook = self.request.origin and outlook.of(b, self) or {}
   self.is_open_ended = not self.outlook.rest_bytes and (self.request.origin or "other") ~= "other"
   self.outlook.pass_peak = self.request.origin and outlook.pass_peak(b, self.index)
@@ -264,6 +288,9 @@ function diagnosis.of(snap, device)
     segments = moment.segments(snap, device, index),
     parts = {},
     reserved = 0,
+    host_live = 0,
+    asleep_live = 0,
+    host_sites = {},
     largest_idle_bytes = 0,
     sites = {},
     pins = {},
@@ -292,7 +319,11 @@ function diagnosis.of(snap, device)
   local request = self.request
   if request then request.time_us = tonumber((own_oom or entry or {}).time_us) end
   local stream, pool = request and request.stream or main_stream(self.segments), request and request.pool or 0
-  local parts = own_oom or oom_rules.split_up(self.segments, stream, pool, releasable)
+  local on_device = set_away_apart(self)
+  local parts = own_oom or oom_rules.split_up(on_device, stream, pool, releasable)
+  if own_oom then
+    self.host_live, self.asleep_live = own_oom.host_live or 0, own_oom.asleep_live or 0
+  end
   for _, name in ipairs(diagnosis.PARTS) do
     self.parts[name], self.reserved = parts[name], self.reserved + parts[name]
   end

@@ -68,7 +68,7 @@ local function live_rows(snap, device, index, segments)
   end
   for _, segment in ipairs(segments) do
     for _, block in ipairs(segment.blocks) do
-      local id = block.state == "live" and ids[block.address]
+      local id = block.state == "live" and not block.asleep and ids[block.address]
       if id then
         local survives = b.died[id] > trace.count
         local holding = survives and declared[block.address] or {}

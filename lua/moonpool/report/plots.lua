@@ -79,6 +79,10 @@ local function device_data(snap, device, stack_number)
   local stream_number, streams = numberer(size.hex)
   local data = { device = device, count = trace.count, streams = streams, extents = list({}), ooms = list({}) }
   data.blocks, data.steps = blocks_data(lifetimes.blocks, stack_number, stream_number), list(snap:step_indexes(device))
+  data.host = list({})
+  for at, id in ipairs(next(lifetimes.away.host_bytes) and lifetimes.blocks.by_birth or {}) do
+    data.host[#data.host + 1] = lifetimes.away.host_bytes[id] and list({ at - 1, lifetimes.away.host_bytes[id] })
+  end
   for at, e in ipairs(lifetimes.extents) do
     data.extents[at] =
       list({ e.address, e.size, e.born, e.died, stream_number(e.stream), e.pool or 0, e.mapped and 1 or 0 })

@@ -11,7 +11,7 @@ local summary = {}
 local MAP_WIDTH, LEAST_MAP_WIDTH, MAP_COLUMN, LISTED = 48, 8, 5, 8
 local LEGEND = "#= live  ~ pending  . idle"
 local FIGURES = "reserved_bytes allocated_bytes requested_bytes pending_bytes idle_bytes internal_waste_bytes "
-  .. "external_waste_bytes segments blocks events ooms"
+  .. "external_waste_bytes host_live_bytes asleep_bytes segments blocks events ooms"
 
 ---@return table<string, any>
 local function zeros()
@@ -29,6 +29,8 @@ end
 local function add_segment(segment, t)
   t.reserved_bytes, t.segments = t.reserved_bytes + segment.size, t.segments + 1
   for _, block in ipairs(segment.blocks) do
+    t.host_live_bytes = t.host_live_bytes + (not block.asleep and block.host_bytes or 0)
+    t.asleep_bytes = t.asleep_bytes + (block.asleep and block.size or 0)
     if block.state == "idle" then
       t.idle_bytes = t.idle_bytes + block.size
       t.external_waste_bytes = t.external_waste_bytes + (#segment.blocks > 1 and block.size or 0)
@@ -156,6 +158,12 @@ local function totals_table(totals, width)
     { "external waste", totals.external_waste_bytes, "idle in segments that are partly in use" },
   }) do
     rows[index] = { "", row[1], size.format(row[2]), row[3] }
+  end
+  for _, row in ipairs({
+    { "in host memory", totals.host_live_bytes, "of what is allocated" },
+    { "asleep", totals.asleep_bytes, "of what is reserved" },
+  }) do
+    rows[#rows + 1] = row[2] > 0 and { "", row[1], size.format(row[2]), row[3] } or nil
   end
   return grid.format(rows, "llrl", width)
 end

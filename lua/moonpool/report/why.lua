@@ -112,6 +112,7 @@ local function add_holders(d, add, width)
       { "", ("pool %.0f"):format(pool.pool), size.format(pool.live), "live", size.format(pool.idle), "idle" }
   end
   if rows[1] then add("Private pools", grid.format(rows, "llr", width)) end
+  if d.host_sites[1] then add("In host memory", why.sites_table(d.host_sites, LISTED, width)) end
   if d.sites[1] then add("Call sites that hold the most", why.sites_table(d.sites, LISTED, width)) end
   rows = {}
   for index = 1, math.min(#d.pins, LISTED) do
@@ -186,6 +187,9 @@ function why.data(d)
     sites = why.sites_data(d.sites, LISTED),
     needed_bytes = d.plan and d.plan.needed_bytes or json.null,
     peak_live_bytes = d.peak_live,
+    host_live_bytes = d.host_live,
+    asleep_live_bytes = d.asleep_live,
+    spill_bytes = advice.spill_bytes(d) or json.null,
     kinds = d.kinds,
     kinds_inferred = d.inferred,
     step = d.step or json.null,

@@ -11,6 +11,7 @@ local list = kinds.list
 
 local STATES = { live = "active_allocated", pending = "active_pending_free", idle = "inactive" }
 local ALIASES = { alias_map = "segment_map", alias_unmap = "segment_unmap" }
+local OF_REQUEST = { pool = true, tag = true, region = true, on_host = true }
 local TRACED = { oom = true, snapshot = true, alias_map = true, alias_unmap = true }
 local PYTORCH_ACTIONS = "alloc free_requested free_completed segment_alloc segment_free segment_map segment_unmap"
 for action in PYTORCH_ACTIONS:gmatch("%S+") do
@@ -32,7 +33,9 @@ end
 ---@param copy table
 ---@param stacks table<integer, table[]>
 ---@param segments table[]
+---@return table[]? regions
 local function add_segments(copy, stacks, segments)
+  local regions, by_name = list({}), {}
   for _, source in ipairs(copy.segments) do
     local segment
     for _, block in ipairs(source.blocks) do
@@ -53,6 +56,11 @@ local function add_segments(copy, stacks, segments)
           blocks = list({}),
         }
         segments[#segments + 1] = segment
+        if source.region and source.backing ~= "plain" then
+          local region = by_name[source.region] or { name = source.region, asleep = source.asleep, segments = list({}) }
+          regions[#regions + 1], by_name[source.region] = not by_name[source.region] and region or nil, region
+          table.insert(region.segments, block.address)
+        end
       end
       if segment then
         segment.total_size = segment.total_size + block.size
@@ -69,6 +77,20 @@ local function add_segments(copy, stacks, segments)
       end
     end
   end
+  return regions[1] and regions
+end
+
+---@param copy table
+---@return table[]?
+local function host_blocks_of(copy)
+  local blocks = list({})
+  for _, segment in ipairs(copy.segments) do
+    for _, block in ipairs(segment.blocks) do
+      local is_listed = block.host_bytes and block.state ~= "lent"
+      blocks[#blocks + 1] = is_listed and { address = block.address, host_bytes = block.host_bytes } or nil
+    end
+  end
+  return blocks[1] and blocks
 end
 
 ---@param copy table
@@ -113,13 +135,15 @@ local function trace_of(copy, stacks)
       add_entry(index, "free_completed")
     elseif TRACED[action] then
       add_entry(index, action)
-    elseif action == "pool" or action == "tag" then
+    elseif OF_REQUEST[action] then
       local at = requests[events.address[index]]
       marks[#marks + 1] = at and { at = at, kind = action, value = events.size[index] }
     else
       local mark = { at = trace.count, kind = action, value = events.size[index], time_us = events.time_us[index] }
       if action == "record_stream" then
         mark.addr, mark.value = events.address[index], events.stream[index]
+      elseif action == "sleep" or action == "wake" then
+        mark.size = events.address[index]
       elseif action == "pool_configure" then
         local bits = events.address[index]
         mark.no_split, mark.lend_on_oom, mark.mapped = bits % 2 == 1, bits % 4 >= 2, bits >= 4
@@ -174,7 +198,7 @@ function export.tree(copies, run, policy)
   for index, copy in ipairs(copies) do
     local stacks = stacks_of(copy)
     local trace, marks = trace_of(copy, stacks)
-    add_segments(copy, stacks, tree.segments)
+    local regions = add_segments(copy, stacks, tree.segments)
     tree.device_traces[copy.device + 1] = trace
     own.devices[index] = {
       device = copy.device,
@@ -186,6 +210,8 @@ function export.tree(copies, run, policy)
       peak_live = copy.peak_live,
       steps = copy.steps and list(copy.steps),
       census = copy.census and census_of(copy),
+      host_blocks = host_blocks_of(copy),
+      regions = regions,
     }
     own.code = own.code or copy.census and code_of(copy.census.code)
   end

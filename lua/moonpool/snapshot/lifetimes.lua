@@ -3,6 +3,7 @@
 --
 -- Moment i is just after entry i, and moment 0 is before the first. A thing is there if born <= i < died.
 
+local away = require("moonpool.snapshot.away")
 local kinds = require("moonpool.snapshot.kinds")
 local ranges = require("moonpool.snapshot.ranges")
 local stacks = require("moonpool.snapshot.stacks")
@@ -37,6 +38,7 @@ local lifetimes = {}
 ---@class moonpool.Lifetimes
 ---@field blocks moonpool.BlockLifetimes
 ---@field extents moonpool.Extent[] By address.
+---@field away moonpool.Away
 
 ---@param extent moonpool.Extent
 ---@param from integer
@@ -204,7 +206,8 @@ end
 ---@param device integer
 ---@return moonpool.Lifetimes
 function lifetimes.of(snap, device)
-  return { blocks = blocks_of(snap, device), extents = extents_of(snap, device) }
+  local blocks = blocks_of(snap, device)
+  return { blocks = blocks, extents = extents_of(snap, device), away = away.of(snap, device, blocks) }
 end
 
 return lifetimes

@@ -24,6 +24,9 @@ end
 ---@field requested integer 0 if it is idle.
 ---@field state "live"|"pending"|"idle"
 ---@field frames table[]?
+---@field host_bytes integer? Of what was requested: those in host pages.
+---@field region string?
+---@field asleep boolean?
 
 ---@class moonpool.Segment
 ---@field device integer
@@ -52,6 +55,8 @@ end
 ---@field peak_live integer? This and what follows are missing from release 0.1's files.
 ---@field steps moonpool.StepRecord[]?
 ---@field census {allocations_since: integer, expected: table<string, integer>, blocks: table[]}?
+---@field host_blocks {address: integer, host_bytes: integer}[]?
+---@field regions {name: string, asleep: boolean?, segments: integer[]}[]?
 
 ---@class moonpool.Snapshot
 ---@field path string

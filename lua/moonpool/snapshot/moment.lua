@@ -1,5 +1,7 @@
 -- A device's segments as they were at an earlier moment of its trace.
 
+local away = require("moonpool.snapshot.away")
+
 local moment = {}
 
 local BLOCK_UNIT = 512
@@ -87,6 +89,9 @@ function moment.segments(snap, device, index)
           requested = math.min(b.requested[id], size),
           state = b.freed[id] <= index and "pending" or "live",
           frames = b.frames[id],
+          host_bytes = lifetimes.away.host_bytes[id],
+          region = lifetimes.away.region[id],
+          asleep = away.is_asleep(lifetimes.away, id, index) or nil,
         })
         cursor = address + size
       end
@@ -97,7 +102,7 @@ function moment.segments(snap, device, index)
   return segments
 end
 
----The first moment at which the most bytes were asked for and not yet free again; the end, if it is as high.
+---The first moment at which the most bytes were asked for and not yet free again or asleep; the end, if it is as high.
 ---@param snap moonpool.Snapshot
 ---@param device integer
 ---@param latest boolean? Give the last request that reached it.
@@ -111,6 +116,15 @@ function moment.peak(snap, device, latest)
   for id = 1, b.count do
     changes[b.born[id]] = changes[b.born[id]] + b.requested[id]
     changes[b.died[id]] = changes[b.died[id]] - b.requested[id]
+  end
+  local off = snap:lifetimes(device).away
+  for id, region in pairs(off.region) do
+    for _, nap in ipairs(off.naps[region] or {}) do
+      local from, to = math.max(nap.from, b.born[id]), math.min(nap.to, b.died[id])
+      if from < to then
+        changes[from], changes[to] = changes[from] - b.requested[id], changes[to] + b.requested[id]
+      end
+    end
   end
   local bytes, most, best = 0, -1, 0
   for index = 0, count do

@@ -1,5 +1,6 @@
 -- Checks PyTorch's tree, and reads every generation of it into the same tables.
 
+local away = require("moonpool.snapshot.away")
 local cjson = require("cjson")
 local export = require("moonpool.snapshot.export")
 local code = require("moonpool.snapshot.code")
@@ -17,6 +18,8 @@ local STATES = {
   active_awaiting_free = "pending",
   inactive = "idle",
 }
+
+local NAMING_MARKS = { phase = true, tag = true, region = true, sleep = true, wake = true }
 
 local OOM_FIGURES = "size stream pool free limit time_us "
   .. "live rounding pending split other_streams private_pools releasable"
@@ -202,6 +205,26 @@ local function check_steps_and_census(device, index)
   end
 end
 
+---@param device table
+---@param index integer
+local function check_away(device, index)
+  for at, block in ipairs(device.host_blocks ~= nil and list(device.host_blocks, '"host_blocks"') or {}) do
+    whole(dict(block, "host block", at), "address", nil, "host block", at)
+    whole(block, "host_bytes", nil, "host block", at)
+  end
+  for at, region in ipairs(device.regions ~= nil and list(device.regions, '"regions"') or {}) do
+    if type(dict(region, "region", at).name) ~= "string" then
+      failure.raise('"name" of region %d is %s', at - 1, show(region.name))
+    end
+    for _, address in ipairs(list(region.segments, 'a region\'s "segments"')) do
+      whole_value(address, "segments", nil, "region", at)
+    end
+  end
+  for key in ("host_live asleep_live"):gmatch("%S+") do
+    if device.last_oom and device.last_oom[key] ~= nil then whole(device.last_oom, key, nil, "moonpool's OOM", index) end
+  end
+end
+
 ---@param raw any
 ---@return table<integer, table>
 local function read_own(raw)
@@ -219,10 +242,11 @@ local function read_own(raw)
       whole(dict(device.last_oom, "moonpool's OOM", index), key, key == "limit" and 0 or nil, "moonpool's OOM", index)
     end
     check_steps_and_census(device, index)
+    check_away(device, index)
     for at, mark in ipairs(list(device.marks, '"marks"')) do
       whole(dict(mark, "mark", at), "at", nil, "mark", at)
       local value = mark.value
-      if mark.kind == "phase" or mark.kind == "tag" then
+      if NAMING_MARKS[mark.kind] then
         if type(value) ~= "string" then failure.raise('"value" of mark %d is %s', at - 1, show(value)) end
       elseif mark.kind ~= "alias" and value ~= -1 then
         whole(mark, "value", nil, "mark", at)
@@ -249,10 +273,11 @@ function read.tree(tree)
     by_device[segment.device] = by_device[segment.device] or {}
     table.insert(by_device[segment.device], segment)
   end
-  for _, segments in pairs(by_device) do
+  for device, segments in pairs(by_device) do
     table.sort(segments, function(a, b)
       return a.address < b.address
     end)
+    if own[device] then away.mark_blocks(own[device], segments) end
   end
   for index, raw in ipairs(is_absent(tree.device_traces) and {} or list(tree.device_traces, '"device_traces"')) do
     all_traces[index - 1] = read_trace(raw, index - 1)

@@ -20,6 +20,9 @@ function rows.add_blocks(segments, list)
         state = block.state,
         stream = segment.stream,
         pool = segment.pool,
+        host_bytes = block.host_bytes,
+        region = block.region,
+        asleep = block.asleep,
         site = block.state == "idle" and "" or stacks.site(block.frames),
         frames = block.frames,
       }

@@ -15,6 +15,7 @@
 #include "imports.hpp"
 #include "page_server.hpp"
 #include "pools.hpp"
+#include "regions.hpp"
 #include "settings.hpp"
 #include "stats.hpp"
 
@@ -352,6 +353,7 @@ class Allocator final : public cache::CUDAAllocator {
   // A plain segment's handle is as PyTorch's own: a version, a letter for cudaMalloc, and CUDA's handle.
   cache::ShareableHandle shareIpcHandle(void *ptr) override {
     moonpool_block block = find_block(ptr);
+    check(moonpool_declare_shared(core, ptr));
     if (block.mapped) return PageServer::share(block);
     void *segment = block.segment;
     cudaIpcMemHandle_t handle;
@@ -372,6 +374,8 @@ class Allocator final : public cache::CUDAAllocator {
     if (!size) return nullptr;
     stream ? see_capture(device, stream) : Host::see_context();
     History::Scope scope(history, RecordContext::STATE);
+    std::optional<OutsideRegions> outside;
+    if (C10_UNLIKELY(OutsideRegions::any_exists.load(std::memory_order_relaxed))) outside.emplace(pools.has_capture(device));
     void *ptr;
     if (int status = moonpool_alloc(core_for(device), device, size, stream, &ptr)) fail(status, device, size);
     if (C10_UNLIKELY(has_ever_held.load(std::memory_order_relaxed)) && held_exception) {
@@ -487,6 +491,10 @@ extern "C" void moonpool_torch_set_garbage_collector(void (*collect)(int, size_t
   Host::garbage_collector = collect;
 }
 extern "C" void moonpool_torch_set_census_taker(void (*take)()) { Host::census_taker = take; }
+extern "C" void moonpool_torch_count_regions(int change) {
+  OutsideRegions::any_exists = true;
+  OutsideRegions::open_count += change;
+}
 extern "C" void moonpool_torch_watch_capture(Capture *capture) { Pools::watched = capture; }
 
 // An error in one of these two is raised by the thread's next request.

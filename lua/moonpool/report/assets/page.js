@@ -86,6 +86,12 @@ function prepare(device) {
     live[born] += blocks.requested[id];
     live[blocks.died[id]] -= blocks.requested[id];
   }
+  const host = new Float64Array(device.count + 2);
+  blocks.hostBytes = new Map(device.host);
+  for (const [id, bytes] of blocks.hostBytes) {
+    host[blocks.born[id]] += bytes;
+    host[blocks.died[id]] -= bytes;
+  }
   device.extents = device.extents.map(([address, size, born, died, stream, pool, mapped]) => {
     reserved[born] += size;
     reserved[died] -= size;
@@ -95,10 +101,11 @@ function prepare(device) {
   for (let moment = 1; moment <= device.count; moment++) {
     live[moment] += live[moment - 1];
     reserved[moment] += reserved[moment - 1];
+    host[moment] += host[moment - 1];
     if (live[moment] > live[device.peak]) device.peak = moment;
   }
   device.focus = device.device === diagnosis.device ? diagnosis.index : device.peak;
-  return Object.assign(device, { live, reserved });
+  return Object.assign(device, { live, reserved, host });
 }
 
 /** The blocks that are there at a moment, the oldest first. @param {number} moment */
@@ -112,7 +119,8 @@ export function blocksAt({ blocks }, moment) {
 export function describeMoment(device, moment) {
   const time = device.times[Math.floor(Math.max(moment - 1, 0) / device.stride)];
   const when = `event ${commas(moment)} of ${commas(device.count)}${time === undefined ? "" : `, ${(time / 1e6).toFixed(3)} s`}`;
-  return `${when}: ${formatSize(device.live[moment])} in use, ${formatSize(device.reserved[moment])} reserved`;
+  const host = device.host[moment] ? `, ${formatSize(device.host[moment])} in host memory` : "";
+  return `${when}: ${formatSize(device.live[moment])} in use${host}, ${formatSize(device.reserved[moment])} reserved`;
 }
 
 /** Pairs of a site and its bytes, the largest first. @param {number} moment */
@@ -157,8 +165,9 @@ function showBlock(device, id) {
   const from = blocks.born[id] ? `From event ${commas(blocks.born[id])}` : "From before the trace";
   const to = blocks.died[id] > device.count ? "its end" : `event ${commas(blocks.died[id])}`;
   const where = `at 0x${blocks.address[id].toString(16)}, stream ${device.streams[blocks.stream[id]]}`;
+  const host = blocks.hostBytes.has(id) ? `, ${formatSize(blocks.hostBytes.get(id))} of it in host memory` : "";
   byId("block").replaceChildren(
-    element("h2", {}, `A block of ${formatSize(blocks.requested[id])}`),
+    element("h2", {}, `A block of ${formatSize(blocks.requested[id])}${host}`),
     element("p", { className: "frame own" }, data.strings[site]),
     element("p", { className: "faint" }, `${from} to ${to}, ${where}`),
     ...folds.map(foldElement),

@@ -15,7 +15,7 @@ import {
 } from "./page.js";
 
 const [MARGIN, ROW, BAR, GAP, HEADING, ROWS] = [20, 24, 19, 4, 26, 16];
-const [IDLE, PENDING] = ["#f1f3f6", "#e8a23c"];
+const [IDLE, PENDING, HOST] = ["#f1f3f6", "#e8a23c", "#6b21a8"];
 
 let device;
 /** What was drawn: rectangles, each with a block's number or -1, and a description. */
@@ -34,9 +34,9 @@ function segmentsAt(moment) {
   for (const extent of device.extents.filter(({ born, died }) => born <= moment && moment < died)) {
     const last = segments.at(-1);
     const end = last && last.address + last.size;
-    const spills = last?.ids.length && address[last.ids.at(-1)] + requested[last.ids.at(-1)] > end;
+    const straddles = last?.ids.length && address[last.ids.at(-1)] + requested[last.ids.at(-1)] > end;
     const alike = last?.mapped && extent.mapped && last.stream === extent.stream && last.pool === extent.pool;
-    if (end === extent.address && (alike || spills)) last.size += extent.size;
+    if (end === extent.address && (alike || straddles)) last.size += extent.size;
     else segments.push({ ...extent, ids: [] });
     for (; next < ids.length && address[ids[next]] < extent.address + extent.size; next++) {
       if (address[ids[next]] >= segments.at(-1).address) segments.at(-1).ids.push(ids[next]);
@@ -75,6 +75,9 @@ function layOut(moment, width) {
       const colour = died[id] - pending[id] <= moment ? PENDING : `rgb(${stackColours[stack[id]]})`;
       const offset = ((address[id] - segment.address) / segment.size) * length;
       add(cursor + offset, Math.max((requested[id] / segment.size) * length, 0.7), { id, colour, about });
+      const onHost = ((device.blocks.hostBytes.get(id) ?? 0) / segment.size) * length;
+      const end = cursor + offset + (requested[id] / segment.size) * length;
+      if (onHost) add(end - onHost, onHost, { id, colour: HOST, about: `${about}. Purple is in host memory.` });
     }
     headings.at(-1).reserved += segment.size;
     headings.at(-1).used += used;

@@ -17,7 +17,7 @@ import {
 } from "./page.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [84, 16, 22, 26];
-const [INK, FAINT, ALARM] = ["#16202c", "#5b6979", "#c62f2f"];
+const [INK, FAINT, ALARM, HOST] = ["#16202c", "#5b6979", "#c62f2f", "#6b21a8"];
 
 let device;
 /** What is in sight: moments from x0 to x1, and bytes from y0 to y1. */
@@ -113,6 +113,16 @@ function drawFrame(context, width, height) {
   context.fillStyle = INK;
   context.fillRect(LEFT + 8, TOP + 5, 22, 1.5);
   label("reserved", LEFT + 36, TOP + 10, "left", INK);
+
+  if (device.blocks.hostBytes.size) {
+    context.beginPath();
+    picture.moments.forEach((moment, column) => {
+      context.lineTo(LEFT + (column / picture.width) * width, y(device.host[moment]));
+    });
+    Object.assign(context, { strokeStyle: HOST, fillStyle: HOST, lineWidth: 2.5 }).stroke();
+    context.fillRect(LEFT + 8, TOP + 21, 22, 2.5);
+    label("in host memory", LEFT + 36, TOP + 26, "left", HOST);
+  }
 
   for (const [at, size] of device.ooms.slice(-100)) {
     Object.assign(context, { fillStyle: ALARM }).fillRect(x(at) - 1, TOP - 4, 2, height + 4);

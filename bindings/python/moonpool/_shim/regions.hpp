@@ -1,0 +1,47 @@
+// Keeps the buffers that PyTorch makes once, for all later work, out of regions. Were one asleep, any matrix product or
+// graph would fault. They are asked for like any tensor, so only the caller's name tells.
+#pragma once
+
+#include <algorithm>
+#include <string_view>
+
+#include "common.hpp"
+
+namespace moonpool_torch {
+
+// For the length of one request.
+class OutsideRegions {
+ public:
+  static inline std::atomic<bool> any_exists;
+  static inline std::atomic<int> open_count;
+
+  // A graph's pool stays in a region after the region has ended.
+  explicit OutsideRegions(bool in_capture) : has_begun_((open_count || in_capture) && is_pytorchs_own()) {
+    if (has_begun_) check(moonpool_region_begin(core, nullptr));
+  }
+
+  ~OutsideRegions() {
+    if (has_begun_) moonpool_region_end(core);
+  }
+
+  OutsideRegions(const OutsideRegions &) = delete;
+  OutsideRegions &operator=(const OutsideRegions &) = delete;
+
+ private:
+  // The workspaces of cuBLAS and cuBLASLt, and the seed and offset that a generator shares among graphs.
+  static bool is_pytorchs_own() {
+    static constexpr std::string_view makers[] = {"getCurrentCUDABlasHandle", "getCUDABlasLtWorkspace",
+                                                  "register_graph", "CUDAGraph13capture_begin"};
+    moonpool_frame frames[24];
+    size_t depth = moonpool_native_stack(nullptr, frames, std::size(frames));
+    return std::any_of(frames, frames + depth, [](const moonpool_frame &frame) {
+      return std::ranges::any_of(makers, [name = std::string_view(frame.name)](std::string_view maker) {
+        return name.find(maker) != std::string_view::npos;
+      });
+    });
+  }
+
+  const bool has_begun_;
+};
+
+}  // namespace moonpool_torch

@@ -1,0 +1,44 @@
+/* The public functions for regions. */
+#include "alloc/serve/regions.h"
+
+#include "alloc/api/lookup.h"
+#include "alloc/backing/stitches.h"
+#include "alloc/policy/labels.h"
+#include "alloc/serve/hot.h"
+
+int moonpool_region_begin(moonpool *allocator, const char *name) {
+  MP_REQUIRE_USABLE(allocator);
+  return name && !*name ? MP_MISUSE("a region needs a name") : mp_begin_region(&allocator->policy, name);
+}
+
+int moonpool_region_end(moonpool *allocator) {
+  MP_REQUIRE_USABLE(allocator);
+  return mp_end_region(&allocator->policy);
+}
+
+int moonpool_sleep(moonpool *allocator, const char *name, int keep) {
+  MP_REQUIRE_USABLE(allocator);
+  return name ? mp_sleep_region(allocator, name, keep) : MP_MISUSE("moonpool_sleep needs a region's name");
+}
+
+int moonpool_wake(moonpool *allocator, const char *name) {
+  MP_REQUIRE_USABLE(allocator);
+  return name ? mp_wake_region(allocator, name) : MP_MISUSE("moonpool_wake needs a region's name");
+}
+
+/* A sleep closes its region before it looks for the mark, so one of the two sees the other. */
+int moonpool_declare_shared(moonpool *allocator, void *ptr) {
+  MP_REQUIRE_USABLE(allocator);
+  mp_block **link;
+  mp_device *device = mp_lock_owner(allocator, (uintptr_t)ptr, &link);
+  if (!device) return mp_not_live(__func__, ptr);
+  mp_block *block = *link;
+  bool is_asleep = mp_is_closed(block->heap->arena);
+  size_t host_bytes = mp_host_bytes_of(block);
+  if (!is_asleep && !host_bytes) block->marks |= MP_SHARED;
+  mp_unlock(&device->cache);
+  if (is_asleep) return MP_MISUSE("the block at %p cannot be shared while its region is asleep", ptr);
+  if (!host_bytes) return MOONPOOL_OK;
+  return MP_MISUSE("the block at %p cannot be shared, since %s of it is in host pages: share a copy that is on the device",
+                   ptr, mp_format_size(host_bytes).text);
+}

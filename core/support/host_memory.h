@@ -1,0 +1,12 @@
+/* How much more host memory the process could pin. */
+#pragma once
+
+#include "support/base.h"
+
+typedef struct {
+  size_t bytes;      /* what the machine and the process's cgroups have left; SIZE_MAX if Linux does not say */
+  size_t node_bytes; /* the same, on one NUMA node */
+} mp_host_room;
+
+/* `root` comes before /proc and /sys: it is "" but in tests. Page cache counts as free. */
+mp_host_room mp_read_host_room(const char *root, int node);
