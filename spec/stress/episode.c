@@ -49,6 +49,7 @@ static void load(uint64_t choice) {
   e.totals->policies++;
   if (choice % 2 == 0) {
     load_shipped(choice / 2);
+    if (rarely(6)) e.blameless = job_did(job_load("spill", "none"), 0) && !job.excused;
   } else if (choice % 4 == 1) {
     load_hostile();
   } else {
@@ -266,7 +267,22 @@ static void enter_pool_or_capture(void) {
   e.totals->captures += captures;
 }
 
+/* ---- Regions ---- */
+
+static void enter_region(void) { job_region(1 + below(REGIONS)); }
+
+static void sleep_or_wake(void) {
+  int region = 1 + below(REGIONS);
+  if (rarely(8)) job_share(e.slot);
+  if (job.is_asleep[region] == rarely(8)) {
+    job_sleep(region, !rarely(4), rarely(16));
+  } else {
+    job_wake(region);
+  }
+}
+
 static void leave_pool_and_capture(void) {
+  if (job.is_asleep[job.region] || rarely(8)) job_region(0);
   job_capture(e.device, false);
   job_route(e.device, 0);
 }
@@ -298,6 +314,8 @@ static const struct {
     {declare_stream, 40},
     {empty_cache, 15},
     {take_census, 15},
+    {enter_region, 80},
+    {sleep_or_wake, 40},
 };
 
 static void operate(const int *weights, int total) {
@@ -318,6 +336,8 @@ static mp_fake_options choose_device(void) {
   options.granularity = PICK(&e.dice, 2, 2, 2, 2, 2, 2, 1, 4) * MP_MIB;
   options.no_mapping = rarely(16);
   options.old_driver = rarely(8);
+  options.no_host_pages = rarely(16);
+  options.host_bytes = PICK(&e.dice, 100, 2000, 2000) * MP_MIB;
   return options;
 }
 
@@ -346,6 +366,8 @@ void run_episode(uint64_t seed, uint64_t count, episode_totals *totals) {
   totals->driver_calls += mp_fake_read(job.fake, 0).calls[MP_CALL_ANY];
   totals->lost_contexts += job_lost_context(0) || job_lost_context(1);
   totals->ooms += job.ooms;
+  totals->host_blocks += job.host_blocks;
+  totals->slept_blocks += job.slept_blocks;
   totals->digest = totals->digest * MP_GOLDEN_RATIO + job.digest;
   job_end();
 }

@@ -87,6 +87,7 @@ local HOOKS = {
       max_block = pick(0, 2 * request.rounded, math.huge, math.huge, nil),
       min_remainder = pick(0, 0.5, 700, MiB, math.huge, nil),
       plain = roll(12) == 0,
+      place = roll(12) == 0 and pick("host", "device") or nil,
     }
   end,
   grow = function(miss)
@@ -111,7 +112,7 @@ local HOOKS = {
   end,
   oom = function()
     return {
-      remedy = pick("retry", "wait", "borrow", "collect", "release", "host", "fail"),
+      remedy = pick("retry", "wait", "borrow", "collect", "release", "host", "spill", "fail"),
       bytes = pick(0, 1, math.huge, nil),
       timeout_ms = pick(0, 0.001, 3, 1e15, math.huge, nil),
     }
@@ -135,7 +136,7 @@ local function unreliable(hook)
 end
 
 local policy = { use = { pick(mp.use("pytorch"), mp.use("serving"), mp.use("compact"), nil) } }
-for name in ("round split grow gc_target gc oom on_start on_step on_phase on_watermark on_oom on_exit"):gmatch("%S+") do
+for name in ("round split grow gc_target gc oom on_start on_step on_phase on_watermark on_spill on_oom on_exit"):gmatch("%S+") do
   if roll(4) > 0 then policy[name] = unreliable(HOOKS[name] or observe) end
 end
 policy.max_pending, policy.oversize = pick(0, 30 * MiB, nil, nil), pick(0, 20 * MiB, nil)

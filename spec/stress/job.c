@@ -16,6 +16,8 @@
 
 job_state job;
 
+static const char *const region_names[] = {NULL, "weights", "cache"};
+
 static void *handle_of(int stream) { return (void *)stream_handles[stream]; }
 
 static int peer_of(int device) { return (device + 1) % job.device_count; }
@@ -27,6 +29,12 @@ static moonpool_stats stats_of(int device) {
   if (mp_device_at(job.allocator, (unsigned)device)) moonpool_get_stats(job.allocator, device, &stats);
   return stats;
 }
+
+static size_t on_device(moonpool_stats stats) {
+  return (size_t)(stats.reserved_bytes.all.current - stats.host_reserved_bytes - stats.asleep_bytes);
+}
+
+static bool is_any_asleep(void) { return job.is_asleep[1] || job.is_asleep[2]; }
 
 /* ---- After each call ---- */
 
@@ -45,7 +53,9 @@ static void check_figures(int ordinal) {
   MP_EACH (segment, device->slow_path.returns) leaving += segment->edge.size;
   mp_mutex_unlock(lock, MP_SLOW_PATH_LOCK);
   for (int i = 0; i < HOST_SEGMENTS; i++) held += own->host_segments[i];
-  REQUIRE(held == reserved + leaving, "the allocator holds other memory than it says");
+  REQUIRE(held == on_device(stats) + leaving, "the allocator holds other memory than it says");
+  REQUIRE(is_any_asleep() || !stats.asleep_bytes, "bytes are asleep, and no region is");
+  REQUIRE(stats.host_live_bytes <= stats.host_reserved_bytes, "more is live in host pages than they hold");
   for (const job_pool *pool = own->pools; pool <= &own->pools[POOLS]; pool++) {
     REQUIRE(!pool->graph_address || shadow_physical(pool->graph_address) == pool->graph_physical,
             "a graph's memory went while its pool was retained");
@@ -133,9 +143,20 @@ int job_load(const char *policy, const char *out) {
 }
 
 static void check_peer_access(const job_block *block) {
-  if (!block->address || !job.devices[block->device].serves_peer) return;
+  if (!block->address || !job.devices[block->device].serves_peer || job.is_asleep[block->region]) return;
   REQUIRE(mp_fake_can_access(job.fake, peer_of(block->device), (uintptr_t)block->address, block->size),
           "a peer cannot reach a block");
+}
+
+/* Only the allocator knows when a private pool was made, and so which region it joined. */
+static int region_of(const moonpool_block *found) {
+  mp_cache *cache = &job.allocator->devices[found->device]->cache;
+  const mp_region *region = (*mp_find_live(&cache->table, (uintptr_t)found->address))->heap->arena->region;
+  return region && found->mapped ? 1 + !strcmp(mp_label_name(job.allocator, region->label), region_names[2]) : 0;
+}
+
+static bool ends_on_host(const job_block *block) {
+  return mp_fake_locate(job.fake, (uintptr_t)block->address + block->size - 1).on_host;
 }
 
 static moonpool_block adopt(int slot, int device, int stream, void *address, size_t size) {
@@ -146,7 +167,8 @@ static moonpool_block adopt(int slot, int device, int stream, void *address, siz
   shadow_own(slot, device, stream, (uintptr_t)address, found.size);
   mp_fake_claim(job.fake, device, stream_handles[stream], (uintptr_t)address, found.size);
   mp_fake_launch(job.fake, device, stream_handles[stream], (uintptr_t)address, size);
-  job.blocks[slot] = (job_block){address, found.size, device, stream};
+  job.blocks[slot] = (job_block){address, found.size, device, stream, .region = region_of(&found)};
+  if (job.blocks[slot].region) mp_fake_allow_sleep(job.fake, (uintptr_t)address);
   check_peer_access(&job.blocks[slot]);
   job.devices[device].live_count++;
   job.devices[device].live_bytes += found.size;
@@ -154,13 +176,17 @@ static moonpool_block adopt(int slot, int device, int stream, void *address, siz
   return found;
 }
 
-static void check_placement(const moonpool_block *block) {
+static void check_placement(const moonpool_block *block, const job_block *kept) {
   job_device *own = &job.devices[block->device];
+  REQUIRE(!job.is_asleep[kept->region], "a block is handed out in a region that is asleep");
+  REQUIRE(own->route || !block->mapped || kept->region == job.region, "a block is in the wrong region");
+  REQUIRE(!ends_on_host(kept) || !(block->pool || own->capturing), "a graph may get host pages");
+  job.host_blocks += ends_on_host(kept);
   REQUIRE(block->pool <= POOLS, "a block is in an unknown pool");
   job_pool *pool = &own->pools[block->pool];
   REQUIRE(block->pool == (uint64_t)own->route || (!own->route && pool->has_lent && !pool->graph_address),
           "a block is in the wrong pool");
-  bool must_be_plain = job.plain || (block->pool && !pool->has_mapped);
+  bool must_be_plain = !kept->region && (job.plain || (block->pool && !pool->has_mapped));
   REQUIRE(!must_be_plain || mp_fake_locate(job.fake, (uintptr_t)block->address).plain,
           "a block that must be plain is mapped");
   if (!own->capturing || !own->route || !pool->references) return;
@@ -180,15 +206,15 @@ bool job_alloc(int slot, int device, int stream, size_t size) {
   REQUIRE(status == MOONPOOL_ERROR_OOM || after.num_ooms == before.num_ooms, "an OOM is counted that was none");
   REQUIRE(status != MOONPOOL_ERROR_OOM || !strncmp(moonpool_last_error(), "CUDA out of memory.", 19),
           "an OOM has another message");
-  REQUIRE(after.reserved_bytes.all.current <= before.reserved_bytes.all.current ||
-              (size_t)after.reserved_bytes.all.current <= job.devices[device].limit,
+  REQUIRE(on_device(after) <= on_device(before) || on_device(after) <= job.devices[device].limit,
           "the cache grew past the limit");
   if (!status) {
     moonpool_block block = adopt(slot, device, stream, address, size);
-    check_placement(&block);
+    check_placement(&block, &job.blocks[slot]);
   }
   job.ooms += status == MOONPOOL_ERROR_OOM;
-  return job_did(status, ERROR_BIT(OOM));
+  bool may_be_asleep = job.devices[device].route ? is_any_asleep() : job.is_asleep[job.region];
+  return job_did(status, ERROR_BIT(OOM) | (may_be_asleep ? ERROR_BIT(MISUSE) : 0));
 }
 
 void job_alloc_at(int slot, const moonpool_block *idle, size_t offset, size_t size) {
@@ -197,7 +223,7 @@ void job_alloc_at(int slot, const moonpool_block *idle, size_t offset, size_t si
   void *address = (char *)idle->address + offset;
   int status = moonpool_alloc_at(job.allocator, idle->device, size, handle_of(stream), address);
   if (!status) adopt(slot, idle->device, stream, address, size);
-  job_did(status, 0);
+  job_did(status, is_any_asleep() || mp_fake_locate(job.fake, (uintptr_t)address).on_host ? ERROR_BIT(MISUSE) : 0);
 }
 
 void job_use(int slot, int device, int stream) {
@@ -205,7 +231,7 @@ void job_use(int slot, int device, int stream) {
   if (!block->address) return;
   if (!job_did(moonpool_record_stream(job.allocator, block->address, device, handle_of(stream)), 0)) return;
   if (device != block->device || stream != block->stream) block->users |= 1U << (device * STREAMS + stream);
-  bool reaches = device == block->device || job.devices[block->device].serves_peer;
+  bool reaches = (device == block->device || job.devices[block->device].serves_peer) && !job.is_asleep[block->region];
   mp_fake_launch(job.fake, device, stream_handles[stream], (uintptr_t)block->address, reaches ? block->size : 0);
 }
 
@@ -316,6 +342,84 @@ void job_capture(int device, bool capturing) {
   job_did(moonpool_capture_end(job.allocator, device), 0);
 }
 
+/* ---- Regions ---- */
+
+void job_region(int region) {
+  if (job.region && job_did(moonpool_region_end(job.allocator), 0)) job.region = 0;
+  if (!region || !job_did(moonpool_region_begin(job.allocator, region_names[region]), 0)) return;
+  job.region = region;
+  job.is_known[region] = true;
+}
+
+void job_share(int slot) {
+  job_block *block = &job.blocks[slot];
+  if (!block->address) return;
+  int status = moonpool_declare_shared(job.allocator, block->address);
+  bool is_barred = job.is_asleep[block->region] || ends_on_host(block);
+  REQUIRE(status || !is_barred, "a block is shared that is not on the device");
+  block->is_shared |= job_did(status, is_barred || is_any_asleep() ? ERROR_BIT(MISUSE) : 0);
+}
+
+#define EACH_IN_REGION(block, number)                                       \
+  for (job_block * (block) = job.blocks; (block) < job.blocks + SLOTS; (block)++) \
+    if ((block)->address && (block)->region == (number))
+
+static bool is_any_capturing(void) { return job.devices[0].capturing || job.devices[1].capturing; }
+
+static void own_again(int region) {
+  EACH_IN_REGION (block, region) {
+    shadow_own((int)(block - job.blocks), block->device, block->stream, (uintptr_t)block->address, block->size);
+    check_peer_access(block);
+    char first = 0, last = 0;
+    if (!block->is_marked) continue;
+    mp_fake_read_back(job.fake, (uintptr_t)block->address, &first, 1);
+    mp_fake_read_back(job.fake, (uintptr_t)block->address + block->size - 1, &last, 1);
+    REQUIRE(first == 1 + (block - job.blocks) && last == first, "a block has lost its contents");
+    block->is_marked = false;
+  }
+}
+
+/* The shadow lets go of its blocks as if they were freed, so their pages may go only after a fence. */
+bool job_sleep(int region, bool keep, bool marks) {
+  bool was_asleep = job.is_asleep[region], is_barred = !job.is_known[region] || (is_any_capturing() && !was_asleep);
+  EACH_IN_REGION (block, was_asleep ? -1 : region) {
+    char mark = (char)(1 + (block - job.blocks));
+    is_barred |= block->is_shared;
+    block->is_marked = marks && keep;
+    if (block->is_marked) mp_fake_write(job.fake, (uintptr_t)block->address, &mark, 1);
+    if (block->is_marked) mp_fake_write(job.fake, (uintptr_t)block->address + block->size - 1, &mark, 1);
+    marks = false;
+    shadow_disown((int)(block - job.blocks), 0);
+  }
+  int status = moonpool_sleep(job.allocator, region_names[region], keep);
+  REQUIRE(status || !is_barred, "a region sleeps that must not");
+  if (status) own_again(region);
+  job.is_asleep[region] = !status;
+  EACH_IN_REGION (block, status || was_asleep ? -1 : region) {
+    REQUIRE(job.excused || !mp_fake_locate(job.fake, (uintptr_t)block->address).size, "a sleeping block has memory");
+    job.slept_blocks++;
+  }
+  for (int device = 0; !status && device < job.device_count; device++) {
+    for (int pool = 1; pool <= POOLS; pool++) job.devices[device].pools[pool].graph_address = 0;
+  }
+  bool cannot_map = job.fake->options.no_mapping || job.excused;
+  return job_did(status, ERROR_BIT(HOST_MEMORY) | (is_barred || cannot_map ? ERROR_BIT(MISUSE) : 0));
+}
+
+bool job_wake(int region) {
+  bool was_asleep = job.is_asleep[region], is_barred = !job.is_known[region] || (is_any_capturing() && was_asleep);
+  size_t before[DEVICES] = {on_device(stats_of(0)), on_device(stats_of(1))};
+  int status = moonpool_wake(job.allocator, region_names[region]);
+  REQUIRE(status || !is_barred, "a region wakes that must not");
+  if (!status) job.is_asleep[region] = false;
+  if (!status && was_asleep) own_again(region);
+  for (int device = 0; device < job.device_count; device++) {
+    size_t after = on_device(stats_of(device));
+    REQUIRE(after <= before[device] || (!status && after <= job.devices[device].limit), "a wake passed the limit, or kept memory");
+  }
+  return job_did(status, ERROR_BIT(OOM) | (is_barred ? ERROR_BIT(MISUSE) : 0));
+}
+
 /* ---- Its life ---- */
 
 bool job_begin(mp_fake_options options) {
@@ -355,7 +459,9 @@ static void give_everything_back(void) {
       while (job.devices[device].pools[pool].references) job_release(device, pool);
     }
   }
+  job_region(0);
   for (int slot = 0; slot < SLOTS; slot++) job_free(slot);
+  for (int region = 1; region <= REGIONS; region++) REQUIRE(!job.is_asleep[region] || job_wake(region) || job.excused, "an empty region does not wake");
   for (int device = 0; device < job.device_count; device++) {
     job_did(moonpool_empty_cache(job.allocator, device), 0);
     REQUIRE(job.excused || !job.devices[device].tracked_bytes, "an emptied cache holds memory");
@@ -374,7 +480,7 @@ void job_end(void) {
   if (allocator) mp_destroy(allocator);
   for (int device = 0; device < job.device_count; device++) {
     mp_fake_reading left = mp_fake_read(job.fake, device);
-    REQUIRE(lost || (!left.used_bytes && !left.events && !left.reservations), "something of the driver's has leaked");
+    REQUIRE(lost || (!left.used_bytes && !left.host_bytes && !left.events && !left.reservations), "something of the driver's has leaked");
     for (int i = 0; i < HOST_SEGMENTS; i++)
       REQUIRE(!job.devices[device].host_segments[i], "a host's segment has leaked");
   }

@@ -4,7 +4,7 @@
 #include "moonpool.h"
 #include "shadow.h"
 
-enum { SLOTS = 48, POOLS = 3 /* numbered from 1 */, CAPTURED_STREAM = 1, HOST_SEGMENTS = 4 };
+enum { SLOTS = 48, POOLS = 3 /* numbered from 1 */, CAPTURED_STREAM = 1, HOST_SEGMENTS = 4, REGIONS = 2 /* likewise */ };
 
 #define ERROR_BIT(name) (1U << MOONPOOL_ERROR_##name)
 
@@ -13,6 +13,8 @@ typedef struct {
   size_t size;
   int device, stream;
   unsigned users; /* as for shadow_disown() */
+  int region;     /* 0 unless it has pages that sleep with one */
+  bool is_shared, is_marked; /* The second: its first and last bytes hold its slot's number. */
 } job_block;
 
 typedef struct {
@@ -37,10 +39,12 @@ typedef struct {
   job_device devices[DEVICES];
   job_block blocks[SLOTS];
   bool plain;
+  int region; /* that the thread is in */
+  bool is_known[REGIONS + 1], is_asleep[REGIONS + 1];
   int patience;     /* the waits that may time out before stalled streams go on */
   unsigned excused; /* a bit for each error that an injected fault explains */
   uint64_t digest;  /* of the addresses that it was given */
-  uint64_t ooms;
+  uint64_t ooms, host_blocks, slept_blocks;
   _Atomic int complaints; /* lines in the log that tell of something left unwritten */
   int64_t host_blocks_before;
 } job_state;
@@ -81,3 +85,10 @@ void job_configure(int device, int pool, bool no_split, bool lends, bool from_ho
 /* A pool of 0 ends the route. */
 void job_route(int device, int pool);
 void job_capture(int device, bool capturing);
+
+/* A region of 0 ends the one that the thread is in. */
+void job_region(int region);
+void job_share(int slot);
+/* With `marks`, the contents of one block are checked on waking. True if it succeeded. */
+bool job_sleep(int region, bool keep, bool marks);
+bool job_wake(int region);

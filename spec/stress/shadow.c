@@ -182,11 +182,18 @@ static mp_outcome hear_free(mp_driver *driver, int device, uintptr_t address) {
 }
 
 /* The fake's handle for a page is its physical address. */
-static mp_outcome hear_page_create(mp_driver *driver, int device, size_t size, uint64_t *page) {
-  mp_outcome outcome = shadow.real.page_create(driver, device, size, page);
+static mp_outcome note_page(mp_outcome outcome, const uint64_t *page, size_t size) {
   REQUIRE(shadow.page_count < MOST_PAGES, "the shadow is full");
   if (!outcome) pages[shadow.page_count++] = (span){*page, *page + size};
   return outcome;
+}
+
+static mp_outcome hear_page_create(mp_driver *driver, int device, size_t size, uint64_t *page) {
+  return note_page(shadow.real.page_create(driver, device, size, page), page, size);
+}
+
+static mp_outcome hear_host_page_create(mp_driver *driver, int device, size_t size, uint64_t *page) {
+  return note_page(shadow.real.host_page_create(driver, device, size, page), page, size);
 }
 
 static mp_outcome hear_page_release(mp_driver *driver, int device, uint64_t page) {
@@ -213,6 +220,7 @@ void shadow_begin(mp_fake *fake, void (*on_wait)(int64_t timeout_us)) {
   driver->synchronize = hear_synchronize;
   driver->free = hear_free;
   driver->page_create = hear_page_create;
+  driver->host_page_create = hear_host_page_create;
   driver->page_release = hear_page_release;
 }
 

@@ -17,6 +17,7 @@ static const struct {
     {"interval_monitor", {"every=3", "device=1", "snapshot_step=2", "folder=shots"}},
     {"leak_watch", {"every=2", "rises=1", "min_growth=1MiB"}},
     {"memory_monitor", {"every=2", "file="}},
+    {"on_host", {"tag=cache", "budget=60MiB"}},
     {"oom_observer",
      {"folder=dumps", "filename=oom{seq}", "remote=copies", "timeout=1", "overwrite=true", "require_empty=true",
       "max_entries=10", "reports=[trace_plot.html]", "burst=1", "interval=0", "wait=true"}},
@@ -26,6 +27,7 @@ static const struct {
       "roundup_power2_divisions=[4:1,32:2,>:8]", "expandable_segments=true"}},
     {"serving", {NULL}},
     {"snapshot_window", {"skip=0", "steps=1", "file=window.json", "remote=copies", "overwrite=true"}},
+    {"spill", {"budget=0", "budget=70MiB"}},
     {"watermark", {"fraction=0.2", "file=level.pickle", "remote=copies"}},
 };
 

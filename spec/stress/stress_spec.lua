@@ -43,6 +43,8 @@ describe("the model-based test", function()
       "pending_frees",
       "captures",
       "faults",
+      "host_blocks",
+      "slept_blocks",
     }) do
       assert.is_true(totals[reached] > 0, reached)
     end

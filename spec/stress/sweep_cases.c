@@ -140,6 +140,30 @@ static void use_pools(void) {
   job_release(0, 2);
 }
 
+/* On both devices, with a stitch, a graph's pool, and under `spill` a block that is partly in host pages. */
+static void sleep_and_wake(void) {
+  job_region(1);
+  job_alloc(5, 0, 0, 40 * MIB);
+  job_alloc(6, 0, 0, 20 * MIB);
+  job_free(5);
+  job_alloc(5, 0, 0, 60 * MIB);
+  job_alloc(7, 1, 0, 100 * MIB);
+  job_alloc(8, 1, 0, 70 * MIB);
+  job_retain(0, 3);
+  job_route(0, 3);
+  job_alloc(9, 0, 0, MIB);
+  job_route(0, 0);
+  job_region(0);
+  EXPECT(job_sleep(1, true, fault.skip % 16 == 0) || !is_faultless());
+  job_free(6);
+  job_alloc(6, 1, 0, 100 * MIB);
+  EXPECT(!job_wake(1) || !is_faultless());
+  job_free(6);
+  EXPECT(job_wake(1) || !is_faultless());
+  for (int slot = 5; slot <= 9; slot++) job_free(slot);
+  job_release(0, 3);
+}
+
 static void tour(void) {
   if (fault.kind == FAULT_HOST) arm();
   bool began = job_begin(setting.device);
@@ -152,6 +176,7 @@ static void tour(void) {
     stitch_and_share();
     run_short();
     use_pools();
+    sleep_and_wake();
     job_snapshot();
     job_did(moonpool_set_history(job.allocator, &(moonpool_history){sizeof(moonpool_history), 8, 2000}), 0);
     job_did(moonpool_empty_cache(job.allocator, 0), 0);
@@ -170,6 +195,8 @@ static void sweep_driver(mp_outcome outcome) {
   choose("default", false);
   SWEEP(tour, BY_DRIVER, outcome);
   choose("pytorch", true);
+  SWEEP(tour, BY_DRIVER, outcome);
+  choose("spill:budget=40MiB", false);
   SWEEP(tour, BY_DRIVER, outcome);
   for (int call = 0; call < MP_CALL_ANY; call++) {
     if (!driver_calls[call] && call != MP_CALL_EVENT_DESTROY) trial_fail("the tour leaves out", mp_call_names[call]);
@@ -220,7 +247,7 @@ CASE("a lost context is reported as lost even without host memory") {
 }
 
 CASE("any host allocation may fail") {
-  choose("default", false);
+  choose("spill:budget=40MiB", false);
   SWEEP(tour, FAULT_HOST, MP_DRIVER_OK);
 }
 

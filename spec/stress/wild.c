@@ -35,6 +35,7 @@ static void on_split(mp_policy *policy, const mp_request *request, mp_split *spl
   split->max_block = or_nonsense(policy, one_in(dice, 4) ? 2 * request->rounded : SIZE_MAX);
   split->min_remainder = or_nonsense(policy, one_in(dice, 4) ? MP_MIB : 0);
   split->plain = one_in(dice, 16);
+  split->on_host = one_in(dice, 16);
 }
 
 static void on_grow(mp_policy *policy, const mp_miss *miss, mp_growth *growth) {
@@ -82,6 +83,7 @@ void load_wild_policy(moonpool *allocator, uint64_t seed) {
   *policy = (mp_policy){on_round, on_split, on_grow, on_gc_target, on_gc, on_oom, observe, destroy, .notices = ~0U};
   policy->oversize = PICK(&seed, 0, 20 * MP_MIB, SIZE_MAX);
   policy->max_pending = PICK(&seed, 0, 30 * MP_MIB, SIZE_MAX, SIZE_MAX);
+  policy->host_budget = PICK(&seed, 0, 50 * MP_MIB, SIZE_MAX, SIZE_MAX);
   for (int device = 0; device < MP_MAX_DEVICES; device++) policy->limits[device] = MP_NO_LIMIT;
   made->dice = seed;
   mp_set_policy(allocator, policy);

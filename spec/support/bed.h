@@ -55,6 +55,6 @@ static inline void close_bed(testbed bed) {
   mp_destroy(bed.allocator);
   expect_no_violation(bed.fake);
   mp_fake_reading left = mp_fake_read(bed.fake, 0);
-  EXPECT(left.used_bytes == 0 && left.events == 0 && left.reservations == 0);
+  EXPECT(left.used_bytes == 0 && left.host_bytes == 0 && left.events == 0 && left.reservations == 0);
   mp_fake_destroy(bed.fake);
 }

@@ -96,7 +96,7 @@ static int grow(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom
                       device->backing.releases.count;
     describe_miss(device, recipe, false, &oom->miss);
     growth = mp_ask_grow(&device->view, &oom->miss, needs_pages);
-    growth.may_unmap = !heap->pool_id && (!device->gpu.unseen_captures || oom->miss.attempt);
+    growth.may_unmap = !heap->pool_id && !oom->capturing && (!device->gpu.unseen_captures || oom->miss.attempt);
     growth.capturing = oom->capturing;
     status = growth.borrow ? borrow_settled(device, recipe, address) : MOONPOOL_ERROR_OOM;
     if (status == MOONPOOL_ERROR_OOM && !growth.segment) status = mp_grow_mapped(recipe, &growth, &refusal, address);
