@@ -11,11 +11,11 @@ local options = mp.options({ budget = { type = "size" } })
 ---@field steps integer
 ---@field last_step integer The steps that had ended at the latest spill.
 ---@field most integer
----@field known table<string, integer> By call site: the bytes on the host that have been told of, or were placed there.
+---@field known table<string, integer> By call site: up to how many bytes on the host there is nothing new to say.
 ---@type table<integer, moonpool.SpillRecord>
 local records = {}
 
-local MOST_SITES = 3
+local MOST_SITES, STEPS_BETWEEN_LOOKS = 3, 16
 
 ---@param bytes number
 ---@return string
@@ -29,7 +29,7 @@ local function name_what_stays(device, record)
   local named = 0
   for _, site in ipairs(mp.sites(device, "host")) do
     if site.size > (record.known[site.site] or 0) and named < MOST_SITES then
-      local line = "spill: %s from %s is still in host memory on device %d, and is slow to use until it is freed"
+      local line = "spill: %s from %s is still in host memory on device %d, and is slow to use until it is freed."
       mp.log(line:format(format(site.size), site.site, device))
       record.known[site.site], named = 2 * site.size, named + 1
     end
@@ -44,7 +44,7 @@ return mp.policy({
   -- those that could recover enough are worth their time.
   oom = function(oom)
     local tried = oom.tried
-    if tried.spill > 0 then return nil end
+    if tried.spill > math.min(tried.host, 1) then return nil end
     if oom.rounded > math.min(oom.capacity, oom.limit or math.huge) then
       return tried.release == 0 and "release" or "spill"
     end
@@ -73,10 +73,10 @@ return mp.policy({
     record.last_step, record.most = spill.step, math.max(record.most, spill.host_live)
   end,
 
-  -- A batch may outlive its own step, but not the next.
+  -- A batch may outlive its own step, but not the next. A job whose every step spills is looked at now and then.
   on_step = function(run)
     for device, record in pairs(records) do
-      local is_due = run.step == record.last_step + 2 or run.step == record.last_step + 1 and record.steps % 16 == 0
+      local is_due = run.step == record.last_step + 2 or run.step == record.last_step + 1 and record.steps % STEPS_BETWEEN_LOOKS == 0
       if is_due and mp.memory(device).host_live > 0 then name_what_stays(device, record) end
     end
   end,

@@ -1,4 +1,5 @@
 /* Device memory: plain segments, pages and mappings, and what a pointer leads to. */
+#include "fake_cuda.h"
 #include "state.h"
 #include "unimplemented.h"
 
@@ -161,6 +162,8 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   TRY(check_paging(__func__));
   return result_of(driver->page_release(driver, device, handle));
 }
+
+void fake_cuda_set_waking(int waking) { driver->set_waking(waking); }
 
 CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {

@@ -46,7 +46,7 @@ def fake_variables(size: str, environment: dict[str, str], loud: bool = True) ->
     words = [str(PROGRAM), "run", "--fake", size, "--", "env", "-0"]
     output = subprocess.check_output(words, env=environment, stderr=None if loud else subprocess.DEVNULL, timeout=30)
     pairs = (entry.split("=", 1) for entry in os.fsdecode(output).split("\0") if entry)
-    return {name: value for name, value in pairs if name.startswith(("MOONPOOL_FAKE_", "LD_"))}
+    return {name: value for name, value in pairs if name.startswith(("MOONPOOL_FAKE_", "MOONPOOL_HOST_", "LD_"))}
 
 
 def telling_line(output: str) -> str:

@@ -60,6 +60,7 @@ def render(figures: dict[str, dict[str, Any]], fake: bool) -> str:
     if rows := answers.get("against_the_header"):
         parts.append(table("Answers against cuda.h", ["cuda.h", "Driver", "Fake"], rows))
     parts += [cost_table(title, rows) for title, rows in figures.get("costs", {}).items()]
+    parts += [cost_table(title, rows) for job in figures.values() for title, rows in job.get("tables", {}).items()]
     for name in dict.fromkeys(job.split(": ")[0] for job in figures):
         parts.append(runs_table(name, TRAINING if name in ("gpt", "conv_net") else WORKLOADS, figures))
     return "\n".join(filter(None, parts))

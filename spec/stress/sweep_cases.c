@@ -119,7 +119,8 @@ static void run_short(void) {
   job_require_plain(false);
   job_alloc(1, 0, 0, 70 * MIB); /* It needs the host's cache. */
   EXPECT(!is_faultless() || (job.blocks[1].address && !job.blocks[SLOTS - 1].address));
-  EXPECT(!job_alloc(2, 0, 0, 150 * MIB) && !job_alloc(2, 0, 0, SIZE_MAX));
+  size_t too_much = (strncmp(setting.policy, "spill", 5) ? 150 : 192) * MIB;
+  EXPECT(!job_alloc(2, 0, 0, too_much) && !job_alloc(2, 0, 0, SIZE_MAX));
   job_free(1);
 }
 

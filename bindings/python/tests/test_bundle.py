@@ -21,6 +21,7 @@ NO_VALUES = "the fake GPU computes no values"
 ON_DATA = {
     *("stitching", "reuse_when_idle", "reuse_under_pressure", "record_stream", "replay", "churn"),
     *("out_of_memory", "empty_cache", "gpt: moonpool", "ranks: moonpool", "serving: moonpool", "C: default"),
+    *("seam", "spill", "sleep"),
 }
 WORKLOADS = "varied_length experts graph_net generation serving sharded offloading checkpointed resnet fixed_length"
 
@@ -82,6 +83,7 @@ def test_on_the_fake_every_job_runs_and_checks_of_values_are_skipped(bundle: Pat
     assert not [claim for claim in claims if "data" in claim or "losses" in claim or "their bytes" in claim]
 
     assert "not a GPU's" in output and "| pages of 2 MiB, stitched in reverse " in output
+    assert "| A plain pinned copy " in output and "| First long step " in output
     assert len(results["figures"]["answers"]["all"]) > 100 and not results["figures"]["answers"]["differences"]
     for job in "gpt", *WORKLOADS.split():
         ours, native = (results["figures"][f"{job}: {allocator}"] for allocator in ("moonpool", "native"))

@@ -113,7 +113,7 @@ void mp_fake_begin_capture(mp_fake *fake, int device, uintptr_t stream);
 /* False if a forbidden call invalidated the capture. */
 bool mp_fake_end_capture(mp_fake *fake, int device, uintptr_t stream);
 
-/* Runs the graph that the stream captured last. Every address in it must still be backed. */
+/* Runs the graph that the stream captured last. Every address in it must have the same bytes, or have been woken. */
 void mp_fake_launch_graph(mp_fake *fake, int device, uintptr_t stream);
 
 /* Its work goes on, but its handle is no longer valid. */
@@ -160,7 +160,7 @@ typedef struct {
   uintptr_t base, physical; /* Physical addresses are never reused. */
   size_t size;              /* 0 if there is none */
   int device;
-  bool plain, imported, on_host;
+  bool plain, imported, on_host, is_woken;
 } mp_fake_place;
 
 mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address);

@@ -135,7 +135,7 @@ mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address) {
                          .size = range->extent.size,
                          .device = range->device,
                          .plain = range == fake_first_within(&fake->spans, address, 1),
-                         .imported = range->memory->imported, .on_host = range->memory->on_host};
+                         .imported = range->memory->imported, .on_host = range->memory->on_host, .is_woken = range->is_woken};
 }
 
 /* ---- Pages and mappings ---- */
@@ -221,6 +221,10 @@ static mp_outcome fake_page_release(mp_driver *driver, int device, uint64_t page
   return MP_DRIVER_OK;
 }
 
+static _Thread_local bool is_waking;
+
+static void fake_set_waking(int waking) { is_waking = waking; }
+
 static mp_outcome fake_map(mp_driver *driver, int device, uintptr_t address, size_t size, uint64_t page) {
   MAPPING_CALL(MP_CALL_MAP, address, size);
   fake_memory *memory = find_page(fake, page);
@@ -232,7 +236,7 @@ static mp_outcome fake_map(mp_driver *driver, int device, uintptr_t address, siz
   if (fake_first_within(&fake->mappings, address, size)) return fake_violation(fake, "map over another mapping");
   memory->references++;
   memory->was_mapped = true;
-  fake_insert_range(&fake->mappings, (fake_range){{address, size}, memory->device, memory, 0});
+  fake_insert_range(&fake->mappings, (fake_range){{address, size}, memory->device, memory, 0, is_waking});
   return MP_DRIVER_OK;
 }
 
@@ -326,6 +330,7 @@ void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes) {
 void fake_memory_init(mp_fake *fake) {
   fake->next_physical = MP_SEGMENT_UNIT;
   fake->page_file = -1;
+  fake->driver.set_waking = fake_set_waking;
   fake->driver.open = fake_open;
   fake->driver.available = fake_available;
   fake->driver.serves_peer = fake_serves_peer;

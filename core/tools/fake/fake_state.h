@@ -27,6 +27,7 @@ typedef struct {
   int device;
   fake_memory *memory;
   uint64_t access; /* a bit for each device */
+  bool is_woken;   /* see set_waking */
 } fake_range;
 
 static inline uintptr_t fake_end_of(const fake_range *range) { return range->extent.address + range->extent.size; }

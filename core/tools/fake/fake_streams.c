@@ -180,8 +180,9 @@ void mp_fake_launch_graph(mp_fake *fake, int device, uintptr_t handle) {
   MP_EACH (work, stream->graph) {
     fake_extent rest = addresses_of(work);
     fake_piece now;
-    if (fake_next_piece(fake, device, &rest, &now) && !rest.size &&
-        now.physical.address == work->piece.physical.address) {
+    if (fake_next_piece(fake, device, &rest, &now) &&
+        (fake_backing(fake, now.address)->is_woken ||
+         (!rest.size && now.physical.address == work->piece.physical.address))) {
       launch(fake, device, stream, addresses_of(work));
     } else {
       fake_violation(fake, "a graph uses %#" PRIxPTR ", which was unmapped after its capture", work->piece.address);

@@ -15,6 +15,11 @@ CASE("run") {
   testbed bed = open_bed((mp_fake_options){0}, "default");
   OK(moonpool_set_stack_source(bed.allocator, stack_in, (void *)&function));
   must_alloc(bed.allocator, 0, 100 * MIB, NULL);
+  if (getenv("REGION")) {
+    OK(moonpool_region_begin(bed.allocator, getenv("REGION")));
+    must_alloc(bed.allocator, 0, 60 * MIB, NULL);
+    OK(moonpool_region_end(bed.allocator));
+  }
   OK(moonpool_free(bed.allocator, must_alloc(bed.allocator, 0, 300 * MIB, NULL)));
   mp_server *server = mp_start_server(bed.allocator);
   EXPECT(server && printf("%d\n", getpid()) > 0 && !fflush(stdout));

@@ -89,6 +89,15 @@ class Live(unittest.TestCase):
         self.assertIn("has not used that device", self.enter("limit(GiB, 3)"))
         self.assertIn("no limit", self.enter("limit(math.huge)"))
 
+    def test_the_repl_puts_a_region_to_sleep_and_wakes_it(self):
+        self.pid = str(self.start_job(REGION="engine").pid)
+        self.open_repl()
+        self.assertEqual(self.enter('sleep("engine")'), "Device 0 has 60 MiB asleep.")
+        self.assertIn("60 MiB", self.enter('refresh():blocks():where{ region = "engine", asleep = true }'))
+        self.assertEqual(self.enter('wake("engine")'), "Device 0 has 0 B asleep.")
+        self.assertEqual(self.enter('sleep("engine", false)'), "Device 0 has 60 MiB asleep.")
+        self.assertIn('no region is named "typo"', self.enter('wake("typo")'))
+
     def test_the_repl_takes_several_lines_and_remembers_them(self):
         self.open_repl()
         self.enter("local function twice(x)", "... ")

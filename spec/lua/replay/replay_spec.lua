@@ -28,6 +28,7 @@ describe("moonpool", function()
         assert.same({
           {
             policy = "pytorch",
+            peak_host_bytes = 0,
             completed = true,
             peak_live_bytes = (10 + 40) * MiB,
             peak_reserved_bytes = (10 + 20 + 30 + 40) * MiB,

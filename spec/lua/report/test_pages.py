@@ -98,6 +98,23 @@ class Pages(unittest.TestCase):
         self.point(0.4, 0.5).perform()
         self.assertRegex(self.text("#block"), "40 MiB.*job.py:1 weights.*1 frame in torch")
 
+    def test_both_plots_show_what_is_in_host_memory(self):
+        own = {"device": 0, "capacity": 80 * MIB, "dropped_events": 0}
+        own["marks"] = [{"at": 0, "kind": "on_host", "value": 10 * MIB}]
+        (self.folder / "spilt.json").write_text(json.dumps({**TREE, "moonpool": {"format": 1, "devices": [own]}}))
+        subprocess.run([MOONPOOL.resolve(), "report", "spilt.json"], cwd=self.folder, check=True, capture_output=True)
+        for name in "segment_plot.html", "trace_plot.html":
+            self.browser.get((self.folder / f"spilt_{name}").as_uri())
+            has_purple = self.browser.execute_script(
+                "const c = document.querySelector('canvas');"
+                "const { data } = c.getContext('2d').getImageData(0, 0, c.width, c.height);"
+                "return new Uint32Array(data.buffer).includes(0xffa8216b)"
+            )
+            self.assertTrue(has_purple, name)
+        self.point(0.4, 0.5).perform()
+        self.assertIn("A block of 50 MiB, 10 MiB of it in host memory", self.text("#block"))
+        self.assertIn("90 MiB in use, 10 MiB in host memory", self.text("#status"))
+
     def test_the_trace_plot_marks_the_oom_and_the_step(self):
         self.open("trace_plot.html")
         row = self.browser.execute_script(

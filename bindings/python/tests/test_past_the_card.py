@@ -1,0 +1,172 @@
+"""Spill, and regions that sleep, under real PyTorch."""
+
+import gc
+import json
+import pickle
+import re
+import threading
+
+import pytest
+import torch
+from jobs import MIB, MOONPOOL, alloc, command, on_moonpool, printed, run, segment_of, why
+from torch.cuda import _memory_viz
+
+import moonpool
+
+SLOW_IMPORTS = ["transformers.models.gpt2.modeling_gpt2"]
+
+
+def train_gpt2(lengths):
+    """Gives the most that each step had on the host; or, after an OOM, what `why` says."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with torch.device("cuda"):
+        model = GPT2LMHeadModel(GPT2Config())
+    adam, peaks = torch.optim.AdamW(model.parameters()), []
+    try:
+        for length in lengths:
+            torch.cuda.reset_peak_memory_stats()
+            tokens = torch.zeros(8, length, dtype=torch.long, device="cuda")
+            model(tokens, labels=tokens).loss.backward()
+            adam.step()
+            adam.zero_grad()
+            del tokens
+            peaks.append(moonpool.stats()["peak_host_live_bytes"])
+    except torch.OutOfMemoryError:
+        return why()
+    return {"peaks": peaks, "stats": moonpool.stats(), "log": printed(), "snapshot": moonpool.snapshot()}
+
+
+def test_gpt2_survives_one_long_batch_under_the_policy_that_why_names(tmp_path):
+    job = {"lengths": [256, 256, 256, 512, 256, 256]}
+    answer = run(train_gpt2, "default", 7000, job, MOONPOOL_OUT="none")
+    policy = re.search(r"--policy (spill:\S+)`", " ".join(answer["advice"]))[1]
+    result = run(train_gpt2, policy, 7000, job)
+    assert [peak > 0 for peak in result["peaks"]] == [length == 512 for length in job["lengths"]]
+    assert max(result["peaks"]) == pytest.approx(answer["spill_bytes"], rel=0.15)
+    assert result["stats"]["host_reserved_bytes"] == result["stats"]["num_ooms"] == 0
+    assert len(re.findall(r"is full in step 4, .* from \S*test_past_the_card.py:\d+", result["log"])) == 1
+    for draw in _memory_viz.trace_plot, _memory_viz.segment_plot, _memory_viz.segsum:
+        assert draw(result["snapshot"])
+    (tmp_path / "job.pickle").write_bytes(pickle.dumps(result["snapshot"]))
+    words = "replay", "job.pickle", "--capacity", "7000MiB", "--policy", policy, "--json"
+    assert json.loads(command(MOONPOOL, *words, cwd=tmp_path).stdout)[0]["peak_host_bytes"] == max(result["peaks"])
+
+
+@on_moonpool("spill")
+def test_a_tensor_that_stays_on_the_host_is_named_and_cannot_be_shared():
+    batch = alloc(1024)
+    table = torch.empty(10 * MIB, dtype=torch.uint8, device="cuda")
+    del batch
+    moonpool.step(), moonpool.step()
+    assert re.search(r"10.0 MiB from \S*test_past_the_card.py:\d+ \S+ is still in host memory", printed())
+    with pytest.raises(RuntimeError, match="in host pages: share a copy"):
+        table.untyped_storage()._share_cuda_()
+    assert table.clone().untyped_storage()._share_cuda_()
+
+
+@on_moonpool("spill", MOONPOOL_FAKE_OLD_DRIVER="1")
+def test_a_driver_without_host_pages_is_told_of_once_and_at_the_start():
+    kept = alloc(600)
+    assert "cannot use host pages" in printed()
+    with pytest.raises(torch.OutOfMemoryError):
+        alloc(600)
+    assert printed().count("cannot use host pages") == 1 and kept.numel()
+
+
+@on_moonpool("on_host")
+def test_an_optimisers_state_stays_on_the_host():
+    weights = torch.nn.Parameter(torch.empty(200 * MIB // 4, device="cuda"))
+    adam = torch.optim.Adam([weights])
+    for step in range(3):
+        weights.sum().backward()
+        with moonpool.tag("optimizer" if step == 0 else None):
+            adam.step()
+    assert moonpool.stats()["host_live_bytes"] == moonpool.stats()["host_reserved_bytes"] == 400 * MIB
+
+
+@on_moonpool(MOONPOOL_FAKE_BACKED="1")
+def test_a_trainer_and_an_engine_take_turns():
+    with moonpool.region("engine"):
+        weights = alloc(700)
+        weights[-3:].copy_(torch.tensor([1, 2, 3], dtype=torch.uint8))
+    moonpool.sleep("engine")
+    with pytest.raises(RuntimeError, match='region "engine" is asleep'), moonpool.region("engine"):
+        alloc(1)
+    trainer = [alloc(900)]
+    with pytest.raises(torch.OutOfMemoryError, match="still asleep"):
+        moonpool.wake("engine")
+    gc.disable()
+    trainer.append(trainer)
+    del trainer
+    moonpool.wake("engine")
+    assert weights[-3:].tolist() == [1, 2, 3] and moonpool.stats()["asleep_bytes"] == 0
+
+
+def touch_what_sleeps():
+    with moonpool.region("engine"):
+        weights = alloc(10)
+    moonpool.sleep("engine")
+    weights.cpu()
+
+
+def test_the_strict_fake_fails_a_copy_from_sleeping_memory():
+    with pytest.raises(AssertionError, match="no access"):
+        run(touch_what_sleeps, "default")
+
+
+@on_moonpool()
+def test_nothing_that_pytorch_keeps_for_itself_sleeps():
+    """The first product on each stream and thread makes workspaces, and the first graph a generator's state."""
+    graph, x = torch.cuda.CUDAGraph(), torch.ones(64, 64, device="cuda", requires_grad=True)
+    with moonpool.region("engine"):
+        torch.addmm(x[0], x, x)
+        with torch.cuda.graph(graph):
+            torch.nn.functional.dropout(torch.addmm(x[0], x, x)).sum().backward()
+    gradient = x.grad.data_ptr()
+    moonpool.sleep("engine")
+    tree = moonpool.snapshot()
+    [region] = tree["moonpool"]["devices"][0]["regions"]
+    asleep = [b for s in tree["segments"] if s["address"] in region["segments"] for b in s["blocks"]]
+    assert [block["address"] for block in asleep if block["state"] != "inactive"] == [gradient]
+    assert torch.cuda.memory_allocated() > 16 * MIB
+    moonpool.wake("engine")
+    graph.replay()
+
+
+@on_moonpool(PYTORCH_ALLOC_CONF="expandable_segments:False")
+def test_a_region_is_mapped_whatever_the_settings_and_is_its_threads_alone():
+    others = []
+    with moonpool.region("engine"):
+        own = alloc(30)
+        thread = threading.Thread(target=lambda: others.append(alloc(30)))
+        thread.start(), thread.join()
+    assert segment_of(own)["is_expandable"] and not segment_of(others[0])["is_expandable"]
+
+
+@on_moonpool()
+def test_what_cannot_sleep_says_why():
+    with pytest.raises(moonpool.Error, match='no region is named "engine"'):
+        moonpool.sleep("engine")
+    for name, error in (None, TypeError), ("", ValueError):
+        with pytest.raises(error), moonpool.region(name):
+            pass
+    with moonpool.region("engine"):
+        weights = alloc(10)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(moonpool.Error, match="during a graph capture"):
+        alloc(1).zero_()
+        moonpool.sleep("engine")
+    weights.untyped_storage()._share_cuda_()
+    with pytest.raises(moonpool.Error, match="shared with another process"):
+        moonpool.sleep("engine")
+
+
+def describe_without_moonpool():
+    with moonpool.region("engine"):
+        alloc(1)
+    with pytest.raises(moonpool.Error, match="not installed"):
+        moonpool.sleep("engine")
+
+
+def test_without_moonpool_a_region_does_nothing_and_a_sleep_is_an_error():
+    run(describe_without_moonpool, None)

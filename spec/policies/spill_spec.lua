@@ -1,0 +1,217 @@
+local policy = require("spec.support.policy")
+local spec = require("moonpool.spec")
+local MiB = spec.MiB
+
+local function card(options)
+  options = options or {}
+  options.capacity, options.policy = options.capacity or "200MiB", options.policy or "spill:budget=100MiB"
+  return spec.device(options)
+end
+
+local function on_host(device)
+  return device:stats().host_live_bytes / MiB
+end
+
+local function refusal(device, amount, stream)
+  local block, message, kind = device:try_alloc(amount, stream)
+  assert.same({ nil, "oom" }, { block, kind })
+  return message
+end
+
+describe("spill", function()
+  it("backs only the shortfall, in a block whose bytes are one run across the seam", function()
+    local device = card()
+    device:alloc("120MiB")
+    local batch = device:alloc("110MiB")
+    assert.equal(120 + 110 - 200, on_host(device))
+    device:write(batch, 80 * MiB - 2, "seam")
+    assert.equal("seam", device:read(batch, 80 * MiB - 2, 4))
+  end)
+
+  it("uses the device's holes first, those of other streams too", function()
+    local device = card()
+    local first, _, third = device:alloc("40MiB"), device:alloc("120MiB"), device:alloc("40MiB", device:stream())
+    device:free(first, third)
+    device:alloc("90MiB")
+    assert.equal(10, on_host(device))
+  end)
+
+  it("comes after the program's own caches and pending frees", function()
+    local device = card({ lag = 1000 })
+    local cached, pending = device:alloc("60MiB"), device:alloc("60MiB")
+    device:stream():use(pending)
+    device:free(pending)
+    device:on_reclaim(function()
+      device:free(cached)
+    end)
+    device:alloc("200MiB")
+    assert.same({ 0, 0 }, { on_host(device), device:stats().num_spills })
+  end)
+
+  it("serves a small request, and one that is larger than the card", function()
+    local device = card()
+    device:alloc("260MiB")
+    device:alloc(1024)
+    assert.equal(60 * MiB + 1024, device:stats().host_live_bytes)
+  end)
+
+  it("keeps to a limit, which leaves the rest of the card to others", function()
+    local device = card()
+    device:set_limit("150MiB")
+    device:alloc("180MiB")
+    assert.equal(30, on_host(device))
+  end)
+
+  it("leaves the next step wholly on the device, and gives the pages back after it", function()
+    local device = card()
+    for step, size in ipairs({ 100, 240, 200, 100 }) do
+      local batch = device:alloc(size * MiB)
+      assert.equal(step == 2 and 40 or 0, on_host(device))
+      device:free(batch)
+      device:step()
+      assert.equal(step == 2 and 40 * MiB or 0, device:stats().host_reserved_bytes)
+    end
+  end)
+
+  it("makes no new host page for a step that spills as the last did", function()
+    local device = card()
+    for _ = 1, 5 do
+      device:free(device:alloc("240MiB"))
+      device:step()
+      assert.equal(40 * MiB, device:stats().host_reserved_bytes)
+    end
+    assert.equal(1 + 2, device.machine:read_fake(0).calls.host_page_create) -- the probe, and two of 20 MiB
+  end)
+
+  it("gives the pages back in a job without steps, and when the cache is emptied", function()
+    local device = card()
+    device:free(device:alloc("240MiB"))
+    for _ = 1, 2 ^ 16 do
+      device.machine:free(device.machine:alloc(0, 4 * MiB, 0))
+    end
+    assert.equal(0, device:stats().host_reserved_bytes)
+    device:free(device:alloc("240MiB"))
+    device:empty_cache()
+    assert.same({ 0, 0 }, { device:stats().reserved_bytes.all.current, device.machine:read_fake(0).host_bytes })
+  end)
+
+  it("runs out as usual past its budget, and names that", function()
+    local device = card()
+    device:alloc("260MiB")
+    local message = refusal(device, "42MiB")
+    assert.matches("200.00 MiB is live.*Another 60.00 MiB is live in host pages. The spill budget of 100.00 MiB", message)
+    assert.matches("needs at least 42.00 MiB more", message)
+    device:alloc("40MiB")
+  end)
+
+  it("lets idle host pages of another stream make room in the budget", function()
+    local device = card()
+    device:alloc("200MiB")
+    device:free(device:alloc("80MiB", device:stream()))
+    device:alloc("100MiB")
+    assert.equal(100 * MiB, device:stats().host_reserved_bytes)
+  end)
+
+  it("has by default a rank's share of half the host's memory", function()
+    local device = card({ policy = "spill", host_memory = "800MiB", env = { LOCAL_WORLD_SIZE = "4" } })
+    assert.matches("The spill budget of 100.00 MiB", refusal(device, "302MiB"))
+    device:alloc("300MiB")
+  end)
+
+  it("says so when the host has less than the budget", function()
+    assert.matches("The host refused", refusal(card({ host_memory = "20MiB" }), "240MiB"))
+  end)
+
+  it("puts nothing in a private pool, a capture or memory that must be plain", function()
+    local device = card()
+    device:alloc("180MiB")
+    device:pool({ mapped = true }):route(function()
+      assert.matches("A private pool cannot spill", refusal(device, "40MiB"))
+    end)
+    local stream = device:stream()
+    stream:capture(function()
+      assert.matches("Nothing can spill during a graph capture", refusal(device, "40MiB", stream))
+    end)
+    device.machine:require_plain(true)
+    assert.matches("must be plain cannot spill", refusal(device, "40MiB"))
+  end)
+
+  it("refuses to share a block that has host pages", function()
+    local device = card()
+    assert.is_true(device.machine:declare_shared(device:alloc("100MiB").address))
+    assert.matches("20.00 MiB of it is in host pages", (select(2, device.machine:declare_shared(device:alloc("120MiB").address))))
+  end)
+
+  it("is as default on a device without host pages, which it asks once", function()
+    local messages = {}
+    for index, name in ipairs({ "spill", "default" }) do
+      local device = card({ policy = name, no_host_pages = true })
+      device:alloc("120MiB")
+      assert.equal(2 - index, device.machine:read_fake(0).calls.host_page_create)
+      messages[index] = refusal(device, "100MiB")
+      assert.equal(2 - index, device.machine:read_fake(0).calls.host_page_create)
+    end
+    assert.equal(messages[2], messages[1])
+  end)
+
+  it("warns once, names what stays on the host, and sums up at the end", function()
+    local device = card()
+    device:step()
+    local batch = device:alloc("230MiB")
+    device:alloc("10MiB")
+    device:free(batch)
+    for _ = 1, 4 do
+      device:step()
+    end
+    device:exit()
+    assert.same({
+      "spill: device 0 is full in step 2, so 30.0 MiB of a request for 230.0 MiB from (no stack) is in host memory. "
+        .. "The job goes on, more slowly, within a budget of 100.0 MiB.",
+      "spill: 10.0 MiB from (no stack) is still in host memory on device 0, and is slow to use until it is freed.",
+      "spill: device 0 spilled 2 requests in 1 step, the last of them step 2. At most 40.0 MiB was live in host memory.",
+    }, device:log())
+  end)
+
+  it("shows in memory_monitor's metrics", function()
+    local uses = 'use = { mp.use("spill"), mp.use("memory_monitor", { file = "" }) }'
+    local device = policy.device(uses, { capacity = "200MiB" })
+    device.machine:log_metrics()
+    device:alloc("250MiB")
+    device:step()
+    local metrics = require("cjson").decode(device:log()[2])
+    assert.same({ 0.052429, 1 }, { metrics["memory/current_host_mem"], metrics["memory/spills"] })
+  end)
+end)
+
+describe("on_host", function()
+  it("keeps tagged blocks of both kinds in host pages, and serves them again from the cache", function()
+    local device = card({ policy = "on_host" })
+    device:set_tag("optimizer")
+    device:free(device:alloc("300MiB"), device:alloc("1MiB"))
+    local calls = device:stats().driver_calls
+    device:alloc("300MiB")
+    device:alloc("1MiB")
+    assert.same({ 301, calls, 0 }, { on_host(device), device:stats().driver_calls, device:stats().num_spills })
+    device:set_tag(nil)
+    device:alloc("200MiB")
+    assert.equal(301, on_host(device))
+  end)
+
+  it("uses the device past its budget, in a private pool, and where there are no host pages", function()
+    for _, options in ipairs({ { policy = "on_host:budget=30MiB" }, { policy = "on_host", no_host_pages = true } }) do
+      local device = card(options)
+      device:set_tag("optimizer")
+      device:alloc("40MiB")
+      device:pool({ mapped = true }):route(function()
+        device:alloc("20MiB")
+      end)
+      assert.equal(0, on_host(device))
+    end
+  end)
+
+  it("is an answer of split, which knows two places", function()
+    assert.error_matches(function()
+      policy.device('split = function() return { place = "cpu" } end'):alloc(1)
+    end, 'place must be "device" or "host", not "cpu"')
+  end)
+end)
