@@ -14,6 +14,7 @@ local options = mp.options({ budget = { type = "size" } })
 ---@field known table<string, integer> By call site: up to how many bytes on the host there is nothing new to say.
 ---@type table<integer, moonpool.SpillRecord>
 local records = {}
+local has_warned = false
 
 local MOST_SITES, STEPS_BETWEEN_LOOKS = 3, 16
 
@@ -39,6 +40,15 @@ end
 return mp.policy({
   name = "spill",
   host_budget = options.budget,
+
+  grow = function(miss)
+    if miss.plain and miss.pool == 0 and miss.reserved == 0 and not has_warned then
+      has_warned = true
+      mp.log(
+        "spill: this job's memory must be plain, as under expandable_segments:False, and such memory cannot spill."
+      )
+    end
+  end,
 
   -- The layers after this one try the other remedies. While a step is spilling they have just failed, so then only
   -- those that could recover enough are worth their time.
@@ -76,7 +86,8 @@ return mp.policy({
   -- A batch may outlive its own step, but not the next. A job whose every step spills is looked at now and then.
   on_step = function(run)
     for device, record in pairs(records) do
-      local is_due = run.step == record.last_step + 2 or run.step == record.last_step + 1 and record.steps % STEPS_BETWEEN_LOOKS == 0
+      local is_due = run.step == record.last_step + 2
+        or run.step == record.last_step + 1 and record.steps % STEPS_BETWEEN_LOOKS == 0
       if is_due and mp.memory(device).host_live > 0 then name_what_stays(device, record) end
     end
   end,

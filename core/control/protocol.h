@@ -27,10 +27,10 @@ typedef enum { MP_STATUS, MP_SNAPSHOT, MP_RELOAD, MP_TRIM, MP_LIMIT, MP_SLEEP_RE
 
 typedef struct {
   mp_command_kind kind;
-  const char *name;   /* of a policy or a region; it points into the request */
-  bool keep;          /* for a sleep */
-  size_t bytes;       /* for a trim or a limit; SIZE_MAX for all, or none */
-  int device;         /* for those; -1 for each in use */
+  const char *name; /* of a policy or a region; it points into the request */
+  bool keep;        /* for a sleep */
+  size_t bytes;     /* for a trim or a limit; SIZE_MAX for all, or none */
+  int device;       /* for those; -1 for each in use */
 } mp_command;
 
 /* A malformed request sets the error message. */

@@ -5,7 +5,21 @@ import time
 from collections.abc import Callable
 
 import torch
-from kit import MIB, QUICK, Busy, block, keep, load_kernels, read, require, shown, stitched_block, values, write, wrong_words
+from kit import (
+    MIB,
+    QUICK,
+    Busy,
+    block,
+    keep,
+    load_kernels,
+    read,
+    require,
+    shown,
+    stitched_block,
+    values,
+    write,
+    wrong_words,
+)
 from models import Gpt
 from training import scale
 
@@ -33,10 +47,14 @@ def seam() -> None:
     moonpool.install("spill")
     limit_to(200 * MIB)
     both = write(block(300), 1)
-    shown("the driver maps host pages after device pages", 100 * MIB <= moonpool.stats()["host_live_bytes"] <= 104 * MIB)
+    shown(
+        "the driver maps host pages after device pages", 100 * MIB <= moonpool.stats()["host_live_bytes"] <= 104 * MIB
+    )
     values("kernels and copies see the data on both sides", wrong_words(both, 1))
     tail = both[-1024:].zero_()
-    tail.index_add_(0, torch.zeros(4096, dtype=torch.long, device="cuda"), torch.ones(4096, dtype=torch.long, device="cuda"))
+    tail.index_add_(
+        0, torch.zeros(4096, dtype=torch.long, device="cuda"), torch.ones(4096, dtype=torch.long, device="cuda")
+    )
     values("atomic sums in host pages are right", int(tail[0] != 4096))
     del both, tail
     torch.cuda.empty_cache()
@@ -75,11 +93,17 @@ def spill() -> None:
     bits, ms = train(lengths)
     stats = moonpool.stats()
     share = stats["peak_host_live_bytes"] / peak
-    shown("it trains with a tenth of its peak in host pages", 0.9 * SPILLED_SHARE < share < 2 * SPILLED_SHARE, f"{share:.1%}")
+    shown(
+        "it trains with a tenth of its peak in host pages",
+        0.9 * SPILLED_SHARE < share < 2 * SPILLED_SHARE,
+        f"{share:.1%}",
+    )
     shown("the later steps leave no host page", stats["host_reserved_bytes"] == 0)
     values("its losses equal those without a spill", sum(a != b for a, b in zip(bits, roomy_bits, strict=True)))
     names = {2: "First long step", 3: "Second long step", 4: "The short step after"}
-    rows = {name: {"roomy": roomy_ms[at], "spilled": ms[at], "ratio": ms[at] / roomy_ms[at]} for at, name in names.items()}
+    rows = {
+        name: {"roomy": roomy_ms[at], "spilled": ms[at], "ratio": ms[at] / roomy_ms[at]} for at, name in names.items()
+    }
     keep({"tables": {"A tenth spilled, ms": rows}})
 
 
@@ -97,7 +121,11 @@ def sleep() -> None:
     busy.end_soon()
     moonpool.sleep("engine")
     gained_mib = (torch.cuda.mem_get_info()[0] - free_before) // MIB
-    shown("a sleep waits for kernels, and the driver gets the pages", gained_mib >= 600 and not busy.lasts(), f"{gained_mib} MiB")
+    shown(
+        "a sleep waits for kernels, and the driver gets the pages",
+        gained_mib >= 600 and not busy.lasts(),
+        f"{gained_mib} MiB",
+    )
     write(block(1024), 6)  # It is likely to get the same physical pages.
     moonpool.wake("engine")
     values("all blocks have their data again", sum(wrong_words(t, m) for m, t in {**others, 5: stitched}.items()))

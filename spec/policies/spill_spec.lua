@@ -1,4 +1,5 @@
 local policy = require("spec.support.policy")
+local shell = require("spec.support.shell")
 local spec = require("moonpool.spec")
 local MiB = spec.MiB
 
@@ -99,7 +100,10 @@ describe("spill", function()
     local device = card()
     device:alloc("260MiB")
     local message = refusal(device, "42MiB")
-    assert.matches("200.00 MiB is live.*Another 60.00 MiB is live in host pages. The spill budget of 100.00 MiB", message)
+    assert.matches(
+      "200.00 MiB is live.*Another 60.00 MiB is live in host pages. The spill budget of 100.00 MiB",
+      message
+    )
     assert.matches("needs at least 42.00 MiB more", message)
     device:alloc("40MiB")
   end)
@@ -136,10 +140,28 @@ describe("spill", function()
     assert.matches("must be plain cannot spill", refusal(device, "40MiB"))
   end)
 
+  it("warns at the start if all memory must be plain", function()
+    local device = card({ env = { PYTORCH_ALLOC_CONF = "expandable_segments:False" } })
+    device:alloc("20MiB")
+    assert.matches("must be plain.*cannot spill", device:log()[1])
+  end)
+
+  it("takes recorded jobs through a card a tenth below their peak, with little more than that on the host", function()
+    for _, name in ipairs({ "gpt2_two_streams", "llama1b_fixed", "resnet50_varsize" }) do
+      local path = ("spec/bench/traces/%s.pickle.gz"):format(name)
+      local peak = shell.json("replay", path)[1].peak_live_bytes
+      local row = shell.json("replay", path, "--policy", "spill", "--capacity", ("%d"):format(0.9 * peak))[1]
+      assert.is_true(row.completed and row.peak_host_bytes >= 0.1 * peak and row.peak_host_bytes <= 0.13 * peak, name)
+    end
+  end)
+
   it("refuses to share a block that has host pages", function()
     local device = card()
     assert.is_true(device.machine:declare_shared(device:alloc("100MiB").address))
-    assert.matches("20.00 MiB of it is in host pages", (select(2, device.machine:declare_shared(device:alloc("120MiB").address))))
+    assert.matches(
+      "20.00 MiB of it is in host pages",
+      (select(2, device.machine:declare_shared(device:alloc("120MiB").address)))
+    )
   end)
 
   it("is as default on a device without host pages, which it asks once", function()

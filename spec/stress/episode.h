@@ -4,7 +4,8 @@
 #include <stdint.h>
 
 typedef struct {
-  uint64_t operations, policies, refused_policies, policy_faults, ooms, host_blocks, slept_blocks, stitched_blocks, pending_frees, captures;
+  uint64_t operations, policies, refused_policies, policy_faults, ooms, host_blocks, slept_blocks, stitched_blocks,
+      pending_frees, captures;
   uint64_t driver_calls, faults, lost_contexts, digest;
 } episode_totals;
 

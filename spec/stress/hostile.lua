@@ -136,7 +136,9 @@ local function unreliable(hook)
 end
 
 local policy = { use = { pick(mp.use("pytorch"), mp.use("serving"), mp.use("compact"), nil) } }
-for name in ("round split grow gc_target gc oom on_start on_step on_phase on_watermark on_spill on_oom on_exit"):gmatch("%S+") do
+for name in
+  ("round split grow gc_target gc oom on_start on_step on_phase on_watermark on_spill on_oom on_exit"):gmatch("%S+")
+do
   if roll(4) > 0 then policy[name] = unreliable(HOOKS[name] or observe) end
 end
 policy.max_pending, policy.oversize = pick(0, 30 * MiB, nil, nil), pick(0, 20 * MiB, nil)

@@ -360,7 +360,7 @@ void job_share(int slot) {
   block->is_shared |= job_did(status, is_barred || is_any_asleep() ? ERROR_BIT(MISUSE) : 0);
 }
 
-#define EACH_IN_REGION(block, number)                                       \
+#define EACH_IN_REGION(block, number)                                             \
   for (job_block * (block) = job.blocks; (block) < job.blocks + SLOTS; (block)++) \
     if ((block)->address && (block)->region == (number))
 
@@ -415,7 +415,8 @@ bool job_wake(int region) {
   if (!status && was_asleep) own_again(region);
   for (int device = 0; device < job.device_count; device++) {
     size_t after = on_device(stats_of(device));
-    REQUIRE(after <= before[device] || (!status && after <= job.devices[device].limit), "a wake passed the limit, or kept memory");
+    REQUIRE(after <= before[device] || (!status && after <= job.devices[device].limit),
+            "a wake passed the limit, or kept memory");
   }
   return job_did(status, ERROR_BIT(OOM) | (is_barred ? ERROR_BIT(MISUSE) : 0));
 }
@@ -461,7 +462,8 @@ static void give_everything_back(void) {
   }
   job_region(0);
   for (int slot = 0; slot < SLOTS; slot++) job_free(slot);
-  for (int region = 1; region <= REGIONS; region++) REQUIRE(!job.is_asleep[region] || job_wake(region) || job.excused, "an empty region does not wake");
+  for (int region = 1; region <= REGIONS; region++)
+    REQUIRE(!job.is_asleep[region] || job_wake(region) || job.excused, "an empty region does not wake");
   for (int device = 0; device < job.device_count; device++) {
     job_did(moonpool_empty_cache(job.allocator, device), 0);
     REQUIRE(job.excused || !job.devices[device].tracked_bytes, "an emptied cache holds memory");
@@ -480,7 +482,8 @@ void job_end(void) {
   if (allocator) mp_destroy(allocator);
   for (int device = 0; device < job.device_count; device++) {
     mp_fake_reading left = mp_fake_read(job.fake, device);
-    REQUIRE(lost || (!left.used_bytes && !left.host_bytes && !left.events && !left.reservations), "something of the driver's has leaked");
+    REQUIRE(lost || (!left.used_bytes && !left.host_bytes && !left.events && !left.reservations),
+            "something of the driver's has leaked");
     for (int i = 0; i < HOST_SEGMENTS; i++)
       REQUIRE(!job.devices[device].host_segments[i], "a host's segment has leaked");
   }

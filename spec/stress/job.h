@@ -4,7 +4,13 @@
 #include "moonpool.h"
 #include "shadow.h"
 
-enum { SLOTS = 48, POOLS = 3 /* numbered from 1 */, CAPTURED_STREAM = 1, HOST_SEGMENTS = 4, REGIONS = 2 /* likewise */ };
+enum {
+  SLOTS = 48,
+  POOLS = 3 /* numbered from 1 */,
+  CAPTURED_STREAM = 1,
+  HOST_SEGMENTS = 4,
+  REGIONS = 2 /* likewise */
+};
 
 #define ERROR_BIT(name) (1U << MOONPOOL_ERROR_##name)
 
@@ -12,8 +18,8 @@ typedef struct {
   void *address; /* NULL in an empty slot */
   size_t size;
   int device, stream;
-  unsigned users; /* as for shadow_disown() */
-  int region;     /* 0 unless it has pages that sleep with one */
+  unsigned users;            /* as for shadow_disown() */
+  int region;                /* 0 unless it has pages that sleep with one */
   bool is_shared, is_marked; /* The second: its first and last bytes hold its slot's number. */
 } job_block;
 

@@ -37,6 +37,7 @@ int main(int argc, char **argv) {
       fprintf(stderr, "%" PRIu64 " operations, to seed %" PRIu64 "\n", totals.operations, seed);
   }
   SHOW(operations), SHOW(policies), SHOW(refused_policies), SHOW(policy_faults), SHOW(ooms), SHOW(stitched_blocks);
-  SHOW(pending_frees), SHOW(captures), SHOW(driver_calls), SHOW(faults), SHOW(lost_contexts), SHOW(host_blocks), SHOW(slept_blocks), SHOW(digest);
+  SHOW(pending_frees), SHOW(captures), SHOW(driver_calls), SHOW(faults), SHOW(lost_contexts), SHOW(host_blocks),
+      SHOW(slept_blocks), SHOW(digest);
   return 0;
 }

@@ -58,7 +58,12 @@ mutant("a capture is spoilt", "sync/gate.c", "  gpu->captures++;\n", "")
 mutant("a peer cannot reach a stitch", "backing/arena.c", "!outcome && at < arena->stitches.count", "false")
 mutant("the limit is ignored", "backing/mapping.c", "if (refusal->by_limit || is_absurd)", "if (is_absurd)")
 mutant("a private pool spills", "serve/spill.c", "if (recipe->heap->pool_id) {", "if (false) {")
-mutant("a region sleeps under its work", "serve/regions.c", "status ? MP_DRIVER_OK : mp_fence_settle", "true ? MP_DRIVER_OK : mp_fence_settle")
+mutant(
+  "a region sleeps under its work",
+  "serve/regions.c",
+  "status ? MP_DRIVER_OK : mp_fence_settle",
+  "true ? MP_DRIVER_OK : mp_fence_settle"
+)
 mutant("a region wakes with the wrong bytes", "backing/sleep.c", "edge->address - backup->extent.address);", "0);")
 mutant("a sleeping region serves a request", "serve/miss.c", "if (!mp_is_closed(arena)) return", "if (true) return")
 mutant("a policy's rounding is trusted", "policy/ask.c", "return rounded >= least &&", "return rounded &&")

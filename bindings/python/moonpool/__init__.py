@@ -24,7 +24,20 @@ if TYPE_CHECKING:
 
     from moonpool._session import Session
 
-__all__ = ["Error", "install", "on_metrics", "on_shortage", "phase", "region", "sleep", "snapshot", "stats", "step", "tag", "wake"]
+__all__ = [
+    "Error",
+    "install",
+    "on_metrics",
+    "on_shortage",
+    "phase",
+    "region",
+    "sleep",
+    "snapshot",
+    "stats",
+    "step",
+    "tag",
+    "wake",
+]
 
 _current: Session | None = None
 _installing = threading.RLock()

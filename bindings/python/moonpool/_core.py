@@ -119,4 +119,6 @@ class Core:
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, f"moonpool_{name}")(self.address, *arguments):
-            raise (NoRoomError if status == _ERROR_OOM else Error)(self._library.moonpool_last_error().decode(errors="replace"))
+            raise (NoRoomError if status == _ERROR_OOM else Error)(
+                self._library.moonpool_last_error().decode(errors="replace")
+            )

@@ -33,7 +33,12 @@ TORCHRUN = "-m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0
 def environment(**more):
     """The settings of whoever runs the tests do not reach a job, and no job reaches a model hub."""
     kept = {key: value for key, value in os.environ.items() if not key.startswith(("MOONPOOL_", "PYTORCH_"))}
-    own = {"MOONPOOL_BUILD": str(BUILD), "MOONPOOL_FAKE_STRICT": "1", "MOONPOOL_HOST_BYTES": str(1 << 40), "XDG_CACHE_HOME": str(BUILD / "cache")}
+    own = {
+        "MOONPOOL_BUILD": str(BUILD),
+        "MOONPOOL_FAKE_STRICT": "1",
+        "MOONPOOL_HOST_BYTES": str(1 << 40),
+        "XDG_CACHE_HOME": str(BUILD / "cache"),
+    }
     inductor = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CACHE_DIR": str(BUILD / "cache/inductor")}
     return {**kept, **own, "HF_HUB_OFFLINE": "1", **inductor, **more}
 

@@ -39,6 +39,7 @@ int moonpool_declare_shared(moonpool *allocator, void *ptr) {
   mp_unlock(&device->cache);
   if (is_asleep) return MP_MISUSE("the block at %p cannot be shared while its region is asleep", ptr);
   if (!host_bytes) return MOONPOOL_OK;
-  return MP_MISUSE("the block at %p cannot be shared, since %s of it is in host pages: share a copy that is on the device",
-                   ptr, mp_format_size(host_bytes).text);
+  return MP_MISUSE(
+      "the block at %p cannot be shared, since %s of it is in host pages: share a copy that is on the device", ptr,
+      mp_format_size(host_bytes).text);
 }

@@ -8,8 +8,8 @@ static size_t largest_free_block(const mp_pools *pools) {
   size_t largest = 0;
   MP_EACH_POOL (pool, pools) {
     MP_EACH (heap, pool->arena.is_asleep ? NULL : pool->heaps) {
- if (heap->medium != MP_ON_HOST) largest = mp_max(largest, mp_index_largest(&heap->index));
-}
+      if (heap->medium != MP_ON_HOST) largest = mp_max(largest, mp_index_largest(&heap->index));
+    }
   }
   return largest;
 }
@@ -40,11 +40,11 @@ int moonpool_get_stats(moonpool *allocator, int ordinal, moonpool_stats *out) {
                           .host_waits = device->gpu.host_waits,
                           .policy_faults = allocator->policy.faults,
                           .is_mapping = is_mapping(device),
- .host_reserved_bytes = (int64_t)device->cache.ledger.host_bytes,
- .host_live_bytes = (int64_t)mp_host_live_bytes(&device->pools),
- .peak_host_live_bytes = (int64_t)device->cache.ledger.peak_host_live,
- .asleep_bytes = (int64_t)device->cache.ledger.asleep_bytes,
- .num_spills = device->cache.ledger.counts.spills};
+                          .host_reserved_bytes = (int64_t)device->cache.ledger.host_bytes,
+                          .host_live_bytes = (int64_t)mp_host_live_bytes(&device->pools),
+                          .peak_host_live_bytes = (int64_t)device->cache.ledger.peak_host_live,
+                          .asleep_bytes = (int64_t)device->cache.ledger.asleep_bytes,
+                          .num_spills = device->cache.ledger.counts.spills};
   mp_stats_export(&device->cache.ledger.stats, &stats);
   mp_unlock(&device->cache);
   mp_write_struct(out, &stats);

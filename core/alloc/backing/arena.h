@@ -73,9 +73,9 @@ typedef struct mp_arena {
   uint32_t last_serial;
   bool has_claim; /* A thread that is growing it holds lent blocks. */
 
-  const mp_region *region;     /* or NULL */
-  bool is_asleep;              /* Its pages and stitches are on the books, but the driver has none of them. */
-  MP_ARRAY(mp_backup) backups; /* under the slow-path lock alone */
+  const mp_region *region;         /* or NULL */
+  bool is_asleep;                  /* Its pages and stitches are on the books, but the driver has none of them. */
+  MP_ARRAY(mp_backup) backups;     /* under the slow-path lock alone */
   struct mp_arena *next_in_region; /* under the allocator's sleep lock */
 } mp_arena;
 
@@ -101,7 +101,8 @@ static inline mp_extent mp_stitch_mapping(const mp_stitch *stitch) {
 
 /* As mp_defer_release(). */
 static inline void mp_defer_unmap(const mp_arena *arena, mp_extent mapped, uint32_t epoch) {
-  if (!arena->is_asleep) mp_defer_release(arena->backing, (mp_release_call){MP_UNMAP, mapped.address, mapped.size}, epoch);
+  if (!arena->is_asleep)
+    mp_defer_release(arena->backing, (mp_release_call){MP_UNMAP, mapped.address, mapped.size}, epoch);
 }
 
 /* Under the slow-path lock: lets the devices whose bits are set use all that is mapped now. */

@@ -195,7 +195,7 @@ static mp_outcome map_stitch(transaction *t) {
   for (size_t i = t->stitch->run_count; !outcome && i < t->plan.part_count; i++) {
     mp_extent run = mp_pages_under(arena, t->plan.parts[i]);
     outcome = mp_map_pages(arena, &arena->pages.items[mp_page_index(arena, run.address)], run.size, t->stitch_at,
-                        &t->stitch_bytes);
+                           &t->stitch_bytes);
   }
   if (!outcome) outcome = mp_map_pages(arena, t->pages, t->plan.fresh, t->stitch_at, &t->stitch_bytes);
   return outcome

@@ -94,6 +94,7 @@ void mp_plan_spill(mp_arena *arena, const mp_recipe *recipe, const mp_growth *gr
   *plan = (mp_plan){0};
   add_holes(arena, recipe->heap, growth, recipe->rounded, plan);
   size_t own_parts = plan->part_count;
-  if (plan->fresh) add_holes(arena, growth->spill_to, growth, recipe->rounded - mp_size_of_parts(plan, own_parts), plan);
+  if (plan->fresh)
+    add_holes(arena, growth->spill_to, growth, recipe->rounded - mp_size_of_parts(plan, own_parts), plan);
   plan->host_parts = plan->part_count - own_parts;
 }

@@ -8,8 +8,8 @@ typedef struct {
   mp_extent parts[MP_MOST_RUNS];
   size_t part_count;
   size_t host_parts; /* In a spill, so many of them are the host heap's. They come last. */
-  mp_stitch *base; /* a stitch to lengthen, whose runs are the first parts; or NULL */
-  size_t fresh;    /* the bytes of new pages, which come last */
+  mp_stitch *base;   /* a stitch to lengthen, whose runs are the first parts; or NULL */
+  size_t fresh;      /* the bytes of new pages, which come last */
 } mp_plan;
 
 /* With the slow-path lock and the lock. It leaves the blocks as they were. */

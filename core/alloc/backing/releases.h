@@ -7,7 +7,14 @@
 
 /* A driver call that gives something back. */
 typedef struct {
-  enum { MP_FREE, MP_UNMAP, MP_RELEASE_PAGE, MP_UNRESERVE, MP_RETURN /* a segment, to the host */, MP_DESTROY_BACKUP } call;
+  enum {
+    MP_FREE,
+    MP_UNMAP,
+    MP_RELEASE_PAGE,
+    MP_UNRESERVE,
+    MP_RETURN /* a segment, to the host */,
+    MP_DESTROY_BACKUP
+  } call;
   uint64_t what;
   size_t size; /* 0 for host memory */
 } mp_release_call;
@@ -18,8 +25,8 @@ typedef struct {
   mp_gpu *gpu;
   MP_ARRAY(mp_release_call) releases;
   size_t promised_releases; /* Room is kept for these, for a region that is between two steps of sleeping or waking. */
-  uint32_t releases_epoch; /* They wait until this is settled. */
-  size_t awaited_bytes;    /* that threads have asked a pool's own source for, and not yet got */
+  uint32_t releases_epoch;  /* They wait until this is settled. */
+  size_t awaited_bytes;     /* that threads have asked a pool's own source for, and not yet got */
   size_t range_count;
   size_t host_budget;      /* the bound on host pages */
   bool mapping_refused;    /* by the driver, though the device said that it could */

@@ -59,7 +59,8 @@ static void give_back(mp_arena *arena, progress done) {
   }
   for (size_t at = 0; at < arena->stitches.count; at++)
     unmap_some(arena, mp_stitch_mapping(arena->stitches.items[at].stitch), &done.mapped_bytes);
-  for (size_t at = 0; at < done.pages; at++) mp_defer_release(arena->backing, mp_release_of(&arena->pages.items[at]), 0);
+  for (size_t at = 0; at < done.pages; at++)
+    mp_defer_release(arena->backing, mp_release_of(&arena->pages.items[at]), 0);
 }
 
 static size_t set_asleep(mp_arena *arena, bool is_asleep) {

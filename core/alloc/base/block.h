@@ -14,7 +14,7 @@ typedef enum {
 
 /* Each keeps a live block's free off the hot path. */
 enum { MP_OVERSIZE = 1, MP_HAS_USES = 2, MP_STITCHED = 4, MP_WANTS_FREE_STACK = 8, MP_IN_GRAPH = 16 };
-enum { MP_SHARED = 32 }; /* with another process */
+enum { MP_SHARED = 32 };                          /* with another process */
 enum { MP_DECLARED = 64, MP_OF_THIS_STEP = 128 }; /* see serve/census.h */
 
 /* When a block last became idle. */

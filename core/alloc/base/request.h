@@ -16,8 +16,8 @@ typedef struct {
   bool borrow;
 
   /* The core decides these. */
-  bool may_unmap; /* Old stitches may make room for a new one. */
-  bool capturing; /* So an undo that needs an unmap stays queued. */
+  bool may_unmap;           /* Old stitches may make room for a new one. */
+  bool capturing;           /* So an undo that needs an unmap stays queued. */
   struct mp_heap *spill_to; /* the host heap that gives what the request's own idle pages cannot; or NULL */
 } mp_growth;
 

@@ -17,8 +17,8 @@ typedef struct mp_heap {
   uint32_t stream_index;
   mp_kind kind;
   mp_medium medium;
-  bool is_needed; /* only during a sweep */
-  uint64_t pool_id; /* 0 in the default pool, and in a region's own */
+  bool is_needed;         /* only during a sweep */
+  uint64_t pool_id;       /* 0 in the default pool, and in a region's own */
   size_t borrowed_bytes;  /* less what it has lent since */
   struct mp_arena *arena; /* its pool's */
   struct mp_heap *next;

@@ -25,7 +25,8 @@ static size_t ask_round(mp_policy *policy, const mp_request *request) {
 static mp_split ask_split(mp_policy *policy, const mp_request *request) {
   mp_split split = {.max_block = SIZE_MAX, .min_remainder = MP_BLOCK_UNIT};
   if (policy && policy->split) policy->split(policy, request, &split);
-  return (mp_split){mp_max(split.max_block, request->rounded), mp_max(split.min_remainder, MP_BLOCK_UNIT), split.plain, split.on_host};
+  return (mp_split){mp_max(split.max_block, request->rounded), mp_max(split.min_remainder, MP_BLOCK_UNIT), split.plain,
+                    split.on_host};
 }
 
 /* The policy lock is held until the recipe is stored, so that a reload cannot come between. */
@@ -40,7 +41,8 @@ int mp_ask_recipe(mp_policy_view *view, mp_pool *pool, mp_request_key key, mp_re
   bool plain = split.plain || !mp_pool_may_map(pool) || (forbidden && !pool->arena.region) || !view->gpu->granularity;
   if (split.on_host && !plain && !mp_private_id(pool->id)) out->key.pool |= MP_PREFERS_HOST;
   if (pool->options.no_split) out->min_remainder = SIZE_MAX;
-  out->heap = mp_heap_of(view->pools, pool, key.stream, request.rounded <= MP_SMALL_MAX ? MP_SMALL : MP_LARGE, plain ? MP_PLAIN : MP_ON_DEVICE);
+  out->heap = mp_heap_of(view->pools, pool, key.stream, request.rounded <= MP_SMALL_MAX ? MP_SMALL : MP_LARGE,
+                         plain ? MP_PLAIN : MP_ON_DEVICE);
   if (out->heap) mp_memo_put(&view->cache->memo, out);
   mp_unlock(view->cache);
   mp_unlock_policy(view->state);

@@ -23,13 +23,13 @@ typedef struct {
 /* One device's memory at one moment, in bytes. */
 typedef struct {
   int device;
-  size_t capacity, limit; /* SIZE_MAX for no limit */
+  size_t capacity, limit;            /* SIZE_MAX for no limit */
   size_t reserved, idle, releasable; /* on the device itself */
   size_t live, pending;
   size_t host_live, asleep_live; /* in the blocks of those two */
-  size_t peak_live, step_peak; /* ever, and since the last step */
-  size_t allocated, stitched;  /* ever */
-  size_t allocations, borrows; /* ever, as numbers */
+  size_t peak_live, step_peak;   /* ever, and since the last step */
+  size_t allocated, stitched;    /* ever */
+  size_t allocations, borrows;   /* ever, as numbers */
   const char *phase;
 } mp_memory;
 

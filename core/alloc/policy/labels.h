@@ -1,7 +1,7 @@
 /* Phases, tags and regions. Each name has a number, and a request's *labels* are its phase's and its tag's in one word.
  *
- * The word that a device keeps for the hot path has the phase alone. While any thread has a tag or a region it also has a bit that
- * no recipe has, so that every request takes the slow path, where the thread is asked. */
+ * The word that a device keeps for the hot path has the phase alone. While any thread has a tag or a region it also has
+ * a bit that no recipe has, so that every request takes the slow path, where the thread is asked. */
 #pragma once
 
 #include "alloc/policy/state.h"

@@ -31,7 +31,7 @@ typedef struct {
   bool abandoned;           /* in the child of a fork, where the lock may never be let go */
   mp_callbacks callbacks;
 
-  struct mp_label *labels[MP_LABELS]; /* by number, from 1. One that is there never changes. */
+  struct mp_label *labels[MP_LABELS];   /* by number, from 1. One that is there never changes. */
   uint32_t label_count, tagged_threads; /* A thread counts for its tag, and for each region that it is in. */
   _Atomic uint32_t phase;
   pthread_key_t tag_key, region_key;
@@ -48,7 +48,7 @@ typedef struct mp_policy_view {
   size_t max_pending;
   bool grow_reads_totals, has_gc_target, has_on_watermark; /* so that a miss works out no figure in vain */
   atomic_bool spills;
-  size_t watermark;                                        /* the most reserved that observers have been told of */
+  size_t watermark; /* the most reserved that observers have been told of */
 } mp_policy_view;
 
 /* Gives the policy, which is good until the lock is let go. */

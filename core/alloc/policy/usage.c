@@ -9,7 +9,8 @@ static size_t whole_idle_segments(const mp_pool *pool, bool only_away) {
   size_t bytes = 0;
   MP_EACH (segment, pool->arena.segments) {
     const mp_block *block = segment->edge.next;
-    if (block->state == MP_IDLE && mp_is_whole_segment(block) && (!only_away || mp_is_away(segment))) bytes += block->size;
+    if (block->state == MP_IDLE && mp_is_whole_segment(block) && (!only_away || mp_is_away(segment)))
+      bytes += block->size;
   }
   return bytes;
 }

@@ -82,8 +82,8 @@ static void stamp_request(mp_ring *ring, mp_request_key key, uintptr_t address, 
   }
 }
 
-void mp_attribute_request(mp_attribution *attribution, mp_stack_source source, mp_request_key key, const mp_region *region, uintptr_t address,
-                          uint64_t events_before) {
+void mp_attribute_request(mp_attribution *attribution, mp_stack_source source, mp_request_key key,
+                          const mp_region *region, uintptr_t address, uint64_t events_before) {
   mp_cache *cache = attribution->cache;
   uint32_t tag = key.labels / MP_LABELS;
   if (!source.level && !key.pool && !tag) return;

@@ -33,10 +33,10 @@ typedef struct {
 /* False if there is no host memory. */
 bool mp_adopt_history(mp_attribution *attribution, const mp_history_settings *settings);
 
-/* After a request, which has an address unless it ran out of memory: adds its pool, region, tag and stack. They come afterwards
- * so that the hot path carries none of them. */
-void mp_attribute_request(mp_attribution *attribution, mp_stack_source source, mp_request_key key, const mp_region *region, uintptr_t address,
-                          uint64_t events_before);
+/* After a request, which has an address unless it ran out of memory: adds its pool, region, tag and stack. They come
+ * afterwards so that the hot path carries none of them. */
+void mp_attribute_request(mp_attribution *attribution, mp_stack_source source, mp_request_key key,
+                          const mp_region *region, uintptr_t address, uint64_t events_before);
 
 /* The same for a hit on the hot path, whose event is the newest. It lets go of the device lock, and gives the address.
  */

@@ -12,9 +12,9 @@ typedef struct {
 typedef MP_ARRAY(mp_candidate) mp_candidates;
 
 typedef struct {
-  bool forced;        /* pages that a graph may reach through a stitch count too */
-  uint64_t requester; /* a pool whose own request was refused, or 0 */
-  uint64_t only;      /* the one pool to look at, or 0 for all */
+  bool forced;          /* pages that a graph may reach through a stitch count too */
+  uint64_t requester;   /* a pool whose own request was refused, or 0 */
+  uint64_t only;        /* the one pool to look at, or 0 for all */
   bool with_host_pages; /* which make no room on the device */
 } mp_scope;
 

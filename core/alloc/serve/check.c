@@ -93,9 +93,8 @@ static int check_segment(const mp_pool *pool, const mp_segment *segment, census 
     REQUIRE(block->address == next && block->size, "blocks do not tile their segment", next);
     REQUIRE(block->size % MP_BLOCK_UNIT == 0, "a block's size is not rounded", next);
     REQUIRE(block->prev->next == block && block->next->prev == block, "neighbours disagree", next);
-    REQUIRE(
-        segment->range ? mp_is_home_for(segment->range, block->heap) : block->heap == edge->heap,
-        "a block is in the wrong heap for its segment", next);
+    REQUIRE(segment->range ? mp_is_home_for(segment->range, block->heap) : block->heap == edge->heap,
+            "a block is in the wrong heap for its segment", next);
     TRY(check_block(pool->arena.cache, block, found));
     next += block->size;
   }
@@ -251,8 +250,9 @@ static size_t count_tabled(const mp_block_table *table) {
 static int check_totals(const mp_device *device, const census *found) {
   size_t slow_path_reasons = found->pending + (device->cache.ledger.lost[0] != 0);
   REQUIRE(count_tabled(&device->cache.table) == found->live, "the pointer table holds a block that is not live", 0);
-  REQUIRE(found->host_bytes == device->cache.ledger.host_bytes && found->asleep_bytes == device->cache.ledger.asleep_bytes,
-          "the bytes that are off the device are miscounted", 0);
+  REQUIRE(
+      found->host_bytes == device->cache.ledger.host_bytes && found->asleep_bytes == device->cache.ledger.asleep_bytes,
+      "the bytes that are off the device are miscounted", 0);
   slow_path_reasons += device->cache.in_capture + (device->host_pages.countdown > 0);
   MP_EACH (route, device->router.routes) slow_path_reasons++;
   REQUIRE(slow_path_reasons == device->cache.slow_path_reasons, "the hot path's switch is wrong", 0);

@@ -37,15 +37,19 @@ static mp_block_copy copy_block(const mp_census *census, const mp_block *block) 
                          states[block->state],
                          active ? block->stack : 0,
                          holding ? holding->kind : 0,
-                         holding ? holding->owner : NULL, mp_host_bytes_of(block)};
+                         holding ? holding->owner : NULL,
+                         mp_host_bytes_of(block)};
 }
 
 static void copy_segment(const mp_census *census, mp_copy *copy, const mp_walk *at, mp_block_copy **next_block) {
   mp_segment_copy *segment = &copy->segments[copy->segment_count++];
   mp_copy_backing backing = at->stitch ? MP_COPY_STITCH : at->mapped ? MP_COPY_MAPPED : MP_COPY_PLAIN;
-  *segment = (mp_segment_copy){backing, at->edge->address, .pool = mp_private_id(at->pool->id),
-                               .small = at->edge->next->heap->kind == MP_SMALL, .asleep = at->mapped && at->pool->arena.is_asleep,
- .region = at->pool->arena.region ? at->pool->arena.region->label : 0};
+  *segment = (mp_segment_copy){backing,
+                               at->edge->address,
+                               .pool = mp_private_id(at->pool->id),
+                               .small = at->edge->next->heap->kind == MP_SMALL,
+                               .asleep = at->mapped && at->pool->arena.is_asleep,
+                               .region = at->pool->arena.region ? at->pool->arena.region->label : 0};
   MP_EACH_BLOCK (block, at->edge) {
     *(*next_block)++ = copy_block(census, block);
     segment->size += block->size;

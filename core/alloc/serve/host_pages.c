@@ -21,8 +21,8 @@ bool mp_has_host_pages(mp_device *device) {
   mp_host_pages *own = &device->host_pages;
   if (own->is_probed || !mp_make_room_for_releases(&device->backing, 1)) return own->is_supported;
   mp_page page = {.size = device->gpu.granularity, .on_host = true};
-  mp_outcome outcome = page.size ? mp_create_page(&device->gpu, &page)
-                                 : MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver cannot map memory");
+  mp_outcome outcome =
+      page.size ? mp_create_page(&device->gpu, &page) : MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver cannot map memory");
   own->is_probed = true;
   own->is_supported = !outcome;
   if (outcome) {
@@ -115,8 +115,8 @@ bool mp_count_down_host_pages(mp_device *device) {
   mp_host_pages *own = &device->host_pages;
   if (!own->countdown) return false;
   bool is_due = own->countdown == 1;
-  set_countdown(device, is_due && mp_host_live_bytes(&device->pools) > own->live_before ? KEPT_FOR_REQUESTS
-                                                                                       : own->countdown - 1);
+  set_countdown(
+      device, is_due && mp_host_live_bytes(&device->pools) > own->live_before ? KEPT_FOR_REQUESTS : own->countdown - 1);
   return is_due;
 }
 

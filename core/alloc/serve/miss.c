@@ -92,8 +92,8 @@ static int grow(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom
   mp_growth growth;
   int status;
   do {
-    oom->miss.plain = heap->medium == MP_PLAIN || (oom->capturing && !recipe->key.pool) || device->backing.mapping_refused ||
-                      device->backing.releases.count;
+    oom->miss.plain = heap->medium == MP_PLAIN || (oom->capturing && !recipe->key.pool) ||
+                      device->backing.mapping_refused || device->backing.releases.count;
     describe_miss(device, recipe, false, &oom->miss);
     growth = mp_ask_grow(&device->view, &oom->miss, needs_pages);
     growth.may_unmap = !heap->pool_id && !oom->capturing && (!device->gpu.unseen_captures || oom->miss.attempt);

@@ -9,5 +9,6 @@ int mp_serve(mp_device *device, const mp_recipe *recipe, uintptr_t *address, mp_
 /* Counts and describes the failure of a request that no device could hold. */
 int mp_refuse_absurd(mp_device *device, size_t size);
 
-/* Before mp_serve(), for a recipe that prefers the host. It leaves `address` 0 if the device must serve it after all. */
+/* Before mp_serve(), for a recipe that prefers the host. It leaves `address` 0 if the device must serve it after all.
+ */
 int mp_serve_on_host(mp_device *device, const mp_recipe *recipe, uintptr_t *address);

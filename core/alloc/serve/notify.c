@@ -21,7 +21,8 @@ static void deliver_metrics(moonpool *allocator, const mp_deferred_work *deferre
 static void change_regions(moonpool *allocator, const mp_deferred_work *deferred) {
   for (const char *at = deferred->regions; at < deferred->regions + deferred->regions_size; at += strlen(at) + 1) {
     int order = *at - '0';
-    if (order == MP_WAKE ? mp_wake_region(allocator, at + 1) : mp_sleep_region(allocator, at + 1, order == MP_SLEEP_KEEPING))
+    if (order == MP_WAKE ? mp_wake_region(allocator, at + 1)
+                         : mp_sleep_region(allocator, at + 1, order == MP_SLEEP_KEEPING))
       fprintf(stderr, "moonpool: the policy's mp.%s failed: %s\n", order == MP_WAKE ? "wake" : "sleep",
               moonpool_last_error());
   }
@@ -77,8 +78,8 @@ static void announce_oom(moonpool *allocator, const mp_memory *memory, const mp_
 void mp_announce(moonpool *allocator, const mp_miss_report *report) {
   if (report->kind == MP_ON_OOM) announce_oom(allocator, &report->memory, &report->oom);
   if (report->kind == MP_ON_SPILL) {
-    mp_notify(allocator, &(mp_notice){MP_ON_SPILL, &report->memory, &report->oom.request, .address = report->address, .spilled = report->spilled,
-                                      .host_budget = report->oom.host_budget});
+    mp_notify(allocator, &(mp_notice){MP_ON_SPILL, &report->memory, &report->oom.request, .address = report->address,
+                                      .spilled = report->spilled, .host_budget = report->oom.host_budget});
   }
   if (report->kind == MP_ON_WATERMARK) mp_notify(allocator, &(mp_notice){MP_ON_WATERMARK, &report->memory});
 }

@@ -35,7 +35,8 @@ mp_oom_report mp_gather_oom(const mp_pools *pools, const mp_oom_question *questi
                         .capturing = question->capturing,
                         .free = question->free,
                         .limit = mp_limit_bytes(&pools->cache->ledger)},
- .spill_refusal = question->spill_refusal, .host_budget = question->host_budget};
+                       .spill_refusal = question->spill_refusal,
+                       .host_budget = question->host_budget};
   MP_EACH_SEGMENT (at, pools) {
     MP_EACH_BLOCK (block, at.edge) {
       if (block->state == MP_LENT) continue;
@@ -57,9 +58,10 @@ void mp_explain_oom(mp_device *device, mp_oom_info *oom) {
   mp_sum_kinds(&device->census, &device->attribution, oom);
   const mp_step_log *log = &ledger->steps;
   oom->step = log->count ? log->records[log->count - 1].step : 0;
-  oom->trend = mp_trend_of(log->records, log->count, oom->parts[MP_PART_LIVE] + oom->host_live + oom->asleep_live + oom->size,
-                           oom->kinds[MP_HOLDS_OPTIMIZER] + oom->kinds[MP_HOLDS_GRADIENTS],
-                           mp_excess(oom->kinds[MP_HOLDS_OPTIMIZER], log->first_state));
+  oom->trend =
+      mp_trend_of(log->records, log->count, oom->parts[MP_PART_LIVE] + oom->host_live + oom->asleep_live + oom->size,
+                  oom->kinds[MP_HOLDS_OPTIMIZER] + oom->kinds[MP_HOLDS_GRADIENTS],
+                  mp_excess(oom->kinds[MP_HOLDS_OPTIMIZER], log->first_state));
   if (ledger->last_oom.time_us == oom->time_us) ledger->last_oom = *oom; /* unless another thread's has come since */
   mp_unlock(&device->cache);
 }
@@ -133,7 +135,8 @@ static void name_away(const mp_oom_report *oom, char *text, size_t room) {
                                          [MP_NOT_IN_POOL] = " A private pool cannot spill.",
                                          [MP_NOT_IN_CAPTURE] = " Nothing can spill during a graph capture."};
   size_t used = 0;
-  if (oom->info.host_live) used += (size_t)snprintf(text, room, " Another %s is live in host pages.", SIZE(oom->info.host_live));
+  if (oom->info.host_live)
+    used += (size_t)snprintf(text, room, " Another %s is live in host pages.", SIZE(oom->info.host_live));
   if (oom->info.asleep_live)
     used += (size_t)snprintf(text + used, room - used, " Another %s is asleep.", SIZE(oom->info.asleep_live));
   if (oom->spill_refusal == MP_OVER_BUDGET) {
@@ -158,6 +161,7 @@ void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *me
            "CUDA out of memory. Tried to allocate %s. GPU %d has a capacity of %s, of which %s is free%s. "
            "%s is live, %s is pending on other streams, and %s is reserved but unallocated.%s%s The cause is %s.%s%s%s",
            SIZE(oom->request.size), memory->device, SIZE(memory->capacity), SIZE(oom->info.free), limit,
-           SIZE(mp_excess(memory->live, oom->info.host_live + oom->info.asleep_live)), SIZE(memory->pending), SIZE(memory->idle), pools, away, cause,
+           SIZE(mp_excess(memory->live, oom->info.host_live + oom->info.asleep_live)), SIZE(memory->pending),
+           SIZE(memory->idle), pools, away, cause,
            oom->info.capturing ? " Nothing can be released during a graph capture." : "", step, kinds);
 }

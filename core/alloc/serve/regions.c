@@ -149,7 +149,8 @@ static int wake_arenas(share *s) {
   int status = fits ? MOONPOOL_OK : MOONPOOL_ERROR_OOM;
   EACH_ARENA (arena, s) {
     if (!status) status = mp_flush_releases(&device->backing, MP_FOREVER);
-    if (!status && device->backing.releases.count) status = MP_FAIL(MOONPOOL_ERROR_DRIVER, "the driver is shutting down");
+    if (!status && device->backing.releases.count)
+      status = MP_FAIL(MOONPOOL_ERROR_DRIVER, "the driver is shutting down");
     if (!status && arena->is_asleep) status = mp_wake_arena(arena);
   }
   return status;
@@ -161,11 +162,12 @@ static int refuse_wake(share *s, size_t bytes, size_t free_bytes) {
   device->cache.ledger.counts.ooms++;
   size_t limit = mp_limit_bytes(&device->cache.ledger);
   mp_unlock(&device->cache);
-  return MP_FAIL(MOONPOOL_ERROR_OOM,
-                 "CUDA out of memory. Tried to allocate %s to wake region \"%.200s\", which is still asleep. GPU %d has a "
-                 "capacity of %s, of which %s is free%s%s.",
-                 SIZE(bytes), s->name, device->gpu.ordinal, SIZE(device->gpu.capacity), SIZE(free_bytes),
-                 limit == SIZE_MAX ? "" : "; the limit is ", limit == SIZE_MAX ? "" : SIZE(limit));
+  return MP_FAIL(
+      MOONPOOL_ERROR_OOM,
+      "CUDA out of memory. Tried to allocate %s to wake region \"%.200s\", which is still asleep. GPU %d has a "
+      "capacity of %s, of which %s is free%s%s.",
+      SIZE(bytes), s->name, device->gpu.ordinal, SIZE(device->gpu.capacity), SIZE(free_bytes),
+      limit == SIZE_MAX ? "" : "; the limit is ", limit == SIZE_MAX ? "" : SIZE(limit));
 }
 
 /* The cache goes first if the driver says that there is too little, and otherwise only once it has refused. */
@@ -257,7 +259,8 @@ int mp_sleep_region(moonpool *allocator, const char *name, bool keep) {
   mp_region *region = mp_find_region(&allocator->policy, name);
   if (!region) return MOONPOOL_ERROR_MISUSE;
   pthread_mutex_lock(&allocator->sleep_lock);
-  int status = atomic_exchange(&region->is_closed, true) ? MOONPOOL_OK : change_all(allocator, region, name, &sleeping, keep);
+  int status =
+      atomic_exchange(&region->is_closed, true) ? MOONPOOL_OK : change_all(allocator, region, name, &sleeping, keep);
   if (status) region->is_closed = false;
   pthread_mutex_unlock(&allocator->sleep_lock);
   return status;

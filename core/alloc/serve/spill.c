@@ -77,7 +77,8 @@ static int spill(mp_device *device, const mp_recipe *recipe, mp_oom_question *oo
   oom->host_budget = mp_update_host_budget(device);
   mp_refusal refusal = {.by_limit = true};
   status = take_what_is_left(device, recipe, &growth);
-  if (!status && !device->backing.releases.count) status = grow_within_budget(device, recipe, &growth, &refusal, address);
+  if (!status && !device->backing.releases.count)
+    status = grow_within_budget(device, recipe, &growth, &refusal, address);
   oom->spill_refusal = refusal.by_limit ? MP_OVER_BUDGET : MP_HOST_IS_FULL;
   return status == MOONPOOL_ERROR_OOM ? MOONPOOL_OK : status;
 }

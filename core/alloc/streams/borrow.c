@@ -64,7 +64,8 @@ static void gather_from(mp_pools *pools, mp_heap *heap, gathering *g) {
   if (!heap || heap == own || heap->kind != own->kind || heap->medium != own->medium || heap->stream->serves_graph)
     return;
   mp_block_list *idle = &pools->cache->scratch;
-  mp_index_list(&heap->index, own->medium == MP_PLAIN || !own->arena->pages.count ? g->recipe->rounded : g->least_size, idle);
+  mp_index_list(&heap->index, own->medium == MP_PLAIN || !own->arena->pages.count ? g->recipe->rounded : g->least_size,
+                idle);
   for (size_t i = 0; i < idle->count; i++) {
     mp_block *block = idle->items[i];
     if (block->stamp.epoch > mp_max(g->epoch, heap->stream->settled_epoch)) continue;

@@ -76,7 +76,8 @@ void mp_pools_destroy(mp_pools *pools) {
 /* True if the memo may have recipes for it. */
 static bool reap(mp_pools *pools, mp_pool *pool) {
   MP_ASSERT(mp_holds_lock(pools->cache));
-  if (pool->references || pool->pins || pool->arena.is_asleep || pool->arena.segments || pool->arena.ranges) return false;
+  if (pool->references || pool->pins || pool->arena.is_asleep || pool->arena.segments || pool->arena.ranges)
+    return false;
   bool had_heaps = pool->heaps != NULL;
   remove_pool(pools, pool);
   return had_heaps;

@@ -41,7 +41,9 @@ typedef struct {
 static inline mp_pool *mp_pool_of(const mp_heap *heap) { return (mp_pool *)heap->arena; }
 
 /* A graph may replay into any segment of a pool that somebody holds. */
-static inline bool mp_pool_is_held(const mp_pool *pool) { return mp_private_id(pool->id) && (pool->references || pool->pins); }
+static inline bool mp_pool_is_held(const mp_pool *pool) {
+  return mp_private_id(pool->id) && (pool->references || pool->pins);
+}
 
 static inline bool mp_pool_may_map(const mp_pool *pool) {
   return !pool->id || ((pool->options.mapped || pool->arena.region) && !pool->options.no_split && !pool->options.alloc);

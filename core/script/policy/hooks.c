@@ -7,7 +7,8 @@
 #include "script/policy/views.h"
 #include "script/vm/tables.h"
 
-static const char *const remedy_names[] = {"fail", "retry", "wait", "borrow", "collect", "release", "host", "spill", NULL};
+static const char *const remedy_names[] = {"fail",    "retry", "wait",  "borrow", "collect",
+                                           "release", "host",  "spill", NULL};
 static const char *const reason_names[] = {"miss", "step", "oom", "trim"};
 
 enum { MOST_RESULTS = 4 };
@@ -205,7 +206,8 @@ static void hook_oom(mp_policy *policy, const mp_oom_question *oom, mp_remedy *r
   ask(policy, (question){"oom", push_oom, read_remedy, .details = oom, .answer = remedy});
 }
 
-static const char *const notice_names[] = {"on_start", "on_step", "on_phase", "on_watermark", "on_spill", "on_oom", "on_exit"};
+static const char *const notice_names[] = {"on_start", "on_step", "on_phase", "on_watermark",
+                                           "on_spill", "on_oom",  "on_exit"};
 
 static int push_notice(lua_State *L, const question *q) {
   const mp_notice *notice = q->details;

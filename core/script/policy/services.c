@@ -90,7 +90,9 @@ static int memory(lua_State *L) {
   return 1;
 }
 
-static int live_stacks(lua_State *L) { return mp_push_live_stacks(L, script_of(L), device_at(L, 1), lua_toboolean(L, 3)); }
+static int live_stacks(lua_State *L) {
+  return mp_push_live_stacks(L, script_of(L), device_at(L, 1), lua_toboolean(L, 3));
+}
 
 static int close_snapshot(lua_State *L) {
   mp_snapshot **handle = luaL_checkudata(L, 1, HANDLE);
@@ -211,7 +213,7 @@ void mp_push_services(lua_State *L, mp_script *script) {
                                       {"trim", trim},
                                       {"set_history", set_history},
                                       {"metrics", metrics},
-{"change_region", change_region},
+                                      {"change_region", change_region},
                                       {NULL, NULL}};
   mp_prepare_state(L, log_line, script);
   lua_pushlightuserdata(L, script);

@@ -184,7 +184,8 @@ static void push_events(lua_State *L, const mp_copy *copy, const moonpool *alloc
                                         "step",           "phase",         "capture_begin",
                                         "capture_end",    "pool_retain",   "pool_release",
                                         "pool_configure", "empty_cache",   "fence",
-                                        "limit",          "require_plain", "on_host", "region", "sleep", "wake"};
+                                        "limit",          "require_plain", "on_host",
+                                        "region",         "sleep",         "wake"};
   _Static_assert(MP_COUNT(actions) == MP_EVENT_WAKE + 1, "one name for each action");
   int count = (int)MP_COUNT(columns), first = lua_gettop(L) + 2;
   lua_newtable(L);

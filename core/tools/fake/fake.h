@@ -16,11 +16,11 @@ typedef struct {
   size_t capacity_bytes; /* of each */
   size_t host_bytes;     /* for host pages and backups: by default 1 TiB */
   bool no_host_pages;
-  uint64_t lag;          /* work finishes this many launches after its own */
-  size_t granularity;    /* by default 2 MiB */
-  bool no_mapping;       /* no virtual memory management */
-  bool unseen_captures;  /* The allocator may not know of a capture, so during one only CUDA's rules bind it. */
-  bool old_driver;       /* no context-wide events */
+  uint64_t lag;         /* work finishes this many launches after its own */
+  size_t granularity;   /* by default 2 MiB */
+  bool no_mapping;      /* no virtual memory management */
+  bool unseen_captures; /* The allocator may not know of a capture, so during one only CUDA's rules bind it. */
+  bool old_driver;      /* no context-wide events */
   /* How long a call that is held, or waits for a stalled stream, gives other threads to end that. Then it reports a
    * hang and goes on. With 0, a wait with a time-out returns at once. */
   int64_t patience_us;

@@ -67,7 +67,8 @@ static mp_outcome copy(mp_fake *fake, int device, mp_call call, fake_extent rest
   while (rest.size) {
     const fake_range *range = fake_backing(fake, rest.address);
     if (!range || !(range->access >> device & 1))
-      return fake_violation(fake, "%s at %#" PRIxPTR ", to which there is no access", mp_call_names[call], rest.address);
+      return fake_violation(fake, "%s at %#" PRIxPTR ", to which there is no access", mp_call_names[call],
+                            rest.address);
     size_t within = rest.address - range->extent.address, size = mp_min(rest.size, range->extent.size - within);
     if (fake_conflicting_work(fake, (fake_extent){range->memory->extent.address + within, size}, device, NULL))
       return fake_violation(fake, "%s at %#" PRIxPTR " while there is work on it", mp_call_names[call], rest.address);

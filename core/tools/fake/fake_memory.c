@@ -135,7 +135,9 @@ mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address) {
                          .size = range->extent.size,
                          .device = range->device,
                          .plain = range == fake_first_within(&fake->spans, address, 1),
-                         .imported = range->memory->imported, .on_host = range->memory->on_host, .is_woken = range->is_woken};
+                         .imported = range->memory->imported,
+                         .on_host = range->memory->on_host,
+                         .is_woken = range->is_woken};
 }
 
 /* ---- Pages and mappings ---- */

@@ -94,7 +94,8 @@ static bool each_claim(mp_fake *fake, fake_extent within, bool (*visit)(mp_fake 
   claim *block = within.size ? find(&fake->claims, within) : NULL;
   if (!block) return true;
   uintptr_t end = block->addresses.address + block->addresses.size;
-  bool below = each_claim(fake, (fake_extent){within.address, mp_excess(block->addresses.address, within.address)}, visit);
+  bool below =
+      each_claim(fake, (fake_extent){within.address, mp_excess(block->addresses.address, within.address)}, visit);
   bool above = each_claim(fake, (fake_extent){end, mp_excess(within.address + within.size, end)}, visit);
   return visit(fake, block) && below && above;
 }

@@ -85,7 +85,7 @@ struct mp_fake {
   fake_ranges spans, mappings; /* A span is a plain segment or a reservation. */
   uintptr_t next_physical;
   size_t host_used_bytes;
-  void *backups; /* a tsearch tree */
+  void *backups;        /* a tsearch tree */
   void *pages;          /* a tsearch tree of the fake_memory that handles name */
   void *owned, *claims; /* tsearch trees: physical extents, and the blocks that own them */
   size_t sleepers;      /* the blocks that may sleep */

@@ -106,7 +106,8 @@ static int set_reclaim(lua_State *L) {
 /* A private pool stays in a region after the thread has left it. */
 static bool may_sleep(const mp_machine *machine, void *ptr) {
   moonpool_block block = {sizeof block};
-  return machine->region_depth || (machine->has_regions && !moonpool_find_block(machine->allocator, ptr, &block) && block.pool);
+  return machine->region_depth ||
+         (machine->has_regions && !moonpool_find_block(machine->allocator, ptr, &block) && block.pool);
 }
 
 static int region_begin(lua_State *L) {
@@ -221,8 +222,12 @@ const luaL_Reg mp_allocator_methods[] = {{"load", load},
                                          {"capture_end", capture_end},
                                          {"reset_peak_stats", reset_peak_stats},
                                          {"reset_accumulated_stats", reset_accumulated_stats},
-                                         {"region_begin", region_begin}, {"region_end", region_end}, {"sleep", sleep_region}, {"wake", wake}, {"declare_shared", declare_shared},
-{"check", check},
+                                         {"region_begin", region_begin},
+                                         {"region_end", region_end},
+                                         {"sleep", sleep_region},
+                                         {"wake", wake},
+                                         {"declare_shared", declare_shared},
+                                         {"check", check},
                                          {"save_snapshot", save_snapshot},
                                          {"finish", finish},
                                          {"await_files", await_files},

@@ -46,8 +46,8 @@ int mp_new_machine(lua_State *L) {
   mp_fake_options options = {.devices = (int)whole_field(L, "devices", MP_MAX_DEVICES + 1),
                              .capacity_bytes = whole_field(L, "capacity", 1ULL << 53),
                              .host_bytes = whole_field(L, "host_memory", 1ULL << 53),
-.no_host_pages = flag_field(L, "no_host_pages"),
-.lag = whole_field(L, "lag", INT64_MAX),
+                             .no_host_pages = flag_field(L, "no_host_pages"),
+                             .lag = whole_field(L, "lag", INT64_MAX),
                              .granularity = whole_field(L, "granularity", MP_SIZE_MAX),
                              .no_mapping = flag_field(L, "no_mapping"),
                              .old_driver = flag_field(L, "old_driver")};

@@ -123,7 +123,10 @@ local function print_table(path, demand, rows, flags)
   end
   if spill_bytes then
     local policy = advice.spill_policy(spill_bytes, flags.capacity or replay.AMPLE)
-    notes[#notes + 1] = ("With %s of spill this job would have finished: --policy %s."):format(size.format(spill_bytes), policy)
+    notes[#notes + 1] = ("With %s of spill this job would have finished: --policy %s."):format(
+      size.format(spill_bytes),
+      policy
+    )
   end
   if demand.oom then
     local sentence = "The job ran out of memory asking for %s. That request is judged apart, on a card of %s."

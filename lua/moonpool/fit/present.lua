@@ -113,7 +113,12 @@ local function notes(answer)
   local spill = trial:spill_bytes()
   if spill then
     local policy = advice.spill_policy(spill, trial.room_bytes)
-    note(true, "With %s of spill to host memory it would finish, slowly: `moonpool run --policy %s`.", size.format(spill), policy)
+    note(
+      true,
+      "With %s of spill to host memory it would finish, slowly: `moonpool run --policy %s`.",
+      size.format(spill),
+      policy
+    )
   end
   return list
 end

@@ -186,7 +186,9 @@ end
 ---@param order string As a digit: an mp_region_order.
 ---@param name any
 local function change_region(order, name)
-  if type(name) ~= "string" or not name:find("^%Z+$") then error("a region's name is expected, not " .. strict.show(name), 0) end
+  if type(name) ~= "string" or not name:find("^%Z+$") then
+    error("a region's name is expected, not " .. strict.show(name), 0)
+  end
   core.change_region(order .. name)
 end
 

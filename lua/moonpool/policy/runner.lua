@@ -225,7 +225,11 @@ function runner.start(policy, source)
 
   ---@type moonpool.Runner
   local self = {
- layers = layers, plain = torch_conf.forbids_pages(), grow_is_shipped = true, local_ranks = output.run_info().local_world_size }
+    layers = layers,
+    plain = torch_conf.forbids_pages(),
+    grow_is_shipped = true,
+    local_ranks = output.run_info().local_world_size,
+  }
   for _, layer in ipairs(layers) do
     self.oversize, self.max_pending = self.oversize or layer.oversize, self.max_pending or layer.max_pending
     self.grow_is_shipped = self.grow_is_shipped and (layer.shipped or not layer.hooks.grow)

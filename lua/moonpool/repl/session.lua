@@ -131,9 +131,13 @@ local function add_job(g, word)
   ---@param keep any
   ---@return string
   local function change_region(command, name, keep)
-    if keep ~= nil and type(keep) ~= "boolean" then failure.raise("keep is true or false, not %s", strict.show(keep)) end
+    if keep ~= nil and type(keep) ~= "boolean" then
+      failure.raise("keep is true or false, not %s", strict.show(keep))
+    end
     local lines = {}
-    for index, stats in ipairs(live.change_region(pid(), command, check_string(name, "a region's name"), keep ~= false).devices) do
+    for index, stats in
+      ipairs(live.change_region(pid(), command, check_string(name, "a region's name"), keep ~= false).devices)
+    do
       lines[index] = ("Device %d has %s asleep."):format(stats.device, size.format(stats.asleep_bytes))
     end
     return table.concat(lines, "\n")

@@ -47,8 +47,13 @@ local function live_before(segments, trace)
   for _, segment in ipairs(segments) do
     for _, block in ipairs(segment.blocks) do
       if block.state ~= "idle" then
-        live[block.address] =
-          { addr = block.address, size = block.requested, stream = segment.stream, pool = segment.pool, region = block.region }
+        live[block.address] = {
+          addr = block.address,
+          size = block.requested,
+          stream = segment.stream,
+          pool = segment.pool,
+          region = block.region,
+        }
       end
     end
   end

@@ -139,7 +139,8 @@ function replay.run(demand, policy, options)
       estimated_driver_ms = result.estimated_driver_ms - earlier_ms,
     }
     result.peak_live_bytes = math.max(result.peak_live_bytes, earlier.requested_bytes.all.peak)
-    result.peak_reserved_bytes = math.min(math.max(result.peak_reserved_bytes, earlier.reserved_bytes.all.peak), fake.peak_bytes)
+    result.peak_reserved_bytes =
+      math.min(math.max(result.peak_reserved_bytes, earlier.reserved_bytes.all.peak), fake.peak_bytes)
   end
   machine:close()
   return result

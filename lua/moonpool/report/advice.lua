@@ -232,7 +232,8 @@ end
 local function add_spill(d, add)
   local bytes = advice.spill_bytes(d)
   if not bytes then return end
-  local outcome = d.is_open_ended and "It needs at least %s of host memory, and the budget must allow for the rest of it."
+  local outcome = d.is_open_ended
+      and "It needs at least %s of host memory, and the budget must allow for the rest of it."
     or "With %s of spill to host memory it would have finished, slowly."
   local how_much = d.is_open_ended and size.format(bytes) or amount(d, bytes)
   add("Let the step spill: `moonpool run --policy %s`. " .. outcome, advice.spill_policy(bytes, d.room_bytes), how_much)

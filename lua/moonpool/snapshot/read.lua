@@ -221,7 +221,9 @@ local function check_away(device, index)
     end
   end
   for key in ("host_live asleep_live"):gmatch("%S+") do
-    if device.last_oom and device.last_oom[key] ~= nil then whole(device.last_oom, key, nil, "moonpool's OOM", index) end
+    if device.last_oom and device.last_oom[key] ~= nil then
+      whole(device.last_oom, key, nil, "moonpool's OOM", index)
+    end
   end
 end
 

@@ -131,11 +131,19 @@ describe("a region", function()
     local blocks = { marked(first, "weights", 100), marked(second, "weights", 100) }
     first:sleep("weights")
     local trainer = second:alloc("120MiB")
-    refuses('Tried to allocate 100.00 MiB to wake region "weights", which is still asleep. GPU 1', first.wake, first, "weights")
+    refuses(
+      'Tried to allocate 100.00 MiB to wake region "weights", which is still asleep. GPU 1',
+      first.wake,
+      first,
+      "weights"
+    )
     assert.same({ 0, 200 }, used_mib(first))
     second:free(trainer)
     first:wake("weights")
-    assert.same({ "weights", "weights" }, { mark_of(first, blocks[1], "weights"), mark_of(second, blocks[2], "weights") })
+    assert.same(
+      { "weights", "weights" },
+      { mark_of(first, blocks[1], "weights"), mark_of(second, blocks[2], "weights") }
+    )
   end)
 
   it("counts against the limit only while it is awake", function()

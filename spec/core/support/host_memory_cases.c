@@ -13,7 +13,9 @@ static void run(const char *format, const char *first, const char *second) {
   EXPECT(!system(command)); /* NOLINT(cert-env33-c) */
 }
 
-static void put(const char *path, const char *text) { run("f=%s/%s; mkdir -p \"${f%%/*}\"; printf '%s' >$f", path, text); }
+static void put(const char *path, const char *text) {
+  run("f=%s/%s; mkdir -p \"${f%%/*}\"; printf '%s' >$f", path, text);
+}
 
 static void begin(void) {
   EXPECT(mkdtemp(root));

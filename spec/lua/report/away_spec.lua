@@ -36,14 +36,20 @@ describe("a snapshot", function()
     save_long_batch("spill")
     local why = shell.json("why", path)
     assert.same({ 30 * MiB - 100, 200 * MiB }, { why.host_live_bytes, why.parts.live_bytes })
-    assert.matches("Off the device, 30 MiB was in host memory.*In host memory\n +30 MiB", shell.moonpool("why", path).out)
+    assert.matches(
+      "Off the device, 30 MiB was in host memory.*In host memory\n +30 MiB",
+      shell.moonpool("why", path).out
+    )
     assert.equal(30 * MiB - 100 .. "\n", ask('snap:peak():blocks():sum("host_bytes")'))
   end)
 
   it("shows what is on the host at its end, even with no trace", function()
-    local device = spec.device({ capacity = "200MiB", source = [[
+    local device = spec.device({
+      capacity = "200MiB",
+      source = [[
       local mp = require "moonpool"
-      return mp.policy { use = { mp.use("spill") }, on_start = function() mp.set_history { max_entries = 0 } end }]] })
+      return mp.policy { use = { mp.use("spill") }, on_start = function() mp.set_history { max_entries = 0 } end }]],
+    })
     device:alloc("260MiB")
     assert(device.machine:save_snapshot(path))
     assert.equal(60 * MiB, shell.json("summary", path).host_live_bytes)

@@ -375,7 +375,8 @@ class Allocator final : public cache::CUDAAllocator {
     stream ? see_capture(device, stream) : Host::see_context();
     History::Scope scope(history, RecordContext::STATE);
     std::optional<OutsideRegions> outside;
-    if (C10_UNLIKELY(OutsideRegions::any_exists.load(std::memory_order_relaxed))) outside.emplace(pools.has_capture(device));
+    if (C10_UNLIKELY(OutsideRegions::any_exists.load(std::memory_order_relaxed)))
+      outside.emplace(pools.has_capture(device));
     void *ptr;
     if (int status = moonpool_alloc(core_for(device), device, size, stream, &ptr)) fail(status, device, size);
     if (C10_UNLIKELY(has_ever_held.load(std::memory_order_relaxed)) && held_exception) {
