@@ -253,6 +253,7 @@ local function note_unknowns(self, is_recorded)
     notes[#notes + 1] = "Kinds are inferred from stacks, sizes and lifetimes."
   end
   if is_recorded then return end
+  if self.host_live > 0 then notes[#notes + 1] = "Idle bytes in host pages are counted with the device's." end
   if self.index < self.events then
     notes[#notes + 1] =
       "Blocks that were freed later are taken to be rounded to 512 bytes; more rounding shows as idle."

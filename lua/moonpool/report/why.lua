@@ -47,8 +47,12 @@ end
 ---@return string
 local function parts_table(d, width)
   local parts, rows, whole = why.parts(d), {}, math.max(1, d.reserved + (d.free or 0) + (d.foreign or 0))
-  for index, kind in ipairs(why.kinds(d.kinds)) do
+  local kinds = why.kinds(d.kinds)
+  for index, kind in ipairs(kinds) do
     table.insert(parts, 1 + index, { label = "  " .. kind.label, bytes = kind.bytes })
+  end
+  if d.host_live > 0 and kinds[1] then
+    table.insert(parts, 2 + #kinds, { label = "  less what is in host memory", bytes = d.host_live })
   end
   for index, part in ipairs(parts) do
     rows[index] = { "", part.label, part.bytes and size.format(part.bytes) or "unknown", "" }
@@ -57,7 +61,8 @@ local function parts_table(d, width)
   rows[#rows + 1] = { "", d.request and "the card" or "reserved", total and size.format(total) or "unknown" }
   local bar_width = width and math.min(BAR_WIDTH, grid.room_beside(rows, width)) or BAR_WIDTH
   for index, part in ipairs(parts) do
-    rows[index][4] = bar_width > 0 and ("#"):rep(math.floor((part.bytes or 0) / whole * bar_width + 0.5)) or nil
+    rows[index][4] = bar_width > 0 and ("#"):rep(math.floor(math.min(1, (part.bytes or 0) / whole) * bar_width + 0.5))
+      or nil
   end
   return grid.format(rows, "llrl", width)
 end
