@@ -96,6 +96,7 @@ return mp.policy({
     for _, device in ipairs(run.devices) do
       local record = records[device]
       if record then
+        name_what_stays(device, record)
         local line = "spill: device %d spilled %d request%s in %d step%s, the last of them step %d. At most %s was live "
           .. "in host memory."
         local requests, steps = record.requests, record.steps

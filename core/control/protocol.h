@@ -23,7 +23,16 @@ mp_parse mp_parse_header(const char *bytes, size_t size, mp_header *out);
 /* Returns its length. */
 size_t mp_format_header(char line[MP_HEADER_CHARS], const char *word, size_t size);
 
-typedef enum { MP_STATUS, MP_SNAPSHOT, MP_RELOAD, MP_TRIM, MP_LIMIT, MP_SLEEP_REGION, MP_WAKE_REGION } mp_command_kind;
+typedef enum {
+  MP_STATUS,
+  MP_SNAPSHOT,
+  MP_RELOAD,
+  MP_TRIM,
+  MP_LIMIT,
+  MP_SLEEP_REGION,
+  MP_WAKE_REGION,
+  MP_COMMAND_KINDS
+} mp_command_kind;
 
 typedef struct {
   mp_command_kind kind;

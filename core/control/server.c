@@ -116,7 +116,7 @@ static void *work(void *argument) {
 
 /* Each kind of command has workers of its own, so that a trim that waits for the GPU holds up no status. */
 static void start_workers(mp_server *server) {
-  int working[MP_LIMIT + 1] = {0};
+  int working[MP_COMMAND_KINDS] = {0};
   EACH_CLIENT(c, server) working[c->command.kind] += c->stage == WORKING;
   for (;;) {
     client *next = NULL;

@@ -25,7 +25,7 @@ typedef struct {
   uintptr_t stream;
   uint64_t pool;
   int64_t time_us;
-  bool capturing;
+  bool capturing, waking; /* The second: it was a region's pages, and no request. */
   size_t free, limit;
   size_t parts[MP_PARTS];
   size_t host_live, asleep_live; /* in blocks that are off the device, and so in no part */

@@ -198,8 +198,8 @@ int moonpool_capture_end(moonpool *, int device);
 /* ---- Regions ---- */
 
 /* Between these, the calling thread's requests go to a region's own pages on each device, and a private pool that gets
- * its first block joins the region. They nest, and the innermost counts. Within a NULL one, requests go to the default
- * pool, whatever their route. The names count among those of phases and tags. */
+ * its first block joins the region; any other is misuse. They nest, and the innermost counts. Within a NULL one,
+ * requests get memory that never sleeps, whatever their route. The names count among those of phases and tags. */
 int moonpool_region_begin(moonpool *, const char *name);
 int moonpool_region_end(moonpool *);
 

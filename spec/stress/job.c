@@ -151,7 +151,9 @@ static void check_peer_access(const job_block *block) {
 /* Only the allocator knows when a private pool was made, and so which region it joined. */
 static int region_of(const moonpool_block *found) {
   mp_cache *cache = &job.allocator->devices[found->device]->cache;
-  const mp_region *region = (*mp_find_live(&cache->table, (uintptr_t)found->address))->heap->arena->region;
+  const mp_block *block = *mp_find_live(&cache->table, (uintptr_t)found->address);
+  const mp_region *region = block ? block->heap->arena->region : NULL;
+  job.has_plain_region |= region && !found->mapped;
   return region && found->mapped ? 1 + !strcmp(mp_label_name(job.allocator, region->label), region_names[2]) : 0;
 }
 
@@ -179,7 +181,8 @@ static moonpool_block adopt(int slot, int device, int stream, void *address, siz
 static void check_placement(const moonpool_block *block, const job_block *kept) {
   job_device *own = &job.devices[block->device];
   REQUIRE(!job.is_asleep[kept->region], "a block is handed out in a region that is asleep");
-  REQUIRE(own->route || !block->mapped || kept->region == job.region, "a block is in the wrong region");
+  REQUIRE((own->route && !job.region) || !block->mapped || kept->region == job.region,
+          "a block is in the wrong region");
   REQUIRE(!ends_on_host(kept) || !(block->pool || own->capturing), "a graph may get host pages");
   job.host_blocks += ends_on_host(kept);
   REQUIRE(block->pool <= POOLS, "a block is in an unknown pool");
@@ -213,8 +216,8 @@ bool job_alloc(int slot, int device, int stream, size_t size) {
     check_placement(&block, &job.blocks[slot]);
   }
   job.ooms += status == MOONPOOL_ERROR_OOM;
-  bool may_be_asleep = job.devices[device].route ? is_any_asleep() : job.is_asleep[job.region];
-  return job_did(status, ERROR_BIT(OOM) | (may_be_asleep ? ERROR_BIT(MISUSE) : 0));
+  bool may_be_barred = job.devices[device].route ? is_any_asleep() || job.region : job.is_asleep[job.region];
+  return job_did(status, ERROR_BIT(OOM) | (may_be_barred ? ERROR_BIT(MISUSE) : 0));
 }
 
 void job_alloc_at(int slot, const moonpool_block *idle, size_t offset, size_t size) {
@@ -402,7 +405,7 @@ bool job_sleep(int region, bool keep, bool marks) {
   for (int device = 0; !status && device < job.device_count; device++) {
     for (int pool = 1; pool <= POOLS; pool++) job.devices[device].pools[pool].graph_address = 0;
   }
-  bool cannot_map = job.fake->options.no_mapping || job.excused;
+  bool cannot_map = job.has_plain_region || job.excused;
   return job_did(status, ERROR_BIT(HOST_MEMORY) | (is_barred || cannot_map ? ERROR_BIT(MISUSE) : 0));
 }
 
@@ -413,7 +416,7 @@ bool job_wake(int region) {
   REQUIRE(status || !is_barred, "a region wakes that must not");
   if (!status) job.is_asleep[region] = false;
   if (!status && was_asleep) own_again(region);
-  for (int device = 0; device < job.device_count; device++) {
+  for (int device = 0; device < DEVICES; device++) {
     size_t after = on_device(stats_of(device));
     REQUIRE(after <= before[device] || (!status && after <= job.devices[device].limit),
             "a wake passed the limit, or kept memory");

@@ -44,7 +44,7 @@ typedef struct {
   int device_count;
   job_device devices[DEVICES];
   job_block blocks[SLOTS];
-  bool plain;
+  bool plain, has_plain_region;
   int region; /* that the thread is in */
   bool is_known[REGIONS + 1], is_asleep[REGIONS + 1];
   int patience;     /* the waits that may time out before stalled streams go on */

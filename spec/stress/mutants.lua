@@ -123,11 +123,11 @@ mutant(
   "a dropped lock: the slow-path lock, around a release",
   "serve/collect.c",
   [[
-  int status = mp_release_cache(device, NULL, (mp_scope){.forced = true, .only = pool}, false);
+  int status = mp_release_cache(device, NULL, (mp_scope){.forced = true, .only = pool, .with_host_pages = true}, false);
   mp_unlock_slow_path(&device->slow_path);]],
   [[
   mp_unlock_slow_path(&device->slow_path);
-  int status = mp_release_cache(device, NULL, (mp_scope){.forced = true, .only = pool}, false);]]
+  int status = mp_release_cache(device, NULL, (mp_scope){.forced = true, .only = pool, .with_host_pages = true}, false);]]
 )
 
 return mutants

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import os
 import pickle
 import re
@@ -153,10 +152,13 @@ def region(name: str) -> Iterator[None]:
     if not ((session := _installed()) and session.can_start):
         yield
         return
+    import torch
+
     _started().core.call("region_begin", encoded)
     session.core.shim.moonpool_torch_count_regions(1)
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):  # Or another thread would make the gradients.
+            yield
     finally:
         session.core.shim.moonpool_torch_count_regions(-1)
         session.core.call("region_end")
@@ -180,11 +182,8 @@ def wake(name: str) -> None:
     import torch
 
     encoded, session = _region_name(name), _started()
-    with contextlib.suppress(_core.NoRoomError):
-        return session.core.call("wake", encoded)
-    gc.collect()
     try:
-        return session.core.call("wake", encoded)
+        session.core.call("wake", encoded)
     except _core.NoRoomError as error:
         raise torch.OutOfMemoryError(str(error)) from None
 

@@ -1,5 +1,6 @@
 """Spill, and regions that sleep, under real PyTorch."""
 
+import ctypes
 import gc
 import json
 import pickle
@@ -8,7 +9,7 @@ import threading
 
 import pytest
 import torch
-from jobs import MIB, MOONPOOL, alloc, command, on_moonpool, printed, run, segment_of, why
+from jobs import MIB, MOONPOOL, alloc, command, driver, on_moonpool, printed, run, segment_of, why
 from torch.cuda import _memory_viz
 
 import moonpool
@@ -132,6 +133,53 @@ def test_nothing_that_pytorch_keeps_for_itself_sleeps():
     assert torch.cuda.memory_allocated() > 16 * MIB
     moonpool.wake("engine")
     graph.replay()
+
+
+@on_moonpool()
+def test_a_workspace_that_a_graph_holds_outlives_pytorchs_hold_on_it():
+    """torch.compile's graphs clear the workspaces after a capture."""
+    graph, stream, x = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.ones(64, 64, device="cuda")
+    with moonpool.region("engine"), torch.cuda.graph(graph, stream=stream):
+        x @ x
+    blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+    workspace = max((block for block in blocks if block["state"] != "inactive"), key=lambda block: block["size"])
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(stream):
+        later = torch.empty(workspace["size"], dtype=torch.uint8, device="cuda")
+    assert abs(later.data_ptr() - workspace["address"]) >= workspace["size"] > MIB
+    assert any(0 <= workspace["address"] - s["address"] < s["total_size"] for s in torch.cuda.memory_snapshot())
+
+
+@on_moonpool()
+def test_gradients_sleep_with_the_region_of_their_backward_pass():
+    with moonpool.region("trainer"):
+        weights = torch.nn.Parameter(torch.empty(100 * MIB // 4, device="cuda"))
+        (weights * 2).sum().backward()
+    moonpool.sleep("trainer")
+    assert moonpool.stats()["asleep_bytes"] == torch.cuda.memory_reserved() == 200 * MIB
+
+
+@on_moonpool("spill", MOONPOOL_OUT="none")
+def test_idle_host_pages_wait_for_another_librarys_capture():
+    stream, cuda, graph = torch.cuda.Stream(), driver(), ctypes.c_void_p()
+    with torch.cuda.stream(stream):
+        alloc(1)
+    alloc(1100)
+    assert not cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(stream.cuda_stream), 2)
+    for _ in range(3):
+        moonpool.step()
+    assert not cuda.cuStreamEndCapture(ctypes.c_void_p(stream.cuda_stream), ctypes.byref(graph))
+    assert moonpool.stats()["host_reserved_bytes"]
+    moonpool.step()
+    assert not moonpool.stats()["host_reserved_bytes"]
+
+
+@on_moonpool("on_host:budget=30MiB")
+def test_what_is_placed_past_the_budget_is_told_of_once():
+    with moonpool.tag("optimizer"):
+        kept = [alloc(20) for _ in range(3)]
+    assert printed().count("now lies on the device") == 1 and moonpool.stats()["host_live_bytes"] == kept[0].nbytes
 
 
 @on_moonpool(PYTORCH_ALLOC_CONF="expandable_segments:False")

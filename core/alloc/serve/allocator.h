@@ -9,7 +9,8 @@
 
 /* See host_pages.h. */
 typedef struct {
-  bool is_probed, is_supported; /* These three are under the slow-path lock, and the rest under the device lock. */
+  bool is_probed, is_supported,
+      has_refused; /* These four are under the slow-path lock, and the rest under the device lock. */
   size_t default_budget;
   bool is_used;       /* in this step */
   uint32_t countdown; /* the requests until idle ones go back, after a spill */

@@ -95,10 +95,20 @@ size_t mp_note_host_bytes(mp_device *device, uintptr_t address, bool was_spilled
   return bytes;
 }
 
-static void release_if_possible(mp_device *device, mp_stream *asking) {
-  if (!mp_exclude_captures(&device->gpu, asking)) return;
+/* Nobody has asked for this release, so it looks for unseen captures on every stream that is known to exist. */
+static bool may_be_capturing(mp_device *device) {
+  mp_lock(&device->cache);
+  mp_stream *stream = device->gpu.unseen_captures ? device->streams.lasting : NULL;
+  mp_unlock(&device->cache);
+  while (stream && !mp_is_capturing(&device->gpu, stream)) stream = stream->next_lasting;
+  return stream;
+}
+
+static bool release_if_possible(mp_device *device, mp_stream *asking) {
+  if (may_be_capturing(device) || !mp_exclude_captures(&device->gpu, asking)) return false;
   mp_release_idle_host_pages(device, MP_FOREVER);
   mp_admit_captures(&device->gpu);
+  return true;
 }
 
 void mp_age_host_pages(mp_device *device) {
@@ -122,6 +132,10 @@ bool mp_count_down_host_pages(mp_device *device) {
 
 void mp_expire_host_pages(mp_device *device, mp_stream *asking) {
   mp_lock_slow_path(&device->slow_path);
-  release_if_possible(device, asking);
+  if (!release_if_possible(device, asking)) {
+    mp_lock(&device->cache);
+    set_countdown(device, KEPT_FOR_REQUESTS);
+    mp_unlock(&device->cache);
+  }
   mp_unlock_slow_path(&device->slow_path);
 }

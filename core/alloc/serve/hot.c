@@ -8,6 +8,7 @@
 #include "alloc/serve/miss.h"
 #include "alloc/streams/pending.h"
 #include "alloc/streams/sweep.h"
+#include "support/error.h"
 
 static void mark_in_graph(mp_cache *cache, uintptr_t address) {
   mp_lock(cache);
@@ -43,6 +44,13 @@ static int serve(mp_device *device, mp_recipe *recipe, uintptr_t *address, mp_mi
   return status;
 }
 
+static int refuse_other_region(const mp_device *device, const mp_region *region) {
+  return MP_MISUSE(
+      "region \"%.200s\" cannot use a pool that was first used outside it, or in another region, since a "
+      "pool sleeps as a whole: give it a pool of its own",
+      mp_phase_name(device->view.state, region->label));
+}
+
 int mp_alloc_slowly(mp_device *device, size_t size, void *stream, uintptr_t *address) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   *address = 0;
@@ -51,10 +59,10 @@ int mp_alloc_slowly(mp_device *device, size_t size, void *stream, uintptr_t *add
   mp_request_key key = {size, mp_stream_key(stream)};
   const mp_region *region;
   mp_lock(&device->cache);
-  if (mp_own_region(&device->view, &region)) pool = mp_pool_in_region(&device->pools, pool, region);
-  if (!pool) {
+  int status = mp_own_region(&device->view, &region) ? mp_pool_in_region(&device->pools, &pool, region) : MOONPOOL_OK;
+  if (status) {
     mp_unlock(&device->cache);
-    return MP_NO_HOST_MEMORY();
+    return status == MOONPOOL_ERROR_MISUSE ? refuse_other_region(device, region) : status;
   }
   mp_sweep_streams(&device->pools);
   device->streams.requests++;
@@ -66,7 +74,7 @@ int mp_alloc_slowly(mp_device *device, size_t size, void *stream, uintptr_t *add
   uint64_t events_before = device->cache.ledger.ring.written;
   bool host_pages_expire = mp_count_down_host_pages(device);
   mp_unlock(&device->cache);
-  int status = recipe.heap ? MOONPOOL_OK : mp_ask_recipe(&device->view, pool, key, &recipe);
+  status = recipe.heap ? MOONPOOL_OK : mp_ask_recipe(&device->view, pool, key, &recipe);
   if (!status && host_pages_expire) mp_expire_host_pages(device, recipe.heap->stream);
   mp_miss_report report;
   report.kind = MP_NOTICES;

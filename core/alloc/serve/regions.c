@@ -10,6 +10,8 @@
 #include "alloc/backing/stitches.h"
 #include "alloc/policy/labels.h"
 #include "alloc/serve/collect.h"
+#include "alloc/serve/remedies.h"
+#include "alloc/serve/wake_oom.h"
 #include "alloc/streams/borrow.h"
 #include "alloc/streams/pending.h"
 #include "alloc/streams/walk.h"
@@ -19,11 +21,18 @@
 
 #define SIZE(bytes) mp_format_size(bytes).text
 
+/* The device that a wake last tried, and what it wanted there. */
+typedef struct {
+  mp_device *device;
+  size_t bytes;
+} shortage;
+
 /* A region's pools on one device, pinned. Only those that have pages: the region is closed, so no other gets any. */
 typedef struct {
   mp_device *device;
   const mp_region *region;
   const char *name;
+  shortage *shortage;
   mp_arena *arenas;
   size_t bytes; /* that have gone to sleep, or woken */
 } share;
@@ -79,19 +88,23 @@ static int settle_and_trim(share *s) {
 /* ---- Sleeping ---- */
 
 static int require_sleepable(const share *s) {
-  bool is_shared = false, is_plain = false;
+  bool is_shared = false;
+  size_t plain_bytes = 0;
   mp_lock(&s->device->cache);
   MP_EACH_SEGMENT (at, &s->device->pools) {
     if (at.pool->arena.region != s->region) continue;
-    is_plain |= !at.mapped;
-    MP_EACH_BLOCK (block, at.edge) is_shared |= at.mapped && block->state == MP_LIVE && block->marks & MP_SHARED;
+    MP_EACH_BLOCK (block, at.edge) {
+      is_shared |= block->state == MP_LIVE && block->marks & MP_SHARED;
+      plain_bytes += !at.mapped && (block->state == MP_LIVE || at.pool->references) ? block->size : 0;
+    }
   }
   mp_unlock(&s->device->cache);
   if (is_shared)
     return MP_MISUSE("region \"%.200s\" cannot sleep: one of its blocks is shared with another process", s->name);
-  if (is_plain && (!s->device->gpu.granularity || s->device->backing.mapping_refused))
-    return MP_MISUSE("region \"%.200s\" cannot sleep: the driver does not map memory", s->name);
-  return MOONPOOL_OK;
+  if (!plain_bytes) return MOONPOOL_OK;
+  bool can_map = s->device->gpu.granularity && !s->device->backing.mapping_refused;
+  return MP_MISUSE("region \"%.200s\" cannot sleep: %s of it is in plain segments, %s", s->name, SIZE(plain_bytes),
+                   can_map ? "as the policy or a pool's options have asked" : "since the driver does not map memory");
 }
 
 /* A peer's work may use the pages too. */
@@ -156,20 +169,6 @@ static int wake_arenas(share *s) {
   return status;
 }
 
-static int refuse_wake(share *s, size_t bytes, size_t free_bytes) {
-  mp_device *device = s->device;
-  mp_lock(&device->cache);
-  device->cache.ledger.counts.ooms++;
-  size_t limit = mp_limit_bytes(&device->cache.ledger);
-  mp_unlock(&device->cache);
-  return MP_FAIL(
-      MOONPOOL_ERROR_OOM,
-      "CUDA out of memory. Tried to allocate %s to wake region \"%.200s\", which is still asleep. GPU %d has a "
-      "capacity of %s, of which %s is free%s%s.",
-      SIZE(bytes), s->name, device->gpu.ordinal, SIZE(device->gpu.capacity), SIZE(free_bytes),
-      limit == SIZE_MAX ? "" : "; the limit is ", limit == SIZE_MAX ? "" : SIZE(limit));
-}
-
 /* The cache goes first if the driver says that there is too little, and otherwise only once it has refused. */
 static int prepare_wake(share *s, bool unused) {
   mp_device *device = s->device;
@@ -178,14 +177,12 @@ static int prepare_wake(share *s, bool unused) {
   if (status || !s->arenas) return status;
   size_t bytes = 0, free_bytes = 0;
   EACH_ARENA (arena, s) bytes += mp_page_bytes(arena, false);
+  *s->shortage = (shortage){device, bytes};
   bool is_short = !MP_DRIVE(&device->gpu, available, &free_bytes) && free_bytes < bytes;
   status = is_short ? MOONPOOL_ERROR_OOM : wake_arenas(s);
   if (status != MOONPOOL_ERROR_OOM) return status;
   status = mp_release_cache(device, NULL, (mp_scope){.forced = true}, false);
-  if (status) return status;
-  MP_DRIVE(&device->gpu, available, &free_bytes);
-  status = wake_arenas(s);
-  return status == MOONPOOL_ERROR_OOM ? refuse_wake(s, bytes, free_bytes) : status;
+  return status ? status : wake_arenas(s);
 }
 
 static void finish_wake(share *s, bool succeeded) {
@@ -238,13 +235,14 @@ static void second_round(share *s, const change *how, bool succeeded) {
   mp_unlock_slow_path(&device->slow_path);
 }
 
-static int change_all(moonpool *allocator, const mp_region *region, const char *name, const change *how, bool keep) {
+static int change_all(moonpool *allocator, const mp_region *region, const char *name, const change *how, bool keep,
+                      shortage *last) {
   share shares[MP_MAX_DEVICES];
   size_t count = 0;
   int status = MOONPOOL_OK;
   MP_EACH_DEVICE (device, allocator) {
     if (status) break;
-    shares[count] = (share){device, region, name};
+    shares[count] = (share){device, region, name, last};
     status = first_round(&shares[count++], how, keep);
   }
   char error[MP_ERROR_CHARS];
@@ -259,21 +257,40 @@ int mp_sleep_region(moonpool *allocator, const char *name, bool keep) {
   mp_region *region = mp_find_region(&allocator->policy, name);
   if (!region) return MOONPOOL_ERROR_MISUSE;
   pthread_mutex_lock(&allocator->sleep_lock);
-  int status =
-      atomic_exchange(&region->is_closed, true) ? MOONPOOL_OK : change_all(allocator, region, name, &sleeping, keep);
+  int status = atomic_exchange(&region->is_closed, true) ? MOONPOOL_OK
+                                                         : change_all(allocator, region, name, &sleeping, keep, NULL);
   if (status) region->is_closed = false;
   pthread_mutex_unlock(&allocator->sleep_lock);
   return status;
 }
 
-int mp_wake_region(moonpool *allocator, const char *name) {
-  MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
+static int try_to_wake(moonpool *allocator, mp_region *region, const char *name, shortage *last) {
   static const change waking = {"wake", MP_EVENT_WAKE, prepare_wake, finish_wake};
-  mp_region *region = mp_find_region(&allocator->policy, name);
-  if (!region) return MOONPOOL_ERROR_MISUSE;
   pthread_mutex_lock(&allocator->sleep_lock);
-  int status = region->is_closed ? change_all(allocator, region, name, &waking, false) : MOONPOOL_OK;
+  int status = region->is_closed ? change_all(allocator, region, name, &waking, false, last) : MOONPOOL_OK;
   if (!status) region->is_closed = false;
   pthread_mutex_unlock(&allocator->sleep_lock);
   return status;
+}
+
+/* The host and the observers may wake a region themselves, and do not then hear of it again. */
+int mp_wake_region(moonpool *allocator, const char *name) {
+  MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
+  static _Thread_local bool inside;
+  mp_region *region = mp_find_region(&allocator->policy, name);
+  if (!region) return MOONPOOL_ERROR_MISUSE;
+  shortage last = {0};
+  int status = try_to_wake(allocator, region, name, &last);
+  if (status != MOONPOOL_ERROR_OOM || !last.device) return status;
+  mp_set_error("CUDA out of memory.");
+  if (!inside) {
+    inside = true;
+    mp_appeal_to_host(last.device, last.bytes);
+    status = try_to_wake(allocator, region, name, &last);
+    if (status == MOONPOOL_ERROR_OOM) status = mp_fail_to_wake(last.device, last.bytes);
+    inside = false;
+  }
+  if (status != MOONPOOL_ERROR_OOM) return status;
+  return MP_FAIL(status, "%.1700s\nThat was to wake region \"%.200s\", which is still asleep.", moonpool_last_error(),
+                 name);
 }

@@ -29,6 +29,13 @@ static void ask_host(mp_device *device, const mp_oom_question *oom, size_t bytes
   mp_lock_slow_path(&device->slow_path);
 }
 
+void mp_appeal_to_host(mp_device *device, size_t bytes) {
+  mp_oom_question oom = {.miss.request = &(mp_request){bytes}};
+  mp_lock_slow_path(&device->slow_path);
+  ask_host(device, &oom, bytes);
+  mp_unlock_slow_path(&device->slow_path);
+}
+
 int mp_apply_remedy(mp_device *device, const mp_recipe *recipe, const mp_oom_question *oom, mp_remedy remedy) {
   MP_ASSERT(mp_holds_slow_path(&device->slow_path));
   mp_stream *stream = recipe->heap->stream;

@@ -1,6 +1,8 @@
 /* Serving a request from host pages. */
 #include "alloc/serve/spill.h"
 
+#include <stdio.h>
+
 #include "alloc/backing/mapping.h"
 #include "alloc/backing/plan.h"
 #include "alloc/policy/ask.h"
@@ -115,5 +117,12 @@ int mp_place_on_host(mp_device *device, const mp_recipe *recipe, const mp_miss *
   mp_update_host_budget(device);
   if (!status && !device->backing.releases.count) status = mp_grow_mapped(recipe, &growth, &(mp_refusal){0}, address);
   mp_admit_captures(&device->gpu);
+  if (status == MOONPOOL_ERROR_OOM && !device->host_pages.has_refused) {
+    device->host_pages.has_refused = true;
+    fprintf(stderr,
+            "moonpool: GPU %d has used up its host memory, whose budget is %s, so what the policy places there "
+            "now lies on the device\n",
+            device->gpu.ordinal, mp_format_size(device->backing.host_budget).text);
+  }
   return status == MOONPOOL_ERROR_OOM ? MOONPOOL_OK : status;
 }

@@ -7,6 +7,7 @@
 
 #include "alloc/backing/stitches.h"
 #include "alloc/blocks/blocks.h"
+#include "support/error.h"
 
 mp_heap *mp_heap_of(mp_pools *pools, mp_pool *pool, uintptr_t key, mp_kind kind, mp_medium medium) {
   MP_ASSERT(mp_holds_lock(pools->cache));
@@ -104,7 +105,7 @@ mp_pool *mp_find_pool(mp_pools *pools, uint64_t id) {
 
 mp_pool *mp_retained_pool(mp_pools *pools, uint64_t id) {
   mp_pool *pool = mp_find_pool(pools, id);
-  return pool && pool->references ? pool : NULL;
+  return pool && pool->references && mp_private_id(id) ? pool : NULL;
 }
 
 static mp_pool *add_pool(mp_pools *pools, uint64_t id) {
@@ -139,22 +140,35 @@ void mp_pool_pin(mp_pools *pools, mp_pool *pool) {
   if (!pool->captured) ENLIST(pools, pool, uncaptured);
 }
 
-mp_pool *mp_pool_in_region(mp_pools *pools, mp_pool *pool, const mp_region *region) {
+static void unpin(mp_pools *pools, mp_pool *pool) {
+  if (!pool->id) return;
+  pool->pins--;
+  mp_pool_reap(pools, pool);
+}
+
+static int use_own_pool(mp_pools *pools, const mp_region *region, mp_pool **out) {
+  uint64_t id = MP_REGION_POOLS + (region ? region->label : 0);
+  mp_pool *pool = mp_find_pool(pools, id);
+  if (!pool) pool = add_pool(pools, id);
+  if (!pool) return MP_NO_HOST_MEMORY();
+  if (region) ENLIST(pools, pool, released);
+  pool->references = pool->captured = !region;
+  pool->arena.region = region;
+  pool->pins++;
+  *out = pool;
+  return MOONPOOL_OK;
+}
+
+int mp_pool_in_region(mp_pools *pools, mp_pool **pool, const mp_region *region) {
   MP_ASSERT(mp_holds_lock(pools->cache));
-  if (!region) {
-    pool->pins -= pool->id != 0;
-    if (pool->id) mp_pool_reap(pools, pool);
-    return &pools->default_pool;
-  }
-  if (!pool->id) {
-    pool = mp_find_pool(pools, MP_REGION_POOLS + region->label);
-    if (!pool) pool = add_pool(pools, MP_REGION_POOLS + region->label);
-    if (!pool) return NULL;
-    ENLIST(pools, pool, released);
-    pool->pins++;
-  }
-  if (!pool->arena.region && !pool->heaps) pool->arena.region = region;
-  return pool;
+  mp_pool *routed = *pool;
+  if (!routed->id) return region ? use_own_pool(pools, region, pool) : MOONPOOL_OK;
+  if (region && !routed->heaps && !routed->arena.region) routed->arena.region = region;
+  if (routed->arena.region == region && (region || routed->heaps)) return MOONPOOL_OK;
+  bool serves_graph = routed->captured;
+  unpin(pools, routed);
+  *pool = &pools->default_pool;
+  return region ? MOONPOOL_ERROR_MISUSE : serves_graph ? use_own_pool(pools, NULL, pool) : MOONPOOL_OK;
 }
 
 static bool has_busy_block(const mp_arena *arena) {
@@ -218,7 +232,6 @@ mp_outcome mp_pools_set_access(mp_pools *pools, uint64_t devices) {
 void mp_pool_unpin(mp_pools *pools, mp_pool *pool) {
   if (!pool->id) return;
   mp_lock(pools->cache);
-  pool->pins--;
-  mp_pool_reap(pools, pool);
+  unpin(pools, pool);
   mp_unlock(pools->cache);
 }

@@ -6,7 +6,8 @@
 #include "alloc/backing/arena.h"
 #include "alloc/streams/streams.h"
 
-/* A region's own pool on a device has this number plus the region's label. The host never sees it. */
+/* A region's own pool on a device has this number plus the region's label. The host never sees it. With no label, it is
+ * the pool for what graphs need outside all regions, and is held for good. */
 #define MP_REGION_POOLS (1ULL << 62)
 
 static inline uint64_t mp_private_id(uint64_t id) { return id < MP_REGION_POOLS ? id : 0; }
@@ -42,7 +43,7 @@ static inline mp_pool *mp_pool_of(const mp_heap *heap) { return (mp_pool *)heap-
 
 /* A graph may replay into any segment of a pool that somebody holds. */
 static inline bool mp_pool_is_held(const mp_pool *pool) {
-  return mp_private_id(pool->id) && (pool->references || pool->pins);
+  return pool->references || (mp_private_id(pool->id) && pool->pins);
 }
 
 static inline bool mp_pool_may_map(const mp_pool *pool) {
@@ -71,9 +72,9 @@ void mp_pool_release(mp_pools *pools, mp_pool *pool);
 /* Before a private pool may hand out a block. A pin keeps it until mp_pool_unpin(). */
 void mp_pool_pin(mp_pools *pools, mp_pool *pool);
 
-/* For a request that was made in a region, or with NULL outside all, and routed to `pool`: gives the pool that serves
- * it, and moves the pin there. NULL, with no pin, if there is no host memory. */
-mp_pool *mp_pool_in_region(mp_pools *pools, mp_pool *pool, const mp_region *region);
+/* For a request that was made in a region, or with NULL outside all: replaces the pool that it was routed to by the one
+ * that serves it, and moves the pin there. A failure leaves no pin, and MOONPOOL_ERROR_MISUSE no message. */
+int mp_pool_in_region(mp_pools *pools, mp_pool **pool, const mp_region *region);
 
 /* Forgets one pool, or all, if nobody holds it and it has no memory. */
 void mp_pool_reap(mp_pools *pools, mp_pool *pool);

@@ -151,6 +151,7 @@ static void set_last_oom(lua_State *L, const mp_oom_info *oom) {
   if (oom->host_live) FIGURE(host_live);
   if (oom->asleep_live) FIGURE(asleep_live);
   mp_set_boolean(L, "capturing", oom->capturing);
+  if (oom->waking) mp_set_boolean(L, "waking", true);
   FIGURE(step);
   mp_set_trend(L, &oom->trend);
   if (oom->has_kinds) mp_set_kinds(L, "kinds", oom->kinds);

@@ -81,11 +81,12 @@ static int describe(lua_State *L) {
   return 1;
 }
 
-/* Runs inside alloc(), whose first argument is the machine. An error is left on the stack for alloc() to raise. */
+/* Runs inside alloc() or wake(), whose first argument is the machine. An error is left on the stack for them to raise.
+ */
 static void call_reclaim(void *context, int device, size_t wanted_bytes) {
   mp_machine *machine = context;
   lua_State *L = machine->caller;
-  if (machine->reclaim_failed) return;
+  if (machine->reclaim_failed || !L) return;
   lua_getfenv(L, 1);
   lua_rawgeti(L, -1, 1);
   lua_remove(L, -2);
@@ -127,6 +128,18 @@ static int region_end(lua_State *L) {
 
 static int sleep_region(lua_State *L) {
   return mp_push_status(L, moonpool_sleep(allocator_of(L), luaL_checkstring(L, 2), lua_toboolean(L, 3)));
+}
+
+static int wake(lua_State *L) {
+  mp_machine *machine = mp_check_machine(L);
+  lua_State *outer = machine->caller;
+  const char *name = luaL_checkstring(L, 2);
+  machine->caller = L;
+  int status = moonpool_wake(machine->allocator, name);
+  machine->caller = outer;
+  if (!machine->reclaim_failed) return mp_push_status(L, status);
+  machine->reclaim_failed = false;
+  return lua_error(L);
 }
 
 static int alloc(lua_State *L) {
@@ -192,7 +205,6 @@ METHOD(capture_begin, ordinal_at(L, 2))
 METHOD(capture_end, ordinal_at(L, 2))
 METHOD(reset_peak_stats, ordinal_at(L, 2))
 METHOD(reset_accumulated_stats, ordinal_at(L, 2))
-METHOD(wake, luaL_checkstring(L, 2))
 METHOD(declare_shared, pointer_at(L, 2))
 METHOD(check)
 METHOD(save_snapshot, luaL_checkstring(L, 2))

@@ -32,7 +32,7 @@ local function measure(demand, policy, flags)
   )
   ---@cast row moonpool.ReplayRow
   row.policy = policy
-  if not row.completed and not flags.json then
+  if not row.completed and not flags.json and not demand.oom then -- A job that ran out did not show its need.
     row.spill_bytes = replay.spill_needed(demand, { capacity = capacity, progress = terminal.progress("trying spill") })
   end
   if flags.smallest then

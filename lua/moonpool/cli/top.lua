@@ -27,6 +27,7 @@ local function row_of(pid, status, stats)
   for index, name in ipairs(FIGURES) do
     row[name] = values and values[index] or 0
   end
+  row.host_live_bytes, row.asleep_bytes = stats and stats.host_live_bytes or 0, stats and stats.asleep_bytes or 0
   return row
 end
 
@@ -75,6 +76,11 @@ local function format(rows, problems)
   for title in ("pid,run,policy,rank,device,step,live,reserved,peak,retries,OOMs,faults,last minute"):gmatch("[^,]+") do
     table.insert(lines[1], title)
   end
+  local has_away = false
+  for _, row in ipairs(rows) do
+    has_away = has_away or row.host_live_bytes + row.asleep_bytes > 0
+  end
+  if has_away then table.move({ "on host", "asleep", "last minute" }, 1, 3, #lines[1], lines[1]) end
   for _, row in ipairs(rows) do
     local parsed, file = pcall(parse_policy, row.policy)
     local folder = parsed and file:match("^.*/") or ""
@@ -84,9 +90,12 @@ local function format(rows, problems)
     for _, name in ipairs(FIGURES) do
       line[#line + 1] = name:find("_bytes$") and size.format(row[name]) or size.commas(row[name])
     end
+    if has_away then
+      table.move({ size.format(row.host_live_bytes), size.format(row.asleep_bytes) }, 1, 2, #line + 1, line)
+    end
     line[#line + 1], lines[#lines + 1] = graph(row), line
   end
-  return grid.format(lines, "lllrrrrrrrrrl", terminal.width())
+  return grid.format(lines, "lll" .. ("r"):rep(#lines[1] - 4) .. "l", terminal.width())
 end
 
 ---@type moonpool.Command

@@ -82,6 +82,7 @@ local function notes(answer)
   for _, user in ipairs(trial.users) do
     seen.ooms, seen.growth = seen.ooms + user.process.ooms, math.max(seen.growth, user.process.growth_bytes)
     seen.idle, seen.waits = seen.idle or user.process.outcome == "idle", seen.waits or user.process.awaits_optimizer
+    seen.sleeps = seen.sleeps or user.demand.sleeps
     seen.differ, seen.cut = seen.differ or user.process.steps_differ, seen.cut or not user.is_whole
   end
   if trial.exceeds_bytes then
@@ -104,6 +105,7 @@ local function notes(answer)
     trial:depends_on_card(),
     "It ran out on this card, though its trace from a larger one fits: it may limit or size itself by its card."
   )
+  note(seen.sleeps, "PyTorch's allocator cannot sleep, so its need is with all regions awake.")
   note(seen.cut, "Its trace was too long to keep whole, so the needs come from the latest part.")
   note(trial.lacking[1], "It went on without %s, which the fake GPU lacks.", table.concat(trial.lacking, ", "))
   note(

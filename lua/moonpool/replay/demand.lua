@@ -2,9 +2,11 @@
 
 local failure = require("moonpool.failure")
 local implied = require("moonpool.replay.implied")
+local oom_rules = require("moonpool.report.oom_rules")
 local ranges = require("moonpool.snapshot.ranges")
 local size = require("moonpool.size")
 local strict = require("moonpool.strict")
+local suggest = require("moonpool.suggest")
 local traces = require("moonpool.snapshot.trace")
 
 local demand = {}
@@ -23,6 +25,7 @@ local demand = {}
 ---@field peak_live integer Without what is asleep.
 ---@field oom moonpool.RecordedOom? The last one.
 ---@field has_trace boolean
+---@field sleeps boolean? A region does.
 ---@field assumptions string[]
 
 ---@class moonpool.RecordedOom
@@ -126,6 +129,40 @@ local function pool_fillers(extents)
   return fillers
 end
 
+---The regions that were asleep as the trace began need never have been awake beside the rest, so they come first.
+---@param blocks {region: string?}[]
+---@param naps table<string, {from: integer}[]>
+---@return table[] groups Lists of blocks, each with its `region` if that then sleeps.
+local function in_order_of_sleep(blocks, naps)
+  local groups, by_region, awake = {}, {}, {}
+  for _, region in ipairs(suggest.names(naps)) do
+    by_region[region] = naps[region][1].from == 0 and { region = region } or nil
+    groups[#groups + 1] = by_region[region]
+  end
+  for _, block in ipairs(blocks) do
+    table.insert(by_region[block.region] or awake, block)
+  end
+  groups[#groups + 1] = awake
+  return groups
+end
+
+---The trace counts host pages and sleeping regions as reserved.
+---@param own moonpool.OwnDevice
+---@param request_bytes integer
+---@param by_trace integer
+---@return integer
+local function room_at_oom(own, request_bytes, by_trace)
+  local last = own.last_oom or {}
+  if last.size ~= request_bytes or not (last.host_live or last.asleep_live or own.regions) then
+    return math.min(by_trace, own.capacity)
+  end
+  local bytes = last.free
+  for _, part in ipairs(oom_rules.PARTS) do
+    bytes = bytes + last[part]
+  end
+  return bytes
+end
+
 ---@param self moonpool.Demand
 ---@param snap moonpool.Snapshot
 ---@param marks moonpool.Mark[]
@@ -165,7 +202,7 @@ local function fill(self, snap, marks, has_pools)
     self.mark_count = self.mark_count + 1
     if mark.kind == (asleep[mark.value] and "wake" or "sleep") then
       live = live + (asleep[mark.value] and 1 or -1) * (in_region[mark.value] or 0)
-      asleep[mark.value] = not asleep[mark.value]
+      asleep[mark.value], self.sleeps = not asleep[mark.value], true
     end
     add(0, 0, 0)
     self.marks[self.count], self.labels[self.count] = mark, labels
@@ -180,6 +217,10 @@ local function fill(self, snap, marks, has_pools)
   local calls_at, labels_at = sort_marks(marks)
 
   local fillers, homes, known = has_pools and pool_fillers(snap:lifetimes(self.device).extents) or {}, ranges.new(), {}
+  local region_of_pool = {}
+  for _, segment in ipairs(segments) do
+    region_of_pool[segment.pool] = segment.pool ~= 0 and segment.blocks[1] and segment.blocks[1].region or nil
+  end
   if fillers[1] then call({ kind = "capture_begin" }) end
   for _, filler in ipairs(fillers) do
     if not known[filler.pool] then
@@ -188,7 +229,7 @@ local function fill(self, snap, marks, has_pools)
     end
     known[filler.pool] = true
     homes:add({ address = filler.addr, size = filler.size, pool = filler.pool })
-    alloc(filler, { pool = filler.pool })
+    alloc(filler, { pool = filler.pool, region = region_of_pool[filler.pool] })
   end
   for _, filler in ipairs(fillers) do
     free(filler.addr)
@@ -199,12 +240,12 @@ local function fill(self, snap, marks, has_pools)
   end
   local blocks_before = live_before(segments, trace)
   self.peak_live = 0
-  for _, block in ipairs(blocks_before) do
-    local home = homes:at(block.addr)
-    alloc(block, (home or block.region) and { pool = home and home.pool, region = block.region })
-  end
-  for region, naps in pairs(own and snap:lifetimes(self.device).away.naps or {}) do
-    if naps[1].from == 0 then call({ kind = "sleep", value = region }) end
+  for _, group in ipairs(in_order_of_sleep(blocks_before, own and snap:lifetimes(self.device).away.naps or {})) do
+    for _, block in ipairs(group) do
+      local home = homes:at(block.addr)
+      alloc(block, (home or block.region) and { pool = home and home.pool, region = block.region })
+    end
+    if group.region then call({ kind = "sleep", value = group.region }) end
   end
   local operations_before, reserved, unknown = self.count - self.mark_count, nil, nil
   local action, addr, sizes = trace:column("action"), trace:column("addr"), trace:column("size")
@@ -225,6 +266,7 @@ local function fill(self, snap, marks, has_pools)
       reserved = reserved or implied.reserved(snap, self.device)
       self.oom.labels = labels_at[index - 1]
       self.oom.capacity = type(spare_bytes) == "number" and math.max(reserved[index], 0) + spare_bytes or nil
+      if own and self.oom.capacity then self.oom.capacity = room_at_oom(own, event.size, self.oom.capacity) end
       if own then call({ kind = "oom", value = self.oom }) end
     elseif not (OTHER_ACTIONS[event.action] or RESERVED_SIGNS[event.action]) then
       unknown = event.action
@@ -297,6 +339,9 @@ local function of_device(snap, device, with_flushes)
     assumptions = {},
   }
   note_start(self, fill(self, snap, marks, has_pools))
+  if self.sleeps then
+    table.insert(self.assumptions, "PyTorch's allocator cannot sleep, so under `pytorch` the job's regions stay awake.")
+  end
   if not own then note_gaps(self, has_pools and not next(snap:trace(device):column("pool_id"))) end
   return self
 end

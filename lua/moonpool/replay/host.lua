@@ -5,6 +5,7 @@ local host = {}
 ---@class moonpool.ReplayHost
 ---@field machine moonpool.Machine
 ---@field device integer
+---@field has_regions boolean
 ---@field late integer A bit for each query of the next request or step that found the GPU behind.
 ---@field queries integer
 ---@field references table<integer, integer> By pool.
@@ -13,9 +14,11 @@ Host.__index = Host
 
 ---@param machine moonpool.Machine
 ---@param device integer
+---@param has_regions boolean
 ---@return moonpool.ReplayHost
-function host.new(machine, device)
-  return setmetatable({ machine = machine, device = device, references = {}, late = 0, queries = 0 }, Host)
+function host.new(machine, device, has_regions)
+  local self = { machine = machine, device = device, has_regions = has_regions, references = {}, late = 0, queries = 0 }
+  return setmetatable(self, Host)
 end
 
 ---@param pool integer
@@ -41,7 +44,7 @@ function Host:alloc(size, stream, labels)
   if pool and (self.references[pool] or 0) == 0 then self:count_reference(pool, 1) end -- The trace began later.
   local routed = pool and machine:route_begin(self.device, pool)
   if tag then machine:set_tag(tag) end
-  local in_region = labels and labels.region and machine:region_begin(labels.region)
+  local in_region = self.has_regions and labels and labels.region and machine:region_begin(labels.region)
   self:pace()
   local address, problem, kind = machine:alloc(self.device, size, stream)
   if in_region then machine:region_end() end

@@ -65,16 +65,15 @@ local function report(machine, options, fraction)
   if options.progress and fraction < 1 then options.progress(fraction) end
 end
 
----@param machine moonpool.Machine
----@param device integer
+---@param job moonpool.ReplayHost
 ---@param demand moonpool.Demand
 ---@param options moonpool.ReplayOptions
 ---@param at_split fun()
 ---@return integer done
 ---@return string? error
-local function feed(machine, device, demand, options, at_split)
+local function feed(job, demand, options, at_split)
   local slots, sizes, streams, labels, addresses = demand.slots, demand.sizes, demand.streams, demand.labels, {}
-  local count, job = options.to_oom and demand.oom.after or options.count or demand.count, host.new(machine, device)
+  local count, machine = options.to_oom and demand.oom.after or options.count or demand.count, job.machine
   for index = 1, count do
     local slot, mark = slots[index], demand.marks[index]
     if mark then
@@ -110,7 +109,8 @@ function replay.run(demand, policy, options)
   local device = demand.device % MOST_DEVICES
   local machine = start(policy, device, options)
   local earlier, earlier_ms
-  local done, problem = feed(machine, device, demand, options, function()
+  local has_regions = not (policy .. ":"):find("^pytorch:")
+  local done, problem = feed(host.new(machine, device, has_regions), demand, options, function()
     earlier, earlier_ms = machine:stats(device), latency.estimate_ms(machine:read_fake(device))
     machine:reset_peak_stats(device)
   end)
@@ -142,6 +142,7 @@ function replay.run(demand, policy, options)
     result.peak_reserved_bytes =
       math.min(math.max(result.peak_reserved_bytes, earlier.reserved_bytes.all.peak), fake.peak_bytes)
   end
+  if demand.sleeps and has_regions then result.peak_live_bytes = math.min(result.peak_live_bytes, demand.peak_live) end
   machine:close()
   return result
 end

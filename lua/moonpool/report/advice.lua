@@ -51,7 +51,8 @@ local POLICIES = {
 function advice.headline(d)
   local at = d.index < d.events and (" at event %s of %s"):format(size.commas(d.index), size.commas(d.events)) or ""
   if d.request then
-    return ("Device %d ran out of memory%s, asking for %s."):format(d.device, at, size.format(d.request.size))
+    local line = "Device %d ran out of memory%s, asking for %s%s."
+    return line:format(d.device, at, size.format(d.request.size), d.request.waking and " to wake a region" or "")
   end
   local line = "No OOM is recorded. At its peak%s, device %d had %s live of %s reserved."
   return line:format(at, d.device, size.format(d.parts.live), size.format(d.reserved))
@@ -214,7 +215,7 @@ end
 ---@return integer?
 function advice.spill_bytes(d)
   local missing = d.plan and d.plan.needed_bytes - d.plan.room_bytes or 0
-  if missing <= 0 or d.request.pool ~= 0 or d.request.capturing or d.limited then return nil end
+  if missing <= 0 or d.request.pool ~= 0 or d.request.capturing or d.request.waking or d.limited then return nil end
   local is_leak = d.trend and d.trend.pattern == "growth"
   return not is_leak and missing <= d.plan.room_bytes and missing + d.host_live or nil
 end

@@ -35,6 +35,7 @@ local PATTERNS = { first_step = true, steady = true, growth = true, spike = true
 ---@field frames table[]?
 ---@field origin moonpool.JobPart? "backward" for all that is within that pass.
 ---@field capturing boolean?
+---@field waking boolean? It was a region's pages.
 ---@field time_us number?
 
 ---What a file cannot show is nil.
@@ -311,6 +312,7 @@ function diagnosis.of(snap, device)
   if own_oom then
     self.request =
       { size = own_oom.size, stream = own_oom.stream, pool = own_oom.pool, capturing = own_oom.capturing == true }
+    self.request.waking = own_oom.waking == true
     self.free, self.limit, self.request.frames = own_oom.free, tonumber(own_oom.limit), entry and entry.frames
   elseif entry then
     local pool = kinds.pool_number(entry.pool_id) or 0

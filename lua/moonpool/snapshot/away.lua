@@ -18,7 +18,7 @@ local function naps_of(snap, device)
   local naps, count = {}, snap:trace(device).count
   for _, mark in ipairs(snap:marks(device)) do
     if mark.kind == "sleep" or mark.kind == "wake" then
-      local list, at = naps[mark.value] or {}, math.min(mark.at + 1, count)
+      local list, at = naps[mark.value] or {}, math.min(mark.at + (mark.kind == "sleep" and 1 or 0), count)
       if mark.kind == "sleep" or not list[1] then list[#list + 1] = { from = 0, to = math.huge } end
       list[#list][mark.kind == "sleep" and "from" or "to"], naps[mark.value] = at, list
     end

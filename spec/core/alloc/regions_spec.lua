@@ -102,14 +102,39 @@ describe("a region", function()
     assert.equal("graph", mark_of(device, scratch, "graph"))
   end)
 
-  it("leaves out a pool that had blocks before it", function()
+  it("refuses a pool that was first used outside it, or in another", function()
     local device = card()
     device:pool({ mapped = true }):route(function()
       device:alloc("20MiB")
-      marked(device, "late", 20)
+      refuses('region "late" cannot use a pool that was first used outside it', marked, device, "late", 20)
     end)
-    device:sleep("late")
-    assert.same({ 40, 0 }, used_mib(device))
+    device:pool():route(function()
+      marked(device, "outer", 20)
+      refuses('region "inner" cannot use a pool', marked, device, "inner", 20)
+      device:alloc("20MiB")
+    end)
+    device:sleep("outer", false)
+    assert.same({ 20, 0 }, used_mib(device))
+  end)
+
+  it("does not sleep in part, if some of it is plain", function()
+    local device = policy.device("split = function(request) return { plain = request.size > 30 * MiB } end")
+    marked(device, "r", 20)
+    marked(device, "r", 40)
+    refuses("40.00 MiB of it is in plain segments", device.sleep, device, "r")
+  end)
+
+  it("asks the program for room before a wake fails, and tells the observers once", function()
+    local hook = 'on_oom = function(oom) mp.log("OOM", oom.size / MiB) mp.wake("r") end'
+    local device, asked = policy.device(hook, { capacity = "200MiB" }), 0
+    marked(device, "r", 100)
+    device:sleep("r")
+    device:alloc("120MiB")
+    device:on_reclaim(function(bytes)
+      asked = asked + bytes / MiB
+    end)
+    refuses("still asleep", device.wake, device, "r")
+    assert.same({ 100, { "OOM 100" }, 1 }, { asked, device:log(), device:stats().num_ooms })
   end)
 
   it("may sleep or wake twice, and what is freed meanwhile is not woken", function()
@@ -132,7 +157,7 @@ describe("a region", function()
     first:sleep("weights")
     local trainer = second:alloc("120MiB")
     refuses(
-      'Tried to allocate 100.00 MiB to wake region "weights", which is still asleep. GPU 1',
+      'Tried to allocate 100.00 MiB. GPU 1.*to wake region "weights", which is still asleep',
       first.wake,
       first,
       "weights"

@@ -94,6 +94,7 @@ class Live(unittest.TestCase):
         self.open_repl()
         self.assertEqual(self.enter('sleep("engine")'), "Device 0 has 60 MiB asleep.")
         self.assertIn("60 MiB", self.enter('refresh():blocks():where{ region = "engine", asleep = true }'))
+        self.assertRegex(self.command("top", "--once"), r"on host +asleep(.|\n)* 0 B +60 MiB ")
         self.assertEqual(self.enter('wake("engine")'), "Device 0 has 0 B asleep.")
         self.assertEqual(self.enter('sleep("engine", false)'), "Device 0 has 60 MiB asleep.")
         self.assertIn('no region is named "typo"', self.enter('wake("typo")'))
