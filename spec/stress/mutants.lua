@@ -122,12 +122,9 @@ mutant(
 mutant(
   "a dropped lock: the slow-path lock, around a release",
   "serve/collect.c",
-  [[
-  int status = mp_release_cache(device, NULL, (mp_scope){.forced = true, .only = pool, .with_host_pages = true}, false);
-  mp_unlock_slow_path(&device->slow_path);]],
-  [[
-  mp_unlock_slow_path(&device->slow_path);
-  int status = mp_release_cache(device, NULL, (mp_scope){.forced = true, .only = pool, .with_host_pages = true}, false);]]
+  "  if (!pool) device->backing.mapping_refused = false;\n",
+  "  mp_unlock_slow_path(&device->slow_path);\n  mp_release_cache(device, NULL, (mp_scope){0}, false);\n"
+    .. "  mp_lock_slow_path(&device->slow_path);\n"
 )
 
 return mutants

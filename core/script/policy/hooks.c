@@ -214,7 +214,7 @@ static int push_notice(lua_State *L, const question *q) {
   lua_newtable(L);
   if (notice->memory) mp_set_memory(L, notice->memory);
   if (notice->request) set_request(L, notice->request);
-  if (notice->kind == MP_ON_SPILL) {
+  if (notice->memory && notice->kind == MP_ON_SPILL) {
     moonpool_frame frames[MP_STACK_DEPTH];
     size_t depth = mp_stack_of(q->script->allocator, notice->memory->device, notice->address, frames);
     mp_push_stack(L, &(mp_stacks){.frames.items = frames}, &(mp_stack){.depth = (uint32_t)depth});
