@@ -5,6 +5,7 @@
 #include "alloc/backing/stitches.h"
 #include "alloc/policy/labels.h"
 #include "alloc/serve/hot.h"
+#include "alloc/serve/notify.h"
 
 int moonpool_region_begin(moonpool *allocator, const char *name) {
   MP_REQUIRE_USABLE(allocator);
@@ -23,7 +24,7 @@ int moonpool_sleep(moonpool *allocator, const char *name, int keep) {
 
 int moonpool_wake(moonpool *allocator, const char *name) {
   MP_REQUIRE_USABLE(allocator);
-  return name ? mp_wake_region(allocator, name) : MP_MISUSE("moonpool_wake needs a region's name");
+  return name ? mp_wake_region(allocator, name, mp_announce) : MP_MISUSE("moonpool_wake needs a region's name");
 }
 
 /* A sleep closes its region before it looks for the mark, so one of the two sees the other. */

@@ -21,7 +21,7 @@ static void deliver_metrics(moonpool *allocator, const mp_deferred_work *deferre
 static void change_regions(moonpool *allocator, const mp_deferred_work *deferred) {
   for (const char *at = deferred->regions; at < deferred->regions + deferred->regions_size; at += strlen(at) + 1) {
     int order = *at - '0';
-    if (order == MP_WAKE ? mp_wake_region(allocator, at + 1)
+    if (order == MP_WAKE ? mp_wake_region(allocator, at + 1, mp_announce)
                          : mp_sleep_region(allocator, at + 1, order == MP_SLEEP_KEEPING))
       fprintf(stderr, "moonpool: the policy's mp.%s failed: %s\n", order == MP_WAKE ? "wake" : "sleep",
               moonpool_last_error());

@@ -19,3 +19,15 @@ mp_oom_report mp_gather_oom(const mp_pools *pools, const mp_oom_question *questi
 void mp_explain_oom(mp_device *device, mp_oom_info *oom);
 
 void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *message, size_t room);
+
+/* What a miss has to tell, gathered at one moment and told when it holds no lock. */
+typedef struct {
+  mp_notice_kind kind; /* a watermark, a spill, an OOM, or MP_NOTICES if there is nothing */
+  mp_memory memory;
+  mp_oom_report oom; /* For a spill it has only the request and the budget. */
+  uintptr_t address;
+  size_t spilled;
+} mp_miss_report;
+
+/* mp_announce(). A wake is handed it, since an observer that it tells may itself ask for a wake. */
+typedef void mp_announcer(moonpool *allocator, const mp_miss_report *report);

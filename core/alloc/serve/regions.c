@@ -274,7 +274,7 @@ static int try_to_wake(moonpool *allocator, mp_region *region, const char *name,
 }
 
 /* The host and the observers may wake a region themselves, and do not then hear of it again. */
-int mp_wake_region(moonpool *allocator, const char *name) {
+int mp_wake_region(moonpool *allocator, const char *name, mp_announcer *announce) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   static _Thread_local bool inside;
   mp_region *region = mp_find_region(&allocator->policy, name);
@@ -287,7 +287,7 @@ int mp_wake_region(moonpool *allocator, const char *name) {
     inside = true;
     mp_appeal_to_host(last.device, last.bytes);
     status = try_to_wake(allocator, region, name, &last);
-    if (status == MOONPOOL_ERROR_OOM) status = mp_fail_to_wake(last.device, last.bytes);
+    if (status == MOONPOOL_ERROR_OOM) status = mp_fail_to_wake(last.device, last.bytes, announce);
     inside = false;
   }
   if (status != MOONPOOL_ERROR_OOM) return status;

@@ -3,9 +3,8 @@
 
 #include "alloc/policy/ask.h"
 #include "alloc/policy/usage.h"
-#include "alloc/serve/notify.h"
 
-int mp_fail_to_wake(mp_device *device, size_t bytes) {
+int mp_fail_to_wake(mp_device *device, size_t bytes, mp_announcer *announce) {
   mp_ledger *ledger = &device->cache.ledger;
   mp_request_key key = {bytes, .labels = device->view.state->phase};
   mp_request request = mp_request_of(&device->view, key, bytes);
@@ -29,6 +28,6 @@ int mp_fail_to_wake(mp_device *device, size_t bytes) {
   if (status) return status;
   mp_attribute_request(&device->attribution, source, key, NULL, 0, events_before);
   mp_explain_oom(device, &report.oom.info);
-  mp_announce(device->allocator, &report);
+  announce(device->allocator, &report);
   return MOONPOOL_ERROR_OOM;
 }
