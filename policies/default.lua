@@ -54,7 +54,7 @@ end
 
 return mp.policy({
   name = "default",
-  use = { mp.use("oom_observer") },
+  use = { mp.use("oom_observer"), mp.use("memory_monitor", { file = "", every = 1, seconds = 10 }) },
 
   grow = function(miss)
     local unit = miss.small and SMALL_PAGE or PAGE

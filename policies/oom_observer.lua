@@ -3,9 +3,11 @@
 
 local mp = require("moonpool")
 
+local COMPOSERS_NAME = "rank{rank}_oom"
+
 local options = mp.options({
   folder = { type = "name", default = "{run_name}/torch_traces" },
-  filename = { type = "name", default = "rank{rank}_oom" },
+  filename = { type = "name", default = COMPOSERS_NAME },
   remote = { type = "name" },
   timeout = { type = "number", min = 0, max = 86400 }, -- seconds for each upload
   overwrite = false,
@@ -31,8 +33,11 @@ local allowance, last_clock = options.burst, nil
 ---@param device integer
 ---@param when "soon"|"exit"
 local function dump(device, when)
+  -- The Python package sets this once Composer's own observer is attached, which would write over the usual names.
+  local is_composers = options.filename == COMPOSERS_NAME and mp.env("_MOONPOOL_BESIDE_COMPOSER")
+  local filename = options.filename .. (is_composers and "_moonpool" or "")
   local snapshot = mp.snapshot(device)
-  snapshot:dump((options.folder == "" and "." or options.folder) .. "/" .. options.filename, {
+  snapshot:dump((options.folder == "" and "." or options.folder) .. "/" .. filename, {
     when = when,
     urgent = options.wait,
     reports = reports,

@@ -10,6 +10,7 @@ local options = mp.options({ budget = { type = "size" } })
 ---@field requests integer
 ---@field steps integer
 ---@field last_step integer The steps that had ended at the latest spill.
+---@field ticks integer Since then.
 ---@field most integer
 ---@field known table<string, integer> By call site: up to how many bytes on the host there is nothing new to say.
 ---@type table<integer, moonpool.SpillRecord>
@@ -40,6 +41,7 @@ end
 return mp.policy({
   name = "spill",
   host_budget = options.budget,
+  tick = 60,
 
   grow = function(miss)
     if miss.plain and miss.pool == 0 and miss.reserved == 0 and not has_warned then
@@ -72,7 +74,7 @@ return mp.policy({
   on_spill = function(spill)
     local record = records[spill.device]
     if not record then
-      record = { requests = 0, steps = 0, last_step = -1, most = 0, known = {} }
+      record = { requests = 0, steps = 0, last_step = -1, ticks = 0, most = 0, known = {} }
       records[spill.device] = record
       local line = "spill: device %d is full in step %d, so %s of a request for %s from %s is in host memory. The job "
         .. "goes on, more slowly, within a budget of %s."
@@ -81,6 +83,7 @@ return mp.policy({
     end
     record.requests, record.steps = record.requests + 1, record.steps + (record.last_step < spill.step and 1 or 0)
     record.last_step, record.most = spill.step, math.max(record.most, spill.host_live)
+    record.ticks = 0
   end,
 
   -- A batch may outlive its own step, but not the next. A job whose every step spills is looked at now and then.
@@ -89,6 +92,16 @@ return mp.policy({
       local is_due = run.step == record.last_step + 2
         or run.step == record.last_step + 1 and record.steps % STEPS_BETWEEN_LOOKS == 0
       if is_due and mp.memory(device).host_live > 0 then name_what_stays(device, record) end
+    end
+  end,
+
+  -- A server has no steps, so there a block has stayed if it has outlived a whole minute without a spill.
+  on_tick = function(tick)
+    for device, record in pairs(records) do
+      record.ticks = record.ticks + 1
+      if tick.step == 0 and record.ticks == 2 and mp.memory(device).host_live > 0 then
+        name_what_stays(device, record)
+      end
     end
   end,
 

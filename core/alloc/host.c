@@ -9,6 +9,7 @@
 #include "alloc/serve/collect.h"
 #include "alloc/serve/copy.h"
 #include "alloc/serve/notify.h"
+#include "alloc/serve/ticker.h"
 #include "support/error.h"
 
 /* ---- Its life ---- */
@@ -22,11 +23,21 @@ moonpool *mp_create(mp_driver *driver) {
   pthread_mutex_init(&allocator->sleep_lock, NULL);
   pthread_mutex_init(&allocator->open_lock, NULL);
   pthread_mutex_init(&allocator->policy.lock, NULL);
+  mp_ticker_init(&allocator->ticker);
   return allocator;
+}
+
+bool mp_start_ticks(moonpool *allocator) { return mp_ticker_start(allocator); }
+
+int64_t mp_pass_time(moonpool *allocator, int64_t ns) {
+  allocator->spec_clock_ns = mp_run_clock_ns(allocator) + ns;
+  int64_t due_ns = mp_ticker_tick(allocator);
+  return due_ns == MP_FOREVER ? due_ns : due_ns - allocator->spec_clock_ns;
 }
 
 void mp_finish(moonpool *allocator) {
   if (allocator->forked) return;
+  mp_ticker_stop(&allocator->ticker);
   mp_notify(allocator, &(mp_notice){MP_ON_EXIT});
   mp_file_writer *writer = allocator->file_writer;
   if (writer) writer->drain(writer);
@@ -44,6 +55,8 @@ void mp_destroy(moonpool *allocator) {
   pthread_mutex_destroy(&allocator->policy.lock);
   pthread_mutex_destroy(&allocator->open_lock);
   pthread_mutex_destroy(&allocator->sleep_lock);
+  pthread_mutex_destroy(&allocator->ticker.mutex);
+  pthread_cond_destroy(&allocator->ticker.changed);
   free(allocator);
 }
 
@@ -59,6 +72,7 @@ void mp_set_policy(moonpool *allocator, mp_policy *policy) {
   mp_swap_policy(&allocator->policy, policy, &of_old, &of_new);
   mp_do_deferred_work(allocator, &of_old);
   mp_do_deferred_work(allocator, &of_new);
+  mp_ticker_reschedule(&allocator->ticker);
 }
 
 mp_policy *mp_acquire_policy(moonpool *allocator) { return mp_lock_policy(&allocator->policy); }
@@ -131,8 +145,25 @@ mp_run mp_run_of(moonpool *allocator) {
   mp_spin_lock(&allocator->run_lock, MP_RUN_LOCK);
   mp_run run = allocator->run;
   mp_spin_unlock(&allocator->run_lock, MP_RUN_LOCK);
+  run.clock_ns = mp_run_clock_ns(allocator);
   return run;
 }
+
+void mp_run_folder_of(moonpool *allocator, char folder[PATH_MAX]) {
+  mp_spin_lock(&allocator->run_lock, MP_RUN_LOCK);
+  memcpy(folder, allocator->run_folder, strlen(allocator->run_folder) + 1);
+  mp_spin_unlock(&allocator->run_lock, MP_RUN_LOCK);
+}
+
+size_t mp_take_tick_peak(moonpool *allocator, int ordinal) {
+  mp_device *device = allocator->devices[ordinal];
+  mp_lock(&device->cache);
+  size_t peak = mp_begin_tick(&device->cache.ledger);
+  mp_unlock(&device->cache);
+  return peak;
+}
+
+bool mp_wants_metrics(moonpool *allocator) { return allocator->policy.callbacks.metrics; }
 
 uint64_t mp_next_sequence(moonpool *allocator) { return allocator->sequence++; }
 

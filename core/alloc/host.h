@@ -2,6 +2,8 @@
  * except where a function says that a hook may call it. */
 #pragma once
 
+#include <limits.h>
+
 #include "alloc/api/arguments.h"
 #include "alloc/policy/file_writer.h"
 #include "alloc/policy/hooks.h"
@@ -13,6 +15,13 @@
 
 /* It starts with the core's own answers for a policy. NULL, with a message, on failure. */
 moonpool *mp_create(mp_driver *driver);
+
+/* Starts the thread for on_tick. The allocator must then never be destroyed. */
+bool mp_start_ticks(moonpool *allocator);
+
+/* In place of that thread: moves the run's clock on, and ticks if that is due. From then on nothing else moves the
+ * clock. Gives the time until the next tick, or MP_FOREVER. */
+int64_t mp_pass_time(moonpool *allocator, int64_t ns);
 
 /* Tells the policy that the job is ending, and waits a while for its files. In the child of a fork it does nothing. */
 void mp_finish(moonpool *allocator);
@@ -71,6 +80,15 @@ const char *mp_label_name(const moonpool *allocator, uint32_t number);
 const char *mp_current_phase(const moonpool *allocator);
 
 mp_run mp_run_of(moonpool *allocator);
+
+/* Empty unless the host has set one. */
+void mp_run_folder_of(moonpool *allocator, char folder[PATH_MAX]);
+
+/* The most active bytes since the last call. */
+size_t mp_take_tick_peak(moonpool *allocator, int device);
+
+/* Whether the host has a metrics function. Only a hook may call it. */
+bool mp_wants_metrics(moonpool *allocator);
 
 /* Counts up from 0, for the names of files. */
 uint64_t mp_next_sequence(moonpool *allocator);

@@ -244,6 +244,10 @@ size_t moonpool_native_stack(void *unused, moonpool_frame *frames, size_t room);
 /* Writes a snapshot, and waits for it. The path ends in .json or .json.gz for JSON; all else is a pickle. */
 int moonpool_save_snapshot(moonpool *, const char *path);
 
+/* The same, for a name such as "{run_name}/rank{rank}.pickle". If filling it in gives a file that exists, it gains a
+ * number. What is no such name is taken as a path. `path` gets the one that was written, and has room for PATH_MAX. */
+int moonpool_save_named_snapshot(moonpool *, const char *name, char *path);
+
 /* Waits up to 120 s for the policy's files, the dump of the last OOM included. exit() does so by itself, so call it
  * before _exit() or exec(), or to read a dump. A file that fails is only logged. */
 int moonpool_flush_files(moonpool *);
@@ -253,7 +257,8 @@ typedef void moonpool_oom_fn(void *context, int device, size_t request, size_t l
 int moonpool_attach_oom_observer(moonpool *, moonpool_oom_fn *observer, void *context);
 int moonpool_detach_oom_observer(moonpool *, moonpool_oom_fn *observer, void *context);
 
-/* Sets the function (or NULL) that gets the policy's metrics, each a JSON object. It runs under no lock. */
+/* Sets the function (or NULL) that gets the policy's metrics, each a JSON object. It runs under no lock, on the thread
+ * that ends a step or on the one for on_tick. This call waits up to 5 s for that one to leave the old function. */
 typedef void moonpool_metrics_fn(void *context, const char *json);
 int moonpool_set_metrics(moonpool *, moonpool_metrics_fn *receiver, void *context);
 
@@ -263,8 +268,9 @@ typedef struct {
   double total_wct, epoch_wct, batch_wct; /* seconds */
 } moonpool_progress;
 
-/* For the names of files. MOONPOOL_RUN_NAME outranks the name. */
+/* For the names of files. MOONPOOL_RUN_NAME outranks the name, and MOONPOOL_OUT the folder, which is absolute. */
 int moonpool_set_run_name(moonpool *, const char *name);
+int moonpool_set_run_folder(moonpool *, const char *folder);
 int moonpool_set_progress(moonpool *, const moonpool_progress *progress);
 
 /* ---- Looking ---- */

@@ -62,6 +62,7 @@ moonpool *moonpool_default(void) {
     instance = start();
     if (instance) mp_writer_of(instance)->on_urgent = mp_guard_against_signals;
     if (instance) open_socket();
+    if (instance && !mp_start_ticks(instance)) fputs("moonpool: no thread can be started for on_tick\n", stderr);
     if (instance) atexit(at_exit);
   }
   pthread_mutex_unlock(&starting);

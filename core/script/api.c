@@ -13,7 +13,14 @@ int moonpool_save_snapshot(moonpool *allocator, const char *path) {
   MP_REQUIRE_USABLE(allocator);
   if (!path || !*path) return MP_MISUSE("moonpool_save_snapshot needs a path");
   mp_script_origin origin = mp_origin_of_script(allocator);
-  return mp_save_snapshot(allocator, path, origin.name);
+  return mp_save_snapshot(allocator, path, origin.name, NULL);
+}
+
+int moonpool_save_named_snapshot(moonpool *allocator, const char *name, char *path) {
+  MP_REQUIRE_USABLE(allocator);
+  if (!name || !*name || !path) return MP_MISUSE("moonpool_save_named_snapshot needs a name, and room for a path");
+  mp_script_origin origin = mp_origin_of_script(allocator);
+  return mp_save_snapshot(allocator, name, origin.name, path);
 }
 
 int moonpool_flush_files(moonpool *allocator) {

@@ -38,6 +38,7 @@
 ---@field pending_bytes fun(self, device: integer, stream: integer): integer
 ---@field copy fun(self, device: integer, with_events: boolean?): table
 ---@field save_snapshot fun(self, path: string): boolean?, string?, string?
+---@field pass_time fun(self, seconds: number): number Ticks if that is due by then. Gives the seconds to the next tick.
 ---@field finish fun(self) As at the end of a process.
 ---@field await_files fun(self)
 ---@field log_metrics fun(self) Sends metrics to the log.

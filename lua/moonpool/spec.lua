@@ -181,6 +181,19 @@ function Device:step()
   must(self, self.machine:step())
 end
 
+---Lets time pass, at once, with each tick that falls in it. From the first call on, nothing else moves a hook's clock.
+---@param seconds number
+function Device:wait(seconds)
+  if type(seconds) ~= "number" or not (seconds >= 0 and seconds <= 1e8) then
+    error("wait takes from 0 to 100000000 seconds, not " .. strict.show(seconds), 2)
+  end
+  local next_tick = audited(self, self.machine:pass_time(0))
+  while next_tick <= seconds + 1e-6 do
+    seconds, next_tick = seconds - next_tick, audited(self, self.machine:pass_time(next_tick))
+  end
+  audited(self, self.machine:pass_time(math.max(0, seconds)))
+end
+
 function Device:empty_cache()
   must(self, self.machine:empty_cache(self.id))
 end

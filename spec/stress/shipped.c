@@ -14,13 +14,14 @@ static const struct {
     {"budget", {"limit=150MiB", "fraction=0.6"}},
     {"compact", {"steps=0", "steps=1"}},
     {"default", {"slack=0", "slack=0.5", "page=2MiB", "page=6MiB", "page=7MiB", "stitch=1", "stitch=3"}},
-    {"interval_monitor", {"every=3", "device=1", "snapshot_step=2", "folder=shots"}},
-    {"leak_watch", {"every=2", "rises=1", "min_growth=1MiB"}},
-    {"memory_monitor", {"every=2", "file="}},
+    {"interval_monitor", {"every=3", "device=1", "snapshot_step=2", "folder=shots", "seconds=2"}},
+    {"leak_watch", {"every=2", "rises=1", "min_growth=1MiB", "seconds=2"}},
+    {"memory_monitor", {"every=2", "file=", "seconds=2"}},
     {"on_host", {"tag=cache", "budget=60MiB"}},
     {"oom_observer",
      {"folder=dumps", "filename=oom{seq}", "remote=copies", "timeout=1", "overwrite=true", "require_empty=true",
       "max_entries=10", "reports=[trace_plot.html]", "burst=1", "interval=0", "wait=true"}},
+    {"prometheus", {"file=gpu.prom", "seconds=2"}},
     {"pytorch",
      {"max_split_size_mb=20", "max_split_size_mb=48", "max_non_split_rounding_mb=64",
       "garbage_collection_threshold=0.4", "per_process_memory_fraction=0.8", "roundup_power2_divisions=4",
@@ -32,7 +33,8 @@ static const struct {
 };
 
 static bool go_together(const char *policy, const char *first, const char *second) {
-  return strcmp(policy, "budget") != 0 && strncmp(first, second, strcspn(first, "=") + 1) != 0;
+  bool has_two_periods = strstr(first, "every=") && strstr(second, "seconds=") && strcmp(policy, "memory_monitor") != 0;
+  return !has_two_periods && strcmp(policy, "budget") != 0 && strncmp(first, second, strcspn(first, "=") + 1) != 0;
 }
 
 /* Counts them all, and writes out the one with this number. */

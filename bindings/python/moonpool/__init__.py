@@ -173,7 +173,7 @@ def sleep(name: str, keep: bool = True) -> None:
 
     encoded, session = _region_name(name), _started()
     if not torch.cuda.is_current_stream_capturing():
-        torch.cuda.ipc_collect()  # type: ignore[no-untyped-call]  # A tensor that was sent lives until this.
+        torch.cuda.ipc_collect()  # A tensor that was sent lives until this.
     session.core.call("sleep", encoded, bool(keep))
 
 

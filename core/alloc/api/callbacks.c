@@ -1,5 +1,6 @@
 /* The public functions that set the host's callbacks. */
 #include "alloc/api/lookup.h"
+#include "alloc/serve/ticker.h"
 
 int moonpool_set_reclaim(moonpool *allocator, moonpool_reclaim_fn *reclaim, void *context) {
   MP_REQUIRE_USABLE(allocator);
@@ -16,6 +17,7 @@ int moonpool_set_metrics(moonpool *allocator, moonpool_metrics_fn *receiver, voi
   allocator->policy.callbacks.metrics = receiver;
   allocator->policy.callbacks.metrics_context = context;
   mp_unlock_policy(&allocator->policy);
+  mp_ticker_await(&allocator->ticker);
   return MOONPOOL_OK;
 }
 

@@ -3,13 +3,25 @@
 
 #include "support/error.h"
 
-size_t mp_step_peak(const mp_ledger *ledger) {
+static size_t recent_peak(const mp_ledger *ledger) {
   return (size_t)ledger->stats.of[MP_BOTH].peak[MP_REQUESTED][MP_STEP_BYTES];
 }
 
+size_t mp_step_peak(const mp_ledger *ledger) { return mp_max(ledger->step_peak, recent_peak(ledger)); }
+
 void mp_begin_step(mp_ledger *ledger) {
   ledger->peak_live = mp_max(ledger->peak_live, mp_step_peak(ledger));
+  ledger->tick_peak = mp_max(ledger->tick_peak, recent_peak(ledger));
+  ledger->step_peak = 0;
   mp_stats_reset_step_peak(&ledger->stats);
+}
+
+size_t mp_begin_tick(mp_ledger *ledger) {
+  size_t peak = mp_max(ledger->tick_peak, recent_peak(ledger));
+  ledger->step_peak = mp_step_peak(ledger);
+  ledger->tick_peak = 0;
+  mp_stats_reset_step_peak(&ledger->stats);
+  return peak;
 }
 
 int mp_require_context(const mp_ledger *ledger) {

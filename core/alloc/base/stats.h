@@ -10,8 +10,8 @@
 typedef int64_t mp_amount __attribute__((vector_size(16)));
 enum { MP_NUMBER, MP_BYTES };
 
-/* MP_REQUESTED has no use for a count. That half holds the active bytes again, with a peak that each step resets and
- * the job cannot, for the policy. */
+/* MP_REQUESTED has no use for a count. That half holds the active bytes again, with a peak that steps and ticks reset
+ * and the job cannot, for the policy. */
 enum { MP_STEP_BYTES = MP_NUMBER };
 
 typedef enum { MP_LARGE, MP_SMALL, MP_BOTH } mp_kind;

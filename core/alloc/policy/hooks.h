@@ -117,6 +117,7 @@ static inline size_t mp_resolve_limit(mp_limit limit, size_t capacity) {
 typedef enum {
   MP_ON_START,
   MP_ON_STEP,
+  MP_ON_TICK,
   MP_ON_PHASE,
   MP_ON_WATERMARK,
   MP_ON_SPILL,
@@ -175,5 +176,6 @@ struct mp_policy {
   bool limits_changed, forget;
   int64_t new_faults;
   mp_deferred_work deferred;
-  unsigned notices; /* a bit for each kind that it observes */
+  unsigned notices;     /* a bit for each kind that it observes */
+  int64_t next_tick_ns; /* on the run's clock. Each tick sets it. */
 };

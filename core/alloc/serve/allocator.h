@@ -1,11 +1,14 @@
 /* An allocator, and its devices. Each is a few parts, which the layers below declare. */
 #pragma once
 
+#include <limits.h>
+
 #include "alloc/policy/file_writer.h"
 #include "alloc/policy/state.h"
 #include "alloc/serve/census.h"
 #include "alloc/serve/run.h"
 #include "alloc/streams/routes.h"
+#include "support/clock.h"
 
 /* See host_pages.h. */
 typedef struct {
@@ -32,6 +35,14 @@ typedef struct {
   moonpool *allocator;
 } mp_device;
 
+/* See ticker.h. All under its mutex, which is never held with another. */
+typedef struct {
+  pthread_mutex_t mutex;
+  pthread_cond_t changed;
+  bool is_rescheduled, is_stopped;
+  uint64_t begun, ended;
+} mp_ticker;
+
 enum { MP_HINTS = 4096 };
 
 struct moonpool {
@@ -54,7 +65,16 @@ struct moonpool {
 
   mp_spinlock run_lock;
   mp_run run;
+  char run_folder[PATH_MAX];
+  _Atomic int64_t spec_clock_ns; /* 0 until a spec takes the run's clock in hand */
+
+  mp_ticker ticker;
 };
+
+static inline int64_t mp_run_clock_ns(moonpool *allocator) {
+  int64_t own_ns = allocator->spec_clock_ns;
+  return own_ns ? own_ns : mp_now_ns();
+}
 
 /* Opens a device of the driver's, unless it is open. */
 int mp_open_device(moonpool *allocator, int ordinal);

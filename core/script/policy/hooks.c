@@ -206,8 +206,8 @@ static void hook_oom(mp_policy *policy, const mp_oom_question *oom, mp_remedy *r
   ask(policy, (question){"oom", push_oom, read_remedy, .details = oom, .answer = remedy});
 }
 
-static const char *const notice_names[] = {"on_start", "on_step", "on_phase", "on_watermark",
-                                           "on_spill", "on_oom",  "on_exit"};
+static const char *const notice_names[] = {"on_start",     "on_step",  "on_tick", "on_phase",
+                                           "on_watermark", "on_spill", "on_oom",  "on_exit"};
 
 static int push_notice(lua_State *L, const question *q) {
   const mp_notice *notice = q->details;
@@ -230,8 +230,33 @@ static int push_notice(lua_State *L, const question *q) {
 
 static void read_nothing(lua_State *L, const question *q) {}
 
+static int push_tick(lua_State *L, const question *q) {
+  lua_newtable(L);
+  lua_newtable(L);
+  MP_EACH_OPEN_DEVICE (device, q->script->allocator) {
+    lua_pushnumber(L, (lua_Number)mp_take_tick_peak(q->script->allocator, device));
+    lua_rawseti(L, -2, device);
+  }
+  lua_setfield(L, -2, "peaks");
+  MP_SET_NUMBER(L, "clock", (double)mp_run_of(q->script->allocator).clock_ns / 1e9);
+  return 1;
+}
+
+static void read_next_tick(lua_State *L, const question *q) {
+  q->script->policy.next_tick_ns = (int64_t)mp_min(mp_to_size(lua_tonumber(L, 1) * 1e9), MP_FOREVER);
+}
+
+static void tick(mp_policy *policy) {
+  enum { RETRY_NS = 1000000000 }; /* should it not answer */
+  policy->next_tick_ns = mp_run_of(((mp_script *)policy)->allocator).clock_ns + RETRY_NS;
+  ask(policy, (question){notice_names[MP_ON_TICK], push_tick, read_next_tick});
+}
+
 static void observe(mp_policy *policy, const mp_notice *notice) {
-  ask(policy, (question){notice_names[notice->kind], push_notice, read_nothing, .details = notice});
+  if (notice->kind == MP_ON_TICK)
+    tick(policy);
+  else
+    ask(policy, (question){notice_names[notice->kind], push_notice, read_nothing, .details = notice});
 }
 
 static bool has(lua_State *L, const char *hook) {

@@ -67,6 +67,18 @@ static int run(lua_State *L) {
   return 1;
 }
 
+static int run_folder(lua_State *L) {
+  char folder[PATH_MAX];
+  mp_run_folder_of(script_of(L)->allocator, folder);
+  lua_pushstring(L, folder[0] ? folder : NULL);
+  return 1;
+}
+
+static int wants_metrics(lua_State *L) {
+  lua_pushboolean(L, mp_wants_metrics(script_of(L)->allocator));
+  return 1;
+}
+
 static int next_sequence(lua_State *L) {
   lua_pushnumber(L, (lua_Number)mp_next_sequence(script_of(L)->allocator));
   return 1;
@@ -203,6 +215,8 @@ void mp_push_services(lua_State *L, mp_script *script) {
                                       {"forget", forget},
                                       {"count_fault", count_fault},
                                       {"run", run},
+                                      {"run_folder", run_folder},
+                                      {"wants_metrics", wants_metrics},
                                       {"next_sequence", next_sequence},
                                       {"stats", stats},
                                       {"memory", memory},

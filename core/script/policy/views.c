@@ -77,7 +77,7 @@ void mp_push_run(lua_State *L, moonpool *allocator) {
   MP_SET_NUMBER(L, "step", run.step);
   MP_SET_NUMBER(L, "started", (double)run.started_unix_ns / 1e9);
   MP_SET_NUMBER(L, "now", (double)mp_clock_ns(CLOCK_REALTIME) / 1e9);
-  MP_SET_NUMBER(L, "clock", (double)mp_now_ns() / 1e9);
+  MP_SET_NUMBER(L, "clock", (double)run.clock_ns / 1e9);
   if (!run.progress.struct_size) return;
   PROGRESS(epoch), PROGRESS(batch), PROGRESS(batch_in_epoch), PROGRESS(sample), PROGRESS(sample_in_epoch);
   PROGRESS(token), PROGRESS(token_in_epoch), PROGRESS(total_wct), PROGRESS(epoch_wct), PROGRESS(batch_wct);

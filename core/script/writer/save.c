@@ -3,6 +3,7 @@
 
 #include <lauxlib.h>
 #include <signal.h>
+#include <stdio.h>
 
 #include "script/policy/snapshot.h"
 #include "script/policy/views.h"
@@ -14,7 +15,13 @@ typedef struct {
   moonpool *allocator;
   const mp_snapshot *snapshot;
   const char *path, *policy;
+  char *written;
 } saving;
+
+static int next_sequence(lua_State *L) {
+  lua_pushnumber(L, (lua_Number)mp_next_sequence(lua_touserdata(L, lua_upvalueindex(1))));
+  return 1;
+}
 
 static int save_protected(lua_State *L) {
   const saving *job = lua_touserdata(L, 1);
@@ -22,12 +29,15 @@ static int save_protected(lua_State *L) {
   lua_getglobal(L, "require");
   lua_pushliteral(L, "moonpool.writer");
   lua_call(L, 1, 1);
-  lua_getfield(L, -1, "save_for_host");
+  lua_getfield(L, -1, job->written ? "save_named_for_host" : "save_for_host");
   lua_pushstring(L, job->path);
   mp_push_snapshot(L, job->snapshot, job->allocator);
   mp_push_run(L, job->allocator);
   lua_pushstring(L, job->policy);
-  lua_call(L, 4, 0);
+  lua_pushlightuserdata(L, job->allocator);
+  lua_pushcclosure(L, next_sequence, 1);
+  lua_call(L, 5, 1);
+  if (job->written) snprintf(job->written, PATH_MAX, "%s", lua_tostring(L, -1));
   return 0;
 }
 
@@ -43,12 +53,12 @@ static int save_without_signal(lua_State *L, saving *job) {
   return failure;
 }
 
-int mp_save_snapshot(moonpool *allocator, const char *path, const char *policy) {
+int mp_save_snapshot(moonpool *allocator, const char *path, const char *policy, char *written) {
   int status = MOONPOOL_OK;
   mp_snapshot *snapshot = mp_take_snapshot(allocator);
   mp_budget budget;
   lua_State *L = snapshot ? mp_budget_state(&budget) : NULL;
-  int failure = L ? save_without_signal(L, &(saving){allocator, snapshot, path, policy}) : LUA_ERRMEM;
+  int failure = L ? save_without_signal(L, &(saving){allocator, snapshot, path, policy, written}) : LUA_ERRMEM;
   if (failure)
     status = failure == LUA_ERRMEM ? MP_NO_HOST_MEMORY() : MP_FAIL(MOONPOOL_ERROR_FILE, "%s", lua_tostring(L, -1));
   if (L) lua_close(L);

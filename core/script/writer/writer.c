@@ -256,8 +256,7 @@ static void enqueue_kept(mp_writer *writer) {
 
 /* Under the mutex. False once the deadline has passed. */
 static bool await_change(mp_writer *writer, int64_t began_ns, int seconds) {
-  struct timespec deadline = {began_ns / 1000000000 + seconds, began_ns % 1000000000};
-  return !pthread_cond_timedwait(&writer->changed, &writer->mutex, &deadline);
+  return mp_cond_wait_until(&writer->changed, &writer->mutex, began_ns + seconds * INT64_C(1000000000));
 }
 
 static void end_wait(mp_writer *writer, bool in_time) {
@@ -365,11 +364,7 @@ bool mp_start_writer(moonpool *allocator, void (*log)(void *context, const char 
                         .reports.writer = writer,
                         .uploads.writer = writer};
   pthread_mutex_init(&writer->mutex, NULL);
-  pthread_condattr_t monotonic;
-  pthread_condattr_init(&monotonic);
-  pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-  pthread_cond_init(&writer->changed, &monotonic);
-  pthread_condattr_destroy(&monotonic);
+  mp_cond_init_monotonic(&writer->changed);
   if (mp_install_writer(allocator, &writer->file_writer) != &writer->file_writer) destroy(&writer->file_writer);
   return true;
 }

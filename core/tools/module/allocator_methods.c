@@ -1,4 +1,5 @@
 /* A machine's methods that drive its allocator. They play the job too: they tell the fake GPU who owns what. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -51,6 +52,12 @@ static int take_log(lua_State *L) {
 static int finish(lua_State *L) {
   mp_finish(allocator_of(L));
   return 0;
+}
+
+static int pass_time(lua_State *L) {
+  int64_t left_ns = mp_pass_time(allocator_of(L), (int64_t)(luaL_checknumber(L, 2) * 1e9 + 0.5));
+  lua_pushnumber(L, left_ns == MP_FOREVER ? HUGE_VAL : (double)left_ns / 1e9);
+  return 1;
 }
 
 static int await_files(lua_State *L) {
@@ -242,6 +249,7 @@ const luaL_Reg mp_allocator_methods[] = {{"load", load},
                                          {"check", check},
                                          {"save_snapshot", save_snapshot},
                                          {"finish", finish},
+                                         {"pass_time", pass_time},
                                          {"await_files", await_files},
                                          {"log_metrics", log_metrics},
                                          {NULL, NULL}};

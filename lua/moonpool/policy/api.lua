@@ -153,7 +153,16 @@ end
 ---@param figures table<string, number|string|boolean>
 ---@param device? integer
 function mp.append(template, figures, device)
-  output.append(template, figures, check_device(device))
+  output.put("append", template, output.json(figures) .. "\n", check_device(device))
+end
+
+---Replaces a text file, so that a reader sees all of the old one or all of the new. What is not UTF-8 is replaced.
+---@param template string
+---@param contents string
+---@param device? integer
+function mp.write(template, contents, device)
+  if type(contents) ~= "string" then error("mp.write takes a string, not " .. strict.show(contents), 0) end
+  output.put("write", template, text.valid_utf8(contents), check_device(device))
 end
 
 ---Sends figures to the program's metrics function.

@@ -17,6 +17,8 @@
 ---@field folder string What a relative `out` is under.
 ---@field replaces boolean Another policy is in charge as this one loads.
 ---@field run fun(): table<string, any>
+---@field run_folder fun(): string? The one that the program has set.
+---@field wants_metrics fun(): boolean
 ---@field next_sequence fun(): integer
 ---@field stats fun(device: integer): table
 ---@field memory fun(device: integer): table

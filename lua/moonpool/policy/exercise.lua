@@ -5,6 +5,7 @@ local size = require("moonpool.size")
 local exercise = { CAPACITY = 8 * size.GiB }
 
 local SIDE_STREAM, GRAPH_STREAM, POOL = 0x1000, 0x2000, 1
+local LONGEST_TICK_S = 1e6
 
 ---@class moonpool.Exercise
 ---@field machine moonpool.Machine
@@ -48,6 +49,7 @@ local function train(self)
     end
     free_all(self, blocks)
     assert(self.machine:step())
+    self.machine:pass_time(LONGEST_TICK_S)
   end
 end
 

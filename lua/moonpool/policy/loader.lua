@@ -12,8 +12,8 @@ local text = require("moonpool.text")
 
 local loader = {}
 
-local NAMING_CALLS = { [":save"] = true, [":dump"] = true, [".append"] = true, [".name"] = true }
-local OOM_OBSERVER = "<shipped>/oom_observer.lua"
+local NAMING_CALLS = { [":save"] = true, [":dump"] = true, [".append"] = true, [".write"] = true, [".name"] = true }
+local OOM_OBSERVER, MEMORY_MONITOR = "<shipped>/oom_observer.lua", "<shipped>/memory_monitor.lua"
 local MOST_BYTES, MOST_DEPTH = 2 ^ 22, 16
 
 ---One policy's hooks, out of reach of its own code.
@@ -23,7 +23,9 @@ local MOST_BYTES, MOST_DEPTH = 2 ^ 22, 16
 ---@field calls table<string, integer> For each hook that it had at first.
 ---@field reports table<string, function>
 ---@field watermark number
+---@field tick number
 ---@field shipped boolean
+---@field only_if_heard boolean? It is called only while the program has a metrics function.
 ---@field oversize number?
 ---@field max_pending number?
 ---@field host_gc boolean?
@@ -54,6 +56,10 @@ local stack = {}
 ---@type table<table, string>
 local paths = setmetatable({}, { __mode = "k" })
 
+---The files whose code names mp.metrics.
+---@type table<string, boolean>
+local sends_metrics = {}
+
 local ENTRIES = {}
 for _, setting in ipairs(schema.settings) do
   ENTRIES[setting[1]] = setting[2]:find("[[<]") and "table" or setting[2]:gsub("integer", "number"):match("%a+")
@@ -80,6 +86,8 @@ function loader.check(definition)
     local bytes = rawget(definition, key) or 0
     if bytes ~= bytes or bytes < 0 then error(('"%s" must be 0 or more'):format(key), 0) end
   end
+  local tick = rawget(definition, "tick") or 1
+  if not (tick >= 0.01 and tick <= 1e6) then error('"tick" must be from 0.01 to 1000000 seconds', 0) end
   for report, make in pairs(rawget(definition, "reports") or {}) do
     if type(report) ~= "string" or not report:find("^[%w_.-]+$") or type(make) ~= "function" then
       error('"reports" has a function for each file name, such as ["summary.txt"] = function(snapshot) end', 0)
@@ -150,6 +158,7 @@ local function compile(path, source, globals)
   for call, _, template in code:gmatch("([.:]%a+)%s*%(?%s*([\"'])([^\n]-)%2%s*[,)]") do
     if NAMING_CALLS[call] then names.compile(template) end
   end
+  sends_metrics[path] = code:find("[.\"']metrics%f[^%w_]") ~= nil
   local chunk, problem = load(source, "@" .. path, "t", globals)
   return chunk or error(problem, 0)
 end
@@ -228,6 +237,7 @@ local function flatten(definition, path, layers, seen)
     layer.hooks[hook.name] = rawget(definition, hook.name)
     layer.calls[hook.name] = layer.hooks[hook.name] and 0
   end
+  layer.tick = rawget(definition, "tick") or 1
   layer.watermark, layer.reports = rawget(definition, "watermark") or 0.9, {}
   for report, make in pairs(rawget(definition, "reports") or {}) do
     layer.reports[report] = make
@@ -255,6 +265,23 @@ local function with_one_oom_observer(layers, default_path)
   return kept
 end
 
+---The monitor that comes with `default` speaks only where no other layer would, since a program's metrics function may
+---expect just that layer's keys.
+---@param layers moonpool.Layer[]
+---@param default_path string
+---@return moonpool.Layer[]
+local function with_one_source_of_metrics(layers, default_path)
+  local has_other, kept = false, {}
+  for index, layer in ipairs(layers) do
+    layer.only_if_heard = layer.path == MEMORY_MONITOR and index > 2 and layers[index - 2].path == default_path
+    has_other = has_other or sends_metrics[layer.path] and not layer.only_if_heard
+  end
+  for _, layer in ipairs(layers) do
+    kept[#kept + 1] = not (layer.only_if_heard and has_other) and layer or nil
+  end
+  return kept
+end
+
 ---The layers in the order in which they are asked. The last is `default`, unless it came earlier.
 ---@param api moonpool
 ---@param policy string
@@ -274,7 +301,7 @@ function loader.load(api, policy, source, files)
     has_default = has_default or layer.path == default_path
   end
   if not has_default then flatten(run(default_path, default_source, {}), default_path, layers, {}) end
-  return with_one_oom_observer(layers, default_path)
+  return with_one_oom_observer(with_one_source_of_metrics(layers, default_path), default_path)
 end
 
 ---@type table<string, moonpool.Loading[]>

@@ -12,12 +12,18 @@ local schema = require("moonpool.policy.schema")
 local strict = require("moonpool.strict")
 local suggest = require("moonpool.suggest")
 
-local output = { in_shipped_layer = false }
+local output = { in_shipped_layer = false, is_ticking = false }
 
 local UPLOAD_TIMEOUT_S = 100
 
 ---@type string? Where files go, as an absolute path; nil for no files.
-local root
+local first_root
+
+---@type boolean Whether the user has chosen it, so that the program cannot.
+local is_root_fixed
+
+---@type table<string, string|false> The variables, as they were last read.
+local last_read = {}
 
 ---@type moonpool.Origin
 local origin
@@ -25,11 +31,13 @@ local origin
 ---@type table<string, boolean>
 local known_reports = {}
 
+---A tick does not read a variable again, since getenv can crash beside a setenv on one of the job's threads.
 ---@param name string
 ---@return string?
 function output.env(name)
   if core.environment then return core.environment[name] end
-  return core.getenv(name)
+  if not output.is_ticking or last_read[name] == nil then last_read[name] = core.getenv(name) or false end
+  return last_read[name] or nil
 end
 
 ---@param path string
@@ -42,7 +50,12 @@ end
 ---Before a policy loads. The folder is fixed now, since the job may change its own later.
 function output.begin()
   local out = core.out or output.env("MOONPOOL_OUT") or ""
-  root = out ~= "none" and under(core.folder, out == "." and "" or out) or nil
+  first_root, is_root_fixed = out ~= "none" and under(core.folder, out == "." and "" or out) or nil, out ~= ""
+end
+
+---@return string?
+local function find_root()
+  return not is_root_fixed and core.run_folder() or first_root
 end
 
 ---After it has loaded.
@@ -85,12 +98,13 @@ end
 
 ---@return boolean
 function output.is_on()
-  return root ~= nil
+  return first_root ~= nil
 end
 
 ---@param folder string
 ---@return boolean
 function output.has_files(folder)
+  local root = find_root()
   return root ~= nil and files.has_visible_file(under(root, output.name(folder)))
 end
 
@@ -108,12 +122,13 @@ function output.json(values)
   return json.compact(flat)
 end
 
+---@param kind "append"|"write"
 ---@param template string
----@param values table<string, any>
+---@param bytes string
 ---@param device integer?
-function output.append(template, values, device)
-  local path, line = output.name(template, device), output.json(values) .. "\n"
-  if root then core.submit(buffer.encode({ kind = "append", path = under(root, path), bytes = line }), nil, {}) end
+function output.put(kind, template, bytes, device)
+  local root, path = find_root(), output.name(template, device)
+  if root then core.submit(buffer.encode({ kind = kind, path = under(root, path), bytes = bytes }), nil, {}) end
 end
 
 ---@type table<table, userdata>
@@ -197,6 +212,7 @@ local function send(self, kind, template, options)
   values.device = task.device or values.device
   local path = names.compile(template)(values)
   local remote = task.remote and names.compile(task.remote)(values)
+  local root = find_root()
   if not root then return nil, "no files are written, since MOONPOOL_OUT is none" end
 
   task.kind, task.path, task.policy, task.run = kind, under(root, path), origin.policy, {}
@@ -226,7 +242,7 @@ local Handle = {}
 ---@return string? reason
 function Handle:save(name, options)
   local path, reason = send(self, "save", name, options)
-  if not path and root then
+  if not path and first_root then
     core.log(reason --[[@as string]])
   end
   return path, reason

@@ -15,6 +15,7 @@ local runner = {}
 
 local LOAD_INSTRUCTIONS, HOOK_INSTRUCTIONS = 2e7, 1e6
 local INSTRUCTIONS_PER_IDLE, BYTES_PER_IDLE = 2000, 2048
+local CLOCK_SLACK_S = 1e-6 -- for rounding
 local SHIPPED_SPARE_BYTES = 2 ^ 24 -- so that another layer's hoard is not blamed on a shipped one
 
 ---@type table<string, metatable>
@@ -158,6 +159,60 @@ local function call_observer(hook, struct, event)
   hook(strict_copy(event, struct))
 end
 
+---@param layer moonpool.Layer
+---@param name string
+---@return boolean
+local function observes(layer, name)
+  return layer.hooks[name] ~= nil and (not layer.only_if_heard or core.wants_metrics())
+end
+
+---@param self moonpool.Runner
+---@param layer moonpool.Layer
+---@param name string
+---@param struct string
+---@param event table It gains the fields of a Run, which cost too much to find for nobody.
+local function tell(self, layer, name, struct, event)
+  if not event.run_name then
+    local run_info = output.run_info()
+    for field in pairs(schema.fields.Run) do
+      event[field] = event[field] or run_info[field]
+    end
+  end
+  layer.calls[name] = layer.calls[name] + 1
+  local spare = layer.shipped and SHIPPED_SPARE_BYTES or 0
+  output.in_shipped_layer = layer.shipped
+  local ok, problem, out_of_memory =
+    core.guard(HOOK_INSTRUCTIONS, spare, call_observer, layer.hooks[name], struct, event)
+  output.in_shipped_layer = false
+  if not ok then switch_off(self, layer, name, problem, out_of_memory) end
+end
+
+---Each layer has its own period, which the first call begins. Ticks that were missed are not made up for.
+---@param self moonpool.Runner
+---@return fun(event: table): number next When to call it again.
+local function tick_dispatcher(self)
+  local timers = {}
+  return function(event)
+    local peaks, next_due = event.peaks, math.huge
+    output.is_ticking = true
+    for _, layer in ipairs(self.layers) do
+      local timer = timers[layer] or { due = event.clock + layer.tick, peaks = {} }
+      timers[layer] = timer
+      for device, peak in pairs(peaks) do
+        timer.peaks[device] = math.max(timer.peaks[device] or 0, peak)
+      end
+      if timer.due <= event.clock + CLOCK_SLACK_S then
+        event.peaks, timer.peaks = timer.peaks, {}
+        timer.due = (timer.due + layer.tick > event.clock and timer.due or event.clock) + layer.tick
+        if observes(layer, "on_tick") then tell(self, layer, "on_tick", "Tick", event) end
+      end
+      if layer.hooks.on_tick then next_due = math.min(next_due, timer.due) end
+    end
+    output.is_ticking = false
+    return next_due
+  end
+end
+
 ---@param self moonpool.Runner
 ---@param observer moonpool.schema.Hook
 ---@return function
@@ -176,23 +231,11 @@ local function observer_dispatcher(self, observer)
   end
 
   return function(event)
-    local run_info = output.run_info()
     if event.frames then
       event.site, event.frames = require("moonpool.snapshot.stacks").site(event.frames), nil
     end
-    for field in pairs(schema.fields.Run) do
-      event[field] = event[field] or run_info[field]
-    end
     for index, layer in ipairs(self.layers) do
-      if layer.hooks[name] and is_due(index, event) then
-        layer.calls[name] = layer.calls[name] + 1
-        local spare = layer.shipped and SHIPPED_SPARE_BYTES or 0
-        output.in_shipped_layer = layer.shipped
-        local ok, problem, out_of_memory =
-          core.guard(HOOK_INSTRUCTIONS, spare, call_observer, layer.hooks[name], struct, event)
-        output.in_shipped_layer = false
-        if not ok then switch_off(self, layer, name, problem, out_of_memory) end
-      end
+      if observes(layer, name) and is_due(index, event) then tell(self, layer, name, struct, event) end
     end
   end
 end
@@ -203,7 +246,7 @@ local function describe(layers)
   local lines = {}
   for _, layer in ipairs(layers) do
     for _, hook in ipairs(schema.functions) do
-      local calls = layer.calls[hook.name]
+      local calls = not layer.only_if_heard and layer.calls[hook.name]
       if calls then lines[#lines + 1] = ("%s\t%s\t%d\n"):format(text.one_line(layer.path), hook.name, calls) end
     end
   end
@@ -240,7 +283,7 @@ function runner.start(policy, source)
     self[hook.name] = hook_dispatcher(self, hook)
   end
   for _, observer in ipairs(schema.observers) do
-    self[observer.name] = observer_dispatcher(self, observer)
+    self[observer.name] = observer.name == "on_tick" and tick_dispatcher(self) or observer_dispatcher(self, observer)
   end
   output.loaded(policy, source, layers)
   torch_conf.warn(loader.options_by_variable())

@@ -67,6 +67,11 @@ schema.hooks = {
 schema.observers = {
   { name = "on_start", parameters = { { "run", "Run" } }, doc = "The policy has taken charge." },
   { name = "on_step", parameters = { { "run", "Run" } }, doc = "The program has finished a step." },
+  {
+    name = "on_tick",
+    parameters = { { "tick", "Tick" } },
+    doc = "This layer's `tick` seconds have passed. It runs on a thread of moonpool's, and never in a replay.",
+  },
   { name = "on_phase", parameters = { { "run", "Run" } }, doc = "The program has named its phase." },
   {
     name = "on_watermark",
@@ -115,6 +120,7 @@ schema.settings = {
     "table<string, fun(snapshot: Snapshot): string>?",
     "For each file name, what makes its text in a dump.",
   },
+  { "tick", "number?", "The seconds between calls of `on_tick`: at least 0.01, and by default 1." },
   { "watermark", "number?", "The fraction of the card at which `on_watermark` is called. By default 0.9." },
   { "max_pending", "number?", "A request first waits until no more bytes than this are pending on its device." },
   {
@@ -260,6 +266,18 @@ schema.structs = {
       { "phase", "string?", "What the program has said that it is doing." },
       { "devices", "integer[]", "The devices in use." },
       { "clock", "number", "Seconds on a clock that never goes back." },
+    },
+  },
+  {
+    name = "Tick",
+    doc = "The job, as time passes.",
+    extends = { "Run" },
+    fields = {
+      {
+        "peaks",
+        "table<integer, integer>",
+        "By device: the most in live or pending blocks since this layer's last tick.",
+      },
     },
   },
   { name = "Level", doc = "A device that is filling up.", extends = { "Run", "Memory" }, fields = {} },

@@ -164,6 +164,11 @@
 ---Seconds on a clock that never goes back.
 ---@field clock number
 
+---The job, as time passes.
+---@class moonpool.Tick: moonpool.Run
+---By device: the most in live or pending blocks since this layer's last tick.
+---@field peaks table<integer, integer>
+
 ---A device that is filling up.
 ---@class moonpool.Level: moonpool.Run, moonpool.Memory
 
@@ -268,6 +273,8 @@
 ---@field use moonpool.Policy[]?
 ---For each file name, what makes its text in a dump.
 ---@field reports table<string, fun(snapshot: moonpool.Snapshot): string>?
+---The seconds between calls of `on_tick`: at least 0.01, and by default 1.
+---@field tick number?
 ---The fraction of the card at which `on_watermark` is called. By default 0.9.
 ---@field watermark number?
 ---A request first waits until no more bytes than this are pending on its device.
@@ -301,6 +308,8 @@
 ---@field on_start? fun(run: moonpool.Run)
 ---The program has finished a step.
 ---@field on_step? fun(run: moonpool.Run)
+---This layer's `tick` seconds have passed. It runs on a thread of moonpool's, and never in a replay.
+---@field on_tick? fun(tick: moonpool.Tick)
 ---The program has named its phase.
 ---@field on_phase? fun(run: moonpool.Run)
 ---A device's reserved memory has passed this layer's `watermark` for the first time.

@@ -5,6 +5,7 @@ local core = require("moonpool.policy.core")
 local encode = require("moonpool.snapshot.encode")
 local export = require("moonpool.snapshot.export")
 local files = require("moonpool.files")
+local names = require("moonpool.names")
 local prefixes = require("moonpool.policy.prefixes")
 local run = require("moonpool.names.run")
 local store = require("moonpool.store")
@@ -123,10 +124,21 @@ end
 
 local complained = {}
 
+---A file that is written again and again is complained of once.
+---@param path string
+---@param problem string?
+local function complain(path, problem)
+  if problem and not complained[path] then log(problem) end
+  complained[path] = problem
+end
+
 function KINDS.append(task)
   local appended, cause = files.append(task.path, task.bytes)
-  if not appended and not complained[task.path] then log(("cannot write %s: %s"):format(task.path, cause)) end
-  complained[task.path] = not appended or nil
+  complain(task.path, not appended and ("cannot write %s: %s"):format(task.path, cause) or nil)
+end
+
+function KINDS.write(task)
+  complain(task.path, select(2, store.write(task.path, task.bytes, true)))
 end
 
 function KINDS.upload(task)
@@ -152,6 +164,39 @@ function writer.save_for_host(path, copies, run_info, policy)
   local tree = export.tree(copies, run.complete(run_info, core.getenv), policy)
   local written, problem = store.write(path, encode.for_path(tree, path), true)
   if not written then error(problem, 0) end
+end
+
+---For moonpool_save_named_snapshot(). A path may have braces of its own, such as those of a dict in a sweep's folder.
+---@param name string
+---@param copies table
+---@param run_info table<string, any>
+---@param policy string
+---@param next_sequence fun(): integer
+---@return string path
+function writer.save_named_for_host(name, copies, run_info, policy, next_sequence)
+  local is_name, fill = pcall(names.compile, name)
+  if not is_name or not name:gsub("{{", ""):find("{") then
+    writer.save_for_host(name, copies, run_info, policy)
+    return name
+  end
+  local values = run.complete(run_info, core.getenv)
+  local tree = export.tree(copies, values, policy)
+  values.device, values.seq = tree.segments[1] and tree.segments[1].device, name:find("{seq") and next_sequence()
+  local path = fill(values)
+  local bytes, number = encode.for_path(tree, path), 0
+  local stem, ending = path:match("^(.*[^/])(%.%a+%.gz)$")
+  if not stem then
+    stem, ending = path:match("^(.*[^/])(%.%a+)$")
+  end
+  while true do
+    if not files.exists(path) then
+      local written, problem = store.write(path, bytes, false)
+      if written then return path end
+      if not files.exists(path) then error(problem, 0) end
+    end
+    number, stem = number + 1, stem or path
+    path = ("%s_%d%s"):format(stem, number, ending or "")
+  end
 end
 
 return writer
