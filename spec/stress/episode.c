@@ -181,6 +181,10 @@ static void inject(void) {
 /* ---- Steering ---- */
 
 static void step(void) { job_did(moonpool_step(job.allocator), 0); }
+static void tick(void) {
+  mp_pass_time(job.allocator, (int64_t)roll(&e.dice, 100) * 1000000000);
+  job_did(MOONPOOL_OK, 0);
+}
 static void empty_cache(void) { job_did(moonpool_empty_cache(job.allocator, e.device), 0); }
 
 static void trim(void) {
@@ -302,6 +306,7 @@ static const struct {
     {use, 700},
     {pass_time, 150},
     {step, 100},
+    {tick, 20},
     {change_pace, 100},
     {change_setting, 80},
     {change_pool, 100},

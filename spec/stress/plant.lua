@@ -25,7 +25,9 @@ local function try(command)
   local result = run("timeout 30 " .. command)
   if result.status == 0 or result.status == SKIPPED then return nil end
   if result.status == 124 then return "it hangs" end
-  return result.err:match("SUMMARY: ([^\n]+)") or result.err:match("[^\n]+") or "status " .. result.status
+  return result.err:match("SUMMARY: ([^\n]+)")
+    or result.err:gsub("moonpool: GPU[^\n]*", ""):match("[^\n]+")
+    or "status " .. result.status
 end
 
 local function try_cases(flags, program, prefix)

@@ -25,18 +25,23 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Error",
+    "clear_traceback",
     "install",
     "on_metrics",
     "on_shortage",
     "phase",
     "region",
+    "report",
     "sleep",
     "snapshot",
     "stats",
     "step",
     "tag",
     "wake",
+    "why",
 ]
+
+_PATH_MAX = 4096
 
 _current: Session | None = None
 _installing = threading.RLock()
@@ -197,22 +202,52 @@ def stats(device: torch.device | str | int | None = None) -> dict[str, int]:
     return dict(_core.flatten(figures))
 
 
+def _save(path: str) -> None:
+    session = _started()
+    session.census.take()
+    session.core.call("save_snapshot", os.fsencode(path))
+
+
 @overload
 def snapshot() -> dict[str, Any]: ...
 @overload
-def snapshot(path: str | os.PathLike[str]) -> None: ...
-def snapshot(path: str | os.PathLike[str] | None = None) -> dict[str, Any] | None:
-    """Saves every device's blocks and moonpool's history, or with no path returns them."""
-    session = _started()
+def snapshot(path: str | os.PathLike[str]) -> str: ...
+def snapshot(path: str | os.PathLike[str] | None = None) -> dict[str, Any] | str:
+    """Saves every device's blocks and moonpool's history, and returns the file's path; or with no path returns them.
+
+    A name such as "{run_name}/rank{rank}.pickle" is filled in, and gains a number rather than replace a file.
+    """
     if path is not None:
+        session, written = _started(), ctypes.create_string_buffer(_PATH_MAX)
         session.census.take()
-        session.core.call("save_snapshot", os.fsencode(path))
-        return None
+        session.core.call("save_named_snapshot", os.fsencode(path), written)
+        return os.fsdecode(written.value)
     with tempfile.TemporaryDirectory() as folder:
-        snapshot(f"{folder}/snapshot.pickle")
+        _save(f"{folder}/snapshot.pickle")
         with open(f"{folder}/snapshot.pickle", "rb") as file:
             tree: dict[str, Any] = pickle.load(file)
     return tree
+
+
+def why() -> str:
+    """What `moonpool why` says of this process: the cause of its last OOM, or else what held memory at its peak."""
+    from moonpool import _inline, _tracebacks
+
+    return _inline.why(_save, _tracebacks.advice())
+
+
+def report() -> str:
+    """The HTML of this process's trace plot, with the same diagnosis on top. A notebook shows it inline."""
+    from moonpool import _inline
+
+    return _inline.report(_save)
+
+
+def clear_traceback() -> None:
+    """Frees the variables of the functions that the last uncaught error passed through, as after an OOM in a notebook."""
+    from moonpool import _tracebacks
+
+    _tracebacks.clear()
 
 
 def _check_callback(callback: object) -> None:
@@ -221,10 +256,14 @@ def _check_callback(callback: object) -> None:
 
 
 def on_metrics(callback: Callable[[dict[str, Any]], object] | None) -> None:
-    """Sets the function that gets each set of figures that the policy reports."""
+    """Adds a function that gets each set of figures that the policy reports. None removes all that were added."""
     _check_callback(callback)
-    if session := _installed():
-        session.set_on_metrics(callback)
+    if not (session := _installed()):
+        return
+    if callback is None:
+        session.metrics.clear(keep_trainers=True)
+    else:
+        session.metrics.add(callback)
 
 
 def on_shortage(callback: Callable[[int, int], object] | None) -> None:

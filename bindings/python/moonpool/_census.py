@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch._compile import _disable_dynamo
 
-from moonpool import _core, _kinds
+from moonpool import _core, _kinds, _notebook
 
 _PATIENT_STEPS = 16  # An optimiser that has not stepped by then is taken to be unused.
 
@@ -36,7 +36,12 @@ def _forward_of(kind: type) -> tuple[str, int, int, str] | None:
     if code is None or code.co_name != "forward":
         return None
     last_line = max(line or 0 for *_, line in code.co_lines())
-    return code.co_filename, code.co_firstlineno, last_line, getattr(code, "co_qualname", "").split(".")[-2:][0]
+    return (
+        _notebook.shown_name(code.co_filename),
+        code.co_firstlineno,
+        last_line,
+        getattr(code, "co_qualname", "").split(".")[-2:][0],
+    )
 
 
 class Census:
@@ -70,9 +75,13 @@ class Census:
 
     def _code(self) -> str:
         for kind in {type(module) for module in _kinds.modules()}:
-            if (name := f"{kind.__module__}.{kind.__qualname__}") not in self._forwards:
+            # A notebook defines its classes again and again.
+            if (
+                name := f"{kind.__module__}.{kind.__qualname__}"
+            ) not in self._forwards or kind.__module__ == "__main__":
                 forward = _forward_of(kind)
                 is_named = forward and forward[3] not in ("", "forward")  # Python 3.10's code has no qualified name.
+                name += f" {forward[0]}" if forward and kind.__module__ == "__main__" else ""
                 self._forwards[name] = forward if is_named or not forward else (*forward[:3], kind.__name__)
         keys = "filename", "first_line", "last_line", "name"
         forwards = sorted({forward for forward in list(self._forwards.values()) if forward})

@@ -1,7 +1,6 @@
 """The allocator once it is installed. CUDA starts later, and what the job says before that waits for it."""
 
 import atexit
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -10,9 +9,23 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moonpool import _captures, _compiler, _core, _exits, _fake_objects, _fit, _garbage, _kinds, _neighbours, _sharing
+from moonpool import (
+    _captures,
+    _compiler,
+    _core,
+    _exits,
+    _fake_objects,
+    _fit,
+    _garbage,
+    _kinds,
+    _neighbours,
+    _notebook,
+    _sharing,
+    _trainers,
+)
 from moonpool._census import Census
 from moonpool._errors import Error
+from moonpool._metrics import Metrics
 from moonpool._steps import StepCounter
 
 _TOO_LATE = "it must be installed before CUDA starts. Call moonpool.install() first, or use `moonpool run`."
@@ -33,17 +46,18 @@ class Session:
             raise Error(_TOO_LATE)
         _sharing.install()
         _fake_objects.install()
+        _trainers.make_way_for_composer()
+        _notebook.watch(self.core.shim)
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # NCCL's own default is 1; see _neighbours.py.
 
         self.steps = StepCounter(self._end_step)
-        self.on_metrics: Callable[[dict[str, float | str | bool]], object] | None = None
+        self.metrics = Metrics(self.call_or_defer)
         self.on_shortage: Callable[[int, int], object] | None = None
         self._deferred: dict[str, tuple[object, ...]] = {}
         self._forked = False
         self._probe: _fit.Probe | None = None
 
         # The core may call these at any time, so they last as long as the process.
-        self._metrics = _core.MetricsFunction(self._receive_metrics)
         self._reclaim = _core.ReclaimFunction(self._receive_shortage)
         self._collect_garbage = _core.GarbageFunction(_garbage.Collector(self.core).collect)
         self.core.shim.moonpool_torch_set_garbage_collector(self._collect_garbage)
@@ -73,13 +87,8 @@ class Session:
         # Asking whether CUDA is available is enough to spoil it for a forked child.
         return self.running or (not torch.cuda._is_in_bad_fork() and torch.cuda.is_available())
 
-    # The core gets a callback only while the job has one. A call takes the GIL, and would swallow a KeyboardInterrupt.
-
-    def set_on_metrics(self, callback: Callable[[dict[str, float | str | bool]], object] | None) -> None:
-        self.on_metrics = callback
-        self.call_or_defer("set_metrics", None if callback is None else self._metrics, None)
-
     def set_on_shortage(self, callback: Callable[[int, int], object] | None) -> None:
+        """The core gets a callback only while the job has one, since a call takes the GIL."""
         self.on_shortage = callback
         self.core.shim.moonpool_torch_set_reclaim(None if callback is None else self._reclaim)
 
@@ -99,10 +108,6 @@ class Session:
             if self._probe:
                 self._probe.after_step()
             self.core.call("step")
-
-    def _receive_metrics(self, _: object, text: bytes) -> None:
-        if (callback := self.on_metrics) is not None:
-            callback(json.loads(text))
 
     def _receive_shortage(self, _: object, device: int, wanted_bytes: int) -> None:
         if (callback := self.on_shortage) is not None:
@@ -128,4 +133,4 @@ class Session:
         self.core.shim.moonpool_torch_set_garbage_collector(None)
         self.core.shim.moonpool_torch_set_census_taker(None)
         self.set_on_shortage(None)
-        self.set_on_metrics(None)
+        self.metrics.clear(keep_trainers=False)

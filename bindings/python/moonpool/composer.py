@@ -1,12 +1,12 @@
 """A callback for MosaicML's Composer."""
 
-import ctypes
 from typing import Any
 
 from composer.core import Callback, State
 from composer.loggers import Logger
 
 import moonpool
+from moonpool import _trainers
 from moonpool._core import Progress
 
 __all__ = ["MoonpoolCallback"]
@@ -19,14 +19,12 @@ class MoonpoolCallback(Callback):
     """
 
     def __init__(self) -> None:
+        self._link = _trainers.Link()
         self._metrics: list[dict[str, Any]] = []
 
     def init(self, state: State, logger: Logger) -> None:
-        if session := moonpool._installed():
-            session.steps.automatic = False
-            session.call_or_defer("set_run_name", state.run_name.encode()[:255].decode(errors="ignore").encode())
-            # Metrics may come on any thread, and loggers expect the trainer's.
-            moonpool.on_metrics(self._metrics.append)
+        _trainers.name_run(state.run_name)
+        self._link.open(self._metrics.append)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._set_progress(state)
@@ -41,14 +39,8 @@ class MoonpoolCallback(Callback):
             logger.log_metrics(self._metrics.pop(0))
 
     def close(self, state: State, logger: Logger) -> None:
-        if (session := moonpool._installed()) and session.on_metrics == self._metrics.append:
-            session.steps.automatic = True
-            moonpool.on_metrics(None)
+        self._link.close()
 
     def _set_progress(self, state: State) -> None:
-        if session := moonpool._installed():
-            progress = Progress(ctypes.sizeof(Progress))
-            for name, *_ in Progress._fields_[1:]:
-                value = getattr(state.timestamp, name)
-                setattr(progress, name, value.total_seconds() if name.endswith("_wct") else int(value))
-            session.call_or_defer("set_progress", progress)
+        times = {name: getattr(state.timestamp, name) for name, *_ in Progress._fields_[1:]}
+        _trainers.set_progress(**{n: t.total_seconds() if n.endswith("_wct") else int(t) for n, t in times.items()})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import MIB, alloc, on_moonpool, probe
+from jobs import MIB, alloc, on_moonpool, printed, probe
 
 import moonpool
 
@@ -118,6 +118,47 @@ def test_a_snapshot_is_saved_or_fails_with_the_reason():
     assert json.loads(Path("now.json").read_text())["segments"][0]["allocated_size"] == kept.numel()
     with pytest.raises(moonpool.Error, match="now.json/x.pickle"):
         moonpool.snapshot("now.json/x.pickle")
+
+
+@on_moonpool(MOONPOOL_RUN_NAME="a/b", RANK="3")
+def test_a_snapshots_name_is_filled_in_and_never_replaces_a_file():
+    alloc(1)
+    for ending in ".pickle", ".json.gz", "":
+        saved = [moonpool.snapshot("{run_name}.d/rank{rank:02d}_{step}" + ending) for _ in range(3)]
+        assert saved == [f"a_b.d/rank03_0{number}{ending}" for number in ("", "_1", "_2")]
+    assert len(list(Path("a_b.d").iterdir())) == 9
+    assert [moonpool.snapshot("{seq}.pickle") for _ in range(2)] == ["0.pickle", "1.pickle"]
+
+
+@on_moonpool()
+def test_a_snapshots_path_is_taken_as_it_is_and_replaced():
+    for path in "now.json", "{'lr': 0.1}/now.json", "a{{b}}.json":
+        kept = []
+        for mib in 40, 60:
+            kept.append(alloc(mib))
+            assert moonpool.snapshot(path) == path
+        assert sum(segment["allocated_size"] for segment in json.loads(Path(path).read_text())["segments"]) == 100 * MIB
+
+
+@on_moonpool()
+def test_every_metrics_function_hears_default_even_after_one_that_fails():
+    first, second, kept = [], [], alloc(100)
+    for callback in first.append, lambda figures: figures.pop("step") / 0, second.append, second.append:
+        moonpool.on_metrics(callback)
+    moonpool.step()
+    moonpool.on_metrics(None)
+    moonpool.step()
+    assert first == second and [figures["step"] for figures in first] == [1] and "ZeroDivisionError" in printed()
+    assert first[0]["memory/current_allocated_mem"] == pytest.approx(kept.numel() / 1e9, rel=1e-4)
+
+
+@on_moonpool()
+def test_why_and_report_work_in_a_script():
+    kept = alloc(700)
+    with pytest.raises(torch.OutOfMemoryError):
+        alloc(kept.numel() / MIB)
+    assert moonpool.why().startswith("Device 0 ran out of memory, asking for 700 MiB.")
+    assert moonpool.report().lower().startswith("<!doctype html>") and "ran out of memory" in moonpool.report()
 
 
 @on_moonpool()

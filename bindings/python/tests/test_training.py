@@ -120,6 +120,22 @@ def test_composers_oom_observer_writes_its_five_files():
 
 
 @needs_composer
+@on_moonpool()
+def test_composers_oom_observer_does_not_overwrite_our_dump():
+    from composer.callbacks import OOMObserver
+    from torch.cuda import _memory_viz
+
+    from moonpool.composer import MoonpoolCallback
+
+    _memory_viz.segments = _memory_viz.memory = lambda _: "Composer's"  # They download a script.
+    with pytest.raises(torch.OutOfMemoryError) as error:
+        fit([OOMObserver(remote_file_name=None), MoonpoolCallback()], oom_at=3)
+    ours, theirs = Path(str(error.value).split()[-1]), Path("tuesday/torch_traces/rank0_oom_snapshot.pickle")
+    assert ours == theirs.resolve().with_name("rank0_oom_moonpool_snapshot.pickle")
+    assert "moonpool" in pickle.loads(ours.read_bytes()) and "moonpool" not in pickle.loads(theirs.read_bytes())
+
+
+@needs_composer
 @on_moonpool(
     """return { use = { mp.use("memory_monitor") }, on_step = function(run)
       mp.metrics { where = mp.name "{run_name} {step} {epoch} {batch} {batch_in_epoch} {sample}" } end }"""

@@ -126,7 +126,7 @@ static void *take_snapshots(void *unused) {
 
 static void *reload_by_socket(void *unused) {
   for (int round = 0; round < ROUNDS; round++) {
-    ask("reload", round % 2 ? "pytorch" : "leak_watch:rises=1000");
+    ask("reload", round % 2 ? "pytorch" : "leak_watch:rises=1000,seconds=0.01");
     ask("status", NULL);
     await_work();
   }
@@ -175,6 +175,37 @@ static void fork_often(void) {
 }
 
 CASE("a child forked under load neither hangs nor harms its parent") { EXPECT(run_job(fork_often) == 0); }
+
+typedef struct {
+  pthread_t job_thread;
+  atomic_int entered, left;
+} ticks;
+
+static void count_slowly(void *context, const char *json) {
+  ticks *seen = context;
+  EXPECT(!pthread_equal(pthread_self(), seen->job_thread));
+  seen->entered++;
+  mp_sleep_us(20000);
+  seen->left++;
+}
+
+static void tick_under_load(void) {
+  ticks seen = {pthread_self()};
+  start_job("serving");
+  OK(moonpool_load_policy(allocator, "memory_monitor:seconds=0.01,file="));
+  OK(moonpool_set_metrics(allocator, count_slowly, &seen));
+  while (seen.entered < 5) mp_sleep_us(1000);
+  OK(moonpool_set_metrics(allocator, NULL, NULL));
+  int entered = seen.entered;
+  EXPECT(seen.left == entered);
+  await_work();
+  EXPECT(seen.entered == entered);
+  stop_job();
+}
+
+CASE("ticks come on a thread of their own, and none is in a metrics function that has been replaced") {
+  EXPECT(run_job(tick_under_load) == 0);
+}
 
 static void exit_in_mid_work(void) {
   static const char source[] =

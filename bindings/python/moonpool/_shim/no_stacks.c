@@ -17,3 +17,5 @@ size_t mp_python_stack(void *unused, moonpool_frame *frames, size_t room) {
 }
 
 void moonpool_torch_stop_stacks(void) {}
+
+void moonpool_torch_rename_file(void *filename, void *shown) {}

@@ -160,7 +160,7 @@ static char *encode(char *out, Py_UCS4 point) {
   return out;
 }
 
-static const name *intern(PyObject *text) {
+static name *intern(PyObject *text) {
   static void *names;
   name view = view_of(text), **found = tfind(&view, &names, compare_names);
   if (found) return *found;
@@ -220,6 +220,14 @@ size_t mp_python_stack(void *unused, moonpool_frame *frames, size_t room) {
   }
   pthread_mutex_unlock(&mutex);
   return depth;
+}
+
+void moonpool_torch_rename_file(void *filename, void *shown) {
+  pthread_mutex_lock(&mutex);
+  name *old = intern(filename);
+  const name *new = intern(shown);
+  if (old && new) old->utf8 = new->utf8;
+  pthread_mutex_unlock(&mutex);
 }
 
 void moonpool_torch_stop_stacks(void) {

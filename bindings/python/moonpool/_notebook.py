@@ -1,0 +1,47 @@
+"""Under IPython: names each cell's frames as its tracebacks do, and speaks up when an OOM's traceback holds memory."""
+
+import ctypes
+import functools
+import linecache
+import sys
+from typing import Any
+
+import torch
+
+from moonpool import _tracebacks
+
+_shown_as: dict[str, str] = {}
+
+
+def shown_name(filename: str) -> str:
+    """A kernel calls a cell's file by a hash of its text."""
+    return _shown_as.get(filename, filename)
+
+
+def watch(shim: ctypes.CDLL) -> None:
+    ipython = sys.modules.get("IPython")
+    if not (shell := ipython and ipython.get_ipython()):
+        return
+    cache = shell.compile.cache
+
+    def name_cell(filename: str) -> None:
+        if words := shell.compile.format_code_name(filename):
+            _shown_as[filename] = shown = f"<{' '.join(words)}>"
+            shim.moonpool_torch_rename_file(ctypes.py_object(filename), ctypes.py_object(shown))
+
+    @functools.wraps(cache)
+    def caching(*arguments: object, **options: object) -> str:
+        filename: str = cache(*arguments, **options)
+        name_cell(filename)
+        return filename
+
+    if hasattr(shell.compile, "format_code_name"):  # from IPython 8.5 on
+        for filename in list(linecache.cache):
+            name_cell(filename)
+        shell.compile.cache = caching
+    shell.events.register("post_run_cell", _after_cell)
+
+
+def _after_cell(result: Any) -> None:
+    if isinstance(getattr(result, "error_in_exec", None), torch.OutOfMemoryError) and (advice := _tracebacks.advice()):
+        print(f"moonpool: {advice}", file=sys.stderr, flush=True)

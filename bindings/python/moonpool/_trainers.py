@@ -1,0 +1,79 @@
+"""What the callbacks for trainers share. All of it does nothing where moonpool is not installed."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import moonpool
+from moonpool._core import Progress
+from moonpool._metrics import Figures
+
+_LONGEST_NAME_BYTES = 255
+_NOT_METRICS = "step", "device", "seconds"  # A logger has its own axes.
+
+
+def name_run(name: str | None, folder: str | os.PathLike[str] | None = None) -> None:
+    """A folder in an object store is passed over."""
+    if not (session := moonpool._installed()):
+        return
+    if name:
+        cut = name.encode(errors="replace")[:_LONGEST_NAME_BYTES].decode(errors="ignore")
+        session.call_or_defer("set_run_name", cut.encode())
+    if folder and "://" not in os.fsdecode(folder):
+        session.call_or_defer("set_run_folder", os.fsencode(os.path.abspath(folder)))
+
+
+def set_progress(**counts: float) -> None:
+    if session := moonpool._installed():
+        session.call_or_defer("set_progress", Progress(ctypes.sizeof(Progress), **counts))
+
+
+class Link:
+    """While it is open, the trainer ends the steps, and the policy's metrics wait here for the trainer's thread."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, float] = {}
+        self._first_device: object = None
+        self._was_automatic: bool | None = None
+        self._receiver: Callable[[Figures], object] = self._receive
+
+    def open(self, receiver: Callable[[Figures], object] | None = None) -> None:
+        if (session := moonpool._installed()) and self._was_automatic is None:
+            self._was_automatic, session.steps.automatic = session.steps.automatic, False
+            self._receiver = receiver or self._receive
+            session.metrics.add(self._receiver, is_trainers=True)
+
+    def close(self) -> None:
+        if (session := moonpool._installed()) and self._was_automatic is not None:
+            session.steps.automatic, self._was_automatic = self._was_automatic, None
+            session.metrics.remove(self._receiver)
+
+    def take_metrics(self) -> dict[str, float]:
+        """The latest of each number since the last call."""
+        return {name: self._waiting.pop(name) for name in list(self._waiting)}
+
+    def _receive(self, figures: Figures) -> None:
+        device = figures.get("device")
+        if self._first_device is None:
+            self._first_device = device
+        ending = "" if device in (None, self._first_device) else f"/device{device}"
+        for name, value in figures.items():
+            if name not in _NOT_METRICS and isinstance(value, int | float):
+                self._waiting[name + ending] = float(value)
+
+
+def make_way_for_composer() -> None:
+    """Composer's OOMObserver writes the names that our dump has, and heeds no file that is there."""
+    attach = torch._C._cuda_attach_out_of_memory_observer
+
+    @functools.wraps(attach)
+    def attaching(observer: Any) -> None:
+        if str(getattr(observer, "__module__", "")).startswith("composer."):
+            os.environ["_MOONPOOL_BESIDE_COMPOSER"] = "1"  # for policies/oom_observer.lua
+        attach(observer)
+
+    torch._C._cuda_attach_out_of_memory_observer = attaching

@@ -1,0 +1,87 @@
+"""A callback for PyTorch Lightning, under either of its names."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+import moonpool
+from moonpool import _trainers
+
+__all__ = ["MoonpoolCallback"]
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    # Each of the two packages accepts only its own class.
+    _names = [n for n in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(n.partition(".")[0])]
+    Callback = type("Callback", tuple(importlib.import_module(n).Callback for n in _names or ["lightning"]), {})
+
+_UNNAMED = "lightning_logs"
+
+
+class MoonpoolCallback(Callback):
+    """Gives moonpool the run's name, folder, progress and phase, and sends the policy's metrics to the trainer's loggers.
+
+    It does nothing where moonpool is not installed.
+    """
+
+    def __init__(self) -> None:
+        self._link = _trainers.Link()
+        self._step = self._epoch_began_at = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Both are the first rank's, so every rank must ask.
+        name = trainer.strategy.broadcast(trainer.logger.name if trainer.logger else None)
+        _trainers.name_run(name if name != _UNNAMED else None, trainer.log_dir)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._link.open()
+        self._step = trainer.global_step
+        moonpool.phase("train")
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._epoch_began_at = trainer.global_step
+        self._set_progress(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if trainer.global_step == self._step:  # It is accumulating gradients.
+            return
+        self._step = trainer.global_step
+        self._set_progress(trainer)
+        moonpool.step()
+        logged_step = trainer.fit_loop.epoch_loop._batches_that_stepped  # That is the axis of Lightning's own logs.
+        is_due = trainer.log_every_n_steps and (logged_step + 1) % trainer.log_every_n_steps == 0
+        if is_due and (metrics := self._link.take_metrics()):
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=logged_step)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._link.close()
+        moonpool.phase(None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        moonpool.phase("eval")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        moonpool.phase("train" if trainer.state.fn == "fit" and not trainer.sanity_checking else None)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        moonpool.phase("test")
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        moonpool.phase(None)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        moonpool.phase("predict")
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        moonpool.phase(None)
+
+    def _set_progress(self, trainer: Trainer) -> None:
+        step = trainer.global_step
+        _trainers.set_progress(epoch=trainer.current_epoch, batch=step, batch_in_epoch=step - self._epoch_began_at)

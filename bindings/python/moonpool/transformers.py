@@ -1,0 +1,114 @@
+"""A callback for Hugging Face's Trainer."""
+
+import inspect
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler, PrinterCallback, ProgressCallback
+
+import moonpool
+from moonpool import _trainers
+
+__all__ = ["MoonpoolCallback"]
+
+
+def _calling_handler() -> CallbackHandler | None:
+    """A callback is told of neither its trainer nor the other callbacks."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not CallbackHandler.call_event.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+class MoonpoolCallback(TrainerCallback):
+    """Gives moonpool the run's name, folder, progress and phase, and logs the policy's metrics with the trainer's own.
+
+    It does nothing where moonpool is not installed.
+    """
+
+    def __init__(self) -> None:
+        self._link = _trainers.Link()
+        self._epoch = self._epoch_began_at = 0
+        self._phase: str | None = None
+        self._is_training = False
+
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._name_run(args)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._name_run(args)
+        self._link.open()
+        self._is_training = True
+        self._set_phase("train")
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # A job that resumes begins part of the way through an epoch.
+        epochs = state.epoch or 0
+        self._epoch = int(epochs)
+        steps_done = round(state.global_step * (epochs - self._epoch) / epochs) if epochs else 0
+        self._epoch_began_at = state.global_step - steps_done
+        self._set_progress(state)
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._set_phase("train")
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """It comes once for all the batches whose gradients are accumulated."""
+        self._set_progress(state)
+        moonpool.step()
+        self._expect_evaluation(control)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._expect_evaluation(control)
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._set_phase("eval")
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._set_phase("train" if self._is_training else None)
+
+    def on_predict(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: object, **_: Any
+    ) -> None:
+        self._set_phase("train" if self._is_training else None)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any) -> None:
+        """TensorBoard's callback and its like have been given the trainer's logs by now, so they get a second set."""
+        metrics, handler = self._link.take_metrics(), _calling_handler()
+        if not (metrics and handler):
+            return
+        if state.log_history:
+            state.log_history[-1].update(metrics)
+        for callback in handler.callbacks:
+            if not isinstance(callback, MoonpoolCallback | PrinterCallback | ProgressCallback):
+                callback.on_log(args, state, control, **{**more, "logs": dict(metrics)})
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._is_training = False
+        self._set_phase(None)
+        self._link.close()
+
+    def _name_run(self, args: TrainingArguments) -> None:
+        # Before version 5, a run that has no name is given its folder's.
+        _trainers.name_run(args.run_name if args.run_name != args.output_dir else None, args.output_dir)
+
+    def _expect_evaluation(self, control: TrainerControl) -> None:
+        """No event comes before its first batch."""
+        if control.should_evaluate:
+            self._set_phase("eval")
+
+    def _set_phase(self, name: str | None) -> None:
+        """Only when it changes, so that one of the job's own lasts."""
+        if name != self._phase:
+            self._phase = name
+            moonpool.phase(name)
+
+    def _set_progress(self, state: TrainerState) -> None:
+        _trainers.set_progress(
+            epoch=self._epoch,
+            batch=state.global_step,
+            batch_in_epoch=state.global_step - self._epoch_began_at,
+            token=int(state.num_input_tokens_seen),
+        )
