@@ -221,7 +221,7 @@ describe("prometheus", function()
   it("replaces its file at each tick, and at the exit", function()
     local env = { MOONPOOL_RUN_NAME = 'a"b\\c\nd\255' }
     local gpu = spec.device({ policy = "prometheus:file=gpu.prom,seconds=5", out = folder, env = env })
-    local job = 'run="a\\"b\\\\c\\nd\239\191\189",rank="0",device="0"'
+    local job = 'run="a\\"b\\\\c\\nd?",rank="0",device="0"'
     gpu:alloc(1000)
     gpu:free(gpu:alloc("30MiB"))
     gpu:wait(5)

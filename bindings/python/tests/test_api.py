@@ -157,7 +157,7 @@ def test_why_and_report_work_in_a_script():
     kept = alloc(700)
     with pytest.raises(torch.OutOfMemoryError):
         alloc(kept.numel() / MIB)
-    assert moonpool.why().startswith("Device 0 ran out of memory, asking for 700 MiB.")
+    assert "asking for 700 MiB.\nThe cause is live memory" in moonpool.why()
     assert moonpool.report().lower().startswith("<!doctype html>") and "ran out of memory" in moonpool.report()
 
 

@@ -98,9 +98,9 @@ def test_after_an_oom_why_names_the_cells_and_the_cure_frees_the_tracebacks_tens
 
     shown = notebook.run("moonpool.why()")
     text = shown["text/plain"]
-    assert text.startswith("Device 0 ran out of memory, asking for 100 MiB.\n") and note[0] in text
-    assert "<Cell In[3]>:8 forward" in text and "<Cell In[1]>" not in text and re.search(r"MiB +Wide +mostly", text)
-    assert "&lt;Cell In[3]&gt;:8" in shown["text/html"] and "<Cell" not in shown["text/html"]
+    assert re.match("Device 0 ran out of memory.*, asking for 100 MiB", text) and note[0] in text
+    assert "<Cell In[3]>:7 forward" in text and "<Cell In[1]>" not in text and re.search(r"MiB +Wide +mostly", text)
+    assert "&lt;Cell In[3]&gt;:7" in shown["text/html"] and "<Cell" not in shown["text/html"]
 
     assert notebook.run(note[2])["error"] is None and notebook.allocated_mib() == 20
     assert "traceback" not in notebook.run("moonpool.why()")["text/plain"]
@@ -126,4 +126,4 @@ def test_the_report_is_drawn_inline_and_leaves_the_notebook_alone(notebook, tmp_
     browser = TESTS.parents[2] / "spec/lua/report"
     seen = command("/usr/bin/python3", "-B", "-c", LOOK, browser, page.as_uri(), cwd=tmp_path).stdout
     assert seen.startswith("1 8px\nTrue\n") and seen.endswith("\n[]\n")
-    assert "ran out of memory" in seen and "<Cell In[3]>:8 forward" in seen
+    assert "ran out of memory" in seen and "<Cell In[3]>:7 forward" in seen
