@@ -5,6 +5,7 @@
 #
 # make test         the specs; BUSTED_FLAGS=--filter=WORD picks some
 # make test-torch   the tests under real PyTorch, on the fake GPU; TORCH=2.16.0 picks the version
+# make test-slow    more of those, which do not fit in CI's time
 # make DEBUG=1 ...  the same, with assertions of each function's locks and invariants
 # make test-pythons the reader of Python's stacks, on each Python that it knows; PYTHONS=3.14.2t picks some
 # make lint         formatters, linters and the type checker; `make format` fixes the layout

@@ -30,13 +30,16 @@ $(BUILD)/torch-$(TORCH)/ready: bindings/python/tests/requirements.txt
 	@$(@D)/bin/python -m pip install -q --no-deps mosaicml==0.32.1
 	@touch $@
 
-.PHONY: torch-environment test-torch test-pythons lint-torch
+.PHONY: torch-environment test-torch test-slow test-pythons lint-torch
 torch-environment: $(TORCH_READY)
 
-TORCH_TESTS ?= bindings/python/tests
+TORCH_TESTS ?= bindings/python/tests/test_*.py
 test-torch: all $(TORCH_READY)
 	@$(PACKAGES) drivers
 	@$(TORCH_PYTHON) -m pytest -q -p no:cacheprovider $(TORCH_TESTS) $(PYTEST_FLAGS)
+
+test-slow:
+	@$(MAKE) -s test-torch TORCH_TESTS=bindings/python/tests/slow
 
 # The binding reads CPython's own structs. These are the ends of each release that it knows, and one that has crashed it.
 PYTHONS ?= 3.10.0 3.10.22 3.11.0 3.11.17 3.12.0 3.12.15 3.13.0 3.13.16 3.13.0t 3.13.13t 3.14.0 3.14.8 3.14.0t 3.14.2t \

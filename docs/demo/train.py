@@ -10,7 +10,7 @@ with torch.device("cuda"):
     model = LlamaForCausalLM(LlamaConfig(**shape, vocab_size=128256, tie_word_embeddings=True, use_cache=False))
 optimizer = torch.optim.AdamW(model.parameters())
 batch_size = int(sys.argv[1]) if sys.argv[1:] else 4
-for step in range(1, 1001):
+for step in range(1, 46):
     tokens = torch.zeros(batch_size, 3072 if step == 41 else 1024, dtype=torch.long, device="cuda")
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(tokens, labels=tokens).loss

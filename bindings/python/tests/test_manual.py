@@ -9,7 +9,7 @@ import torch
 from jobs import BUILD, TESTS, alloc, command, is_moonpool, run
 
 CHECKOUT = TESTS.parents[2]
-SLOW_IMPORTS = ["composer"]
+SLOW_IMPORTS = ["composer", "lightning", "transformers.trainer"]
 TRAIN = """
 import os, torch
 torch.empty(1, device="cuda")
@@ -29,6 +29,7 @@ def write_policy(folder):
 def run_example():
     """It gives the example the names that the text takes for granted."""
     source, names = os.environ["EXAMPLE"], {"torch": torch, "train_for_a_few_steps": lambda: alloc(10)}
+    names["model"] = torch.nn.Linear(8, 2)
     write_policy(".")
     if "composer" in source:
         from composer.models import ComposerClassifier
