@@ -33,7 +33,7 @@ def check_passage(passage, output):
         is_size = not is_timed and number[1]
         pattern += re.escape(passage[at : number.start()]) + (r"([\d,.]+)" if is_size else r"[\d,.]+")
         at = number.end(1) if is_size else number.end()
-        sizes += [number[1]] * bool(is_size)
+        sizes += [is_size] if is_size else []
     match = re.search(pattern + re.escape(passage[at:]), output)
     assert match, f"{passage}\n\nis not in\n\n{output}"
     shown, real = ([float(size.replace(",", "")) for size in group] for group in (sizes, match.groups()))
