@@ -1,8 +1,10 @@
 /* The sockets' folder, and the sockets in it. */
 #include "control/sockets.h"
 
+#include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,6 +26,43 @@ bool mp_sockets_are_off(void) {
   return setting && !strcmp(setting, "none");
 }
 
+typedef struct {
+  char text[sizeof "'\\''" * PATH_CHARS];
+} shell_word;
+
+static shell_word quote(const char *path) {
+  shell_word word = {"'"};
+  char *end = word.text + 1;
+  for (; *path; path++) end = *path == '\'' ? mempcpy(end, "'\\''", 4) : mempcpy(end, path, 1);
+  *end = '\'';
+  return word;
+}
+
+static bool can_be_pasted(const char *path) {
+  while (*path && !iscntrl((unsigned char)*path)) path++;
+  return !*path;
+}
+
+/* chmod is advised only where it is the cure: it would follow a link, and lock everyone else out of /tmp. */
+static bool is_private(const char *path, const struct stat *status, bool must_write) {
+  static const char elsewhere[] = "set MOONPOOL_SOCKETS to a new folder, for jobs and commands alike";
+  if (!S_ISDIR(status->st_mode))
+    return MP_FAIL(false, "%s is %s, and must be a folder that only you can enter. %s %s", path,
+                   S_ISLNK(status->st_mode) ? "a symbolic link" : "a file",
+                   status->st_uid == geteuid() ? "Move it away, or" : "It is another user's, so", elsewhere);
+  if (status->st_uid != geteuid())
+    return MP_FAIL(false, "%s must be a folder that only you can enter. It belongs to user %u, so %s", path,
+                   status->st_uid, elsewhere);
+  bool is_open = status->st_mode & 077;
+  if (!is_open && !(must_write && faccessat(AT_FDCWD, path, R_OK | W_OK | X_OK, AT_EACCESS) && errno == EACCES))
+    return true;
+  const char *must_be = is_open ? "only you can enter" : "you can read, write and enter";
+  if (is_open && status->st_mode & S_ISVTX)
+    return MP_FAIL(false, "%s must be a folder that %s. It is meant to be shared, so %s", path, must_be, elsewhere);
+  if (!can_be_pasted(path)) return MP_FAIL(false, "%s must be a folder that %s. Give it mode 700", path, must_be);
+  return MP_FAIL(false, "%s must be a folder that %s. Run: chmod 700 %s", path, must_be, quote(path).text);
+}
+
 /* The default is in /tmp, since XDG_RUNTIME_DIR and TMPDIR differ between a scheduler's job and a login. */
 static bool find_folder(folder *out, bool make) {
   const char *setting = getenv("MOONPOOL_SOCKETS");
@@ -41,10 +80,9 @@ static bool find_folder(folder *out, bool make) {
     errno = error;
     return false;
   }
+  if (is_private(out->path, &status, make)) return true;
   errno = EPERM;
-  if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || status.st_mode & 077)
-    return MP_FAIL(false, "%s must be a folder that only you can enter", out->path);
-  return true;
+  return false;
 }
 
 static struct sockaddr_un address_in(const folder *home, pid_t job, const char *suffix) {

@@ -121,6 +121,51 @@ CASE("there is no socket in a folder that others can enter, or behind a link") {
   EXPECT(!mp_listen(&(mp_listener){0}) && !unlink("link") && !rmdir(folder));
 }
 
+static bool is_refused_with(const char *words) {
+  return !mp_listen(&(mp_listener){0}) && strstr(moonpool_last_error(), words);
+}
+
+static void expect_advised_command_to_cure(void) {
+  EXPECT(is_refused_with("Run: chmod 700 "));
+  EXPECT(!system(strstr(moonpool_last_error(), "chmod 700 "))); /* NOLINT(cert-env33-c) */
+  mp_listener listener;
+  EXPECT(mp_listen(&listener) && !close(listener.socket) && !unlink(listener.path));
+}
+
+CASE("the advised chmod cures an open folder, whatever its name") {
+  use_new_folder();
+  char odd[96];
+  snprintf(odd, sizeof odd, "%s/it's $(touch x) `touch y`;*", folder);
+  EXPECT(!chdir(folder) && !mkdir(odd, 0) && !chmod(odd, 0755) && !setenv("MOONPOOL_SOCKETS", odd, 1));
+  expect_advised_command_to_cure();
+  EXPECT(!rmdir(odd) && !rmdir(folder));
+}
+
+CASE("the advised chmod cures a folder that its owner cannot write") {
+  EXPECT(geteuid() || !setuid(65534));
+  use_new_folder();
+  EXPECT(!chmod(folder, 0500));
+  expect_advised_command_to_cure();
+  EXPECT(!rmdir(folder));
+}
+
+static bool is_sent_elsewhere(const char *cause) {
+  return is_refused_with(cause) && is_refused_with("set MOONPOOL_SOCKETS") && !is_refused_with("chmod");
+}
+
+CASE("chmod is not advised for a shared folder, a link, a file or another user's folder") {
+  use_new_folder();
+  char inner[64];
+  snprintf(inner, sizeof inner, "%s/inner", folder);
+  EXPECT(!chmod(folder, 01777) && is_sent_elsewhere("meant to be shared"));
+  EXPECT(!setenv("MOONPOOL_SOCKETS", inner, 1));
+  EXPECT(!symlink(".", inner) && is_sent_elsewhere("is a symbolic link") && !unlink(inner));
+  EXPECT(!mknod(inner, S_IFREG | 0644, 0) && is_sent_elsewhere("is a file") && !unlink(inner));
+  if (!geteuid())
+    EXPECT(!mkdir(inner, 0755) && !chown(inner, 65534, 0) && is_sent_elsewhere("user 65534") && !rmdir(inner));
+  EXPECT(!rmdir(folder));
+}
+
 /* Only root can become another user. The folder is opened to that user, so that only the peer's check is left. */
 CASE("another user is turned away") {
   if (geteuid()) skip_case("it needs root");
