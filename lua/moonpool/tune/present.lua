@@ -118,7 +118,7 @@ function present.torch_text(advice, default, recorded_conf, demand, width)
     return grid.wrap(line:format(predicted) .. oom, "", width)
   end
   local without = default.result.completed and figures(default.result) or "an OOM"
-  local line = ("Under PyTorch's own allocator, the setting below predicts %s, against %s without it."):format(
+  local line = ("Under PyTorch's own allocator, this setting predicts %s, against %s without it."):format(
     predicted,
     without
   )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,8 @@ from selenium.webdriver.support.select import Select
 MIB = 1 << 20
 NASTY = "</script><img src=x onerror=alert(1)>]]>&\"'{{data}}<!--\x00\u2028é"
 MOONPOOL = Path(os.environ.get("MOONPOOL_BUILD", "build"), "bin/moonpool")
+REPORT, SENTENCES = Path("lua/moonpool/report"), ("advice", "changes", "diagnosis", "outlook", "why")
+POSITION = re.compile(r"\b(below|above|beneath|underneath|(the|on) (top|bottom|left|right))\b", re.IGNORECASE)
 OLD, NEW = ([{"filename": "/p/job.py", "line": 1, "name": name}] for name in ("weights", NASTY))
 OLD.insert(0, {"filename": "/v/site-packages/torch/init.py", "line": 5, "name": "uniform"})
 
@@ -88,6 +91,29 @@ class Pages(unittest.TestCase):
             self.assertIn("needs at least 10 MiB more", self.text("#verdict"))
             for selector in "#name", "#sites", "title":
                 self.assertIn(NASTY.replace("\x00\u2028", "??"), self.text(selector))
+
+    def test_a_narrow_window_gives_the_plot_its_whole_width(self):
+        self.addCleanup(self.browser.set_window_size, **self.browser.get_window_size())
+        self.browser.set_window_size(600, 900)
+        for name in "trace_plot.html", "segment_plot.html":
+            self.open(name)
+            plot, panel = self.find("#plot").rect, self.find("aside").rect
+            self.assertGreater(plot["width"], 560)
+            self.assertGreaterEqual(panel["y"], plot["y"] + plot["height"] - 1)
+
+    def test_no_words_depend_on_where_things_stand(self):
+        for name in "trace_plot.html", "segment_plot.html", "segment_flamegraph.svg", "memory_flamegraph.svg":
+            self.open(name)
+            shown = self.text("#detail") if name.endswith(".svg") else self.find("body").text
+            self.assertRegex(shown, "zoom out|WHAT TO DO")
+            self.assertNotRegex(shown, POSITION)
+
+    def test_nor_do_those_that_other_snapshots_would_show(self):
+        sources = [*REPORT.glob("assets/*.js"), *(REPORT / f"{name}.lua" for name in SENTENCES)]
+        for source in sources:
+            for literal in re.findall(r'"[^"\n]*"|`[^`\n]*`', source.read_text()):
+                if " " in literal and "px" not in literal:
+                    self.assertNotRegex(literal, POSITION, source.name)
 
     def test_the_trace_plot_shows_a_stack_on_hover_and_keeps_it_on_a_click(self):
         self.open("trace_plot.html")
