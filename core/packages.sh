@@ -1,6 +1,6 @@
 #!/bin/sh
-# packages.sh [--check] build|test|drivers|sanitize|fuzz|torch|lint: installs the Debian or Ubuntu packages that a job
-# needs. With --check, or without the rights to install, it prints the command for any that are missing and fails.
+# packages.sh [--check] build|busted|test|drivers|sanitize|fuzz|torch|lint: installs the Debian or Ubuntu packages that
+# a job needs. With --check, or without the rights to install, it prints the command for any that are missing and fails.
 set -eu
 
 may_install=true
@@ -26,6 +26,9 @@ build)
   need lua-cjson links -Wl,--allow-shlib-undefined -l:liblua5.1-cjson.so.0
   need libedit-dev links -include histedit.h
   need zlib1g-dev links -include zlib.h -lz
+  ;;
+busted)
+  need lua-busted command -v busted
   ;;
 test)
   need lua-busted command -v busted

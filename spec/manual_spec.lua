@@ -26,6 +26,8 @@ local ANSWERS = table.concat({
   ("22\talloc\t0\t35188698513408\t%d\t0\t1798192796131388\t(no stack)\n"):format(110 * MiB),
 })
 
+local NEEDS_PYTORCH = { run = true, fit = true, doctor = true }
+
 describe("the manual", function()
   local folder
   before_each(function()
@@ -72,6 +74,7 @@ describe("the manual", function()
       elseif example.text:find("describe%(") then
         shell.write(folder .. "/job.lua", shell.read("docs/demo/keep_big_blocks.lua"))
         assert.matches(" 0 failures / 0 errors", run("luajit $(command -v busted) example.lua"))
+        assert.matches(" 0 failures / 0 errors", run("moonpool spec example.lua"))
       else
         assert.equal(ANSWERS, run("moonpool repl job.pickle <example.lua"))
         asked = true
@@ -90,13 +93,13 @@ describe("the manual", function()
 
   it("has commands that work, and make targets that exist", function()
     local rules, seen = shell.run("make -pq FORCE").out, {}
+    shell.write(
+      folder .. "/job_spec.lua",
+      'it("has the kit", function() assert(require("moonpool.spec").device()) end)'
+    )
     for _, example in ipairs(examples("sh")) do
       for line in example.text:gsub(" +#[^\n]*", ""):gmatch("[^\n]+") do
-        if
-          line:find("^moonpool ")
-          and not (line:find("^moonpool run ") or line:find("^moonpool fit "))
-          and not seen[line]
-        then
+        if line:find("^moonpool ") and not NEEDS_PYTORCH[line:match("^moonpool (%S+)")] and not seen[line] then
           run("rm -f tuned.lua; " .. (line:find("4711") and beside_a_job(line) or line))
         elseif line:find("^make ") then
           assert.is_truthy(rules:find("\n" .. line:gsub(" %u+=%S+", ""):match("^make (%S+)") .. ":", 1, true), line)

@@ -35,6 +35,7 @@ torch-environment: $(TORCH_READY)
 
 TORCH_TESTS ?= bindings/python/tests
 test-torch: all $(TORCH_READY)
+	@$(PACKAGES) busted
 	@$(TORCH_PYTHON) -m pytest -q -p no:cacheprovider $(TORCH_TESTS) $(PYTEST_FLAGS)
 
 # The binding reads CPython's own structs. These are the ends of each release that it knows, and one that has crashed it.

@@ -90,6 +90,7 @@
 ---@field program_path fun(): string
 ---@field environment fun(): string[] Each is NAME=VALUE.
 ---@field exec fun(words: string[], variables: table<string, string>): string Returns only why it could not.
+---@field search_paths fun(): string, string What package.path and package.cpath would be under luajit.
 ---@field make_folder fun(prefix: string): string?, string? A new and private one.
 ---@field start_job fun(words: string[], variables: table, folder: string, log: string): moonpool.KeptJob?, string?
 ---@field shipped fun(): table<string, string>
@@ -106,7 +107,7 @@
 ---@field ask_job fun(pid: integer, command: string, arguments: string, timeout_s: number): string?, string?
 ---@field version string
 
-if not rawget(_G, "jit") then error("moonpool needs LuaJIT: run specs with `luajit $(command -v busted)`", 0) end
+if not rawget(_G, "jit") then error("moonpool needs LuaJIT: run specs with `moonpool spec`", 0) end
 
 local folder = debug.getinfo(1, "S").source:match("^@(.*)/") or "."
 local places = {

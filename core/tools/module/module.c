@@ -1,4 +1,5 @@
 /* The module's table. */
+#include <lualib.h>
 #include <unistd.h>
 
 #include "script/vm/embedded.h"
@@ -18,6 +19,17 @@ static int preload(lua_State *L) {
   lua_pushcfunction(L, luaopen_moonpool_native);
   lua_setfield(L, -2, "moonpool.native");
   return 0;
+}
+
+/* package.path and package.cpath as LuaJIT sets them, since `preload` empties this state's. */
+static int search_paths(lua_State *L) {
+  lua_State *fresh = luaL_newstate();
+  if (!fresh) return luaL_error(L, "out of host memory");
+  luaL_openlibs(fresh);
+  bool failed = luaL_dostring(fresh, "return package.path, package.cpath");
+  for (int i = 1; i <= 2; i++) lua_pushstring(L, failed ? "" : lua_tostring(fresh, i));
+  lua_close(fresh);
+  return 2;
 }
 
 static int now(lua_State *L) {
@@ -41,6 +53,7 @@ int luaopen_moonpool_native(lua_State *L) {
                                        {"read_bytes", mp_read_bytes},
                                        {"shipped", mp_push_shipped},
                                        {"preload", preload},
+                                       {"search_paths", search_paths},
                                        {"now", now},
                                        {"is_terminal", is_terminal},
                                        {"terminal_width", mp_push_terminal_width},

@@ -19,6 +19,7 @@ local arguments = {}
 ---@field example string
 ---@field operands string[] What they are called. The last may be "[OPTIONAL]" or "REPEATED...".
 ---@field takes_rest boolean? From its first operand on, every word is one.
+---@field takes_any_flag boolean? With `takes_rest`: a flag that is not its own is an operand.
 ---@field flags moonpool.Flag[]
 ---@field run fun(flags: table<string, any>, ...: string): integer
 
@@ -76,7 +77,7 @@ function arguments.parse(name, command, words)
     local flag = flags[word]
     if word == "--help" or word == "-h" then
       return nil, values
-    elseif not flag and word:find("^%-.") then
+    elseif not flag and word:find("^%-.") and not command.takes_any_flag then
       failure.raise("%s: %s", name, suggest.unknown("option", word, flags))
     elseif not flag and command.takes_rest then
       at = at - 1
@@ -113,7 +114,10 @@ function arguments.help(name, command)
   local operands, options = table.concat(command.operands, " "), command.flags[1] and " [OPTION]..." or ""
   local usage = "Usage: moonpool "
     .. name
-    .. (command.takes_rest and options .. " -- " .. operands or " " .. operands .. options)
+    .. (
+      command.takes_rest and not command.takes_any_flag and options .. " -- " .. operands
+      or " " .. operands .. options
+    )
   local lines = { "Example: " .. command.example, "", command.summary, "", usage }
   for _, flag in ipairs(command.flags) do
     local spelling = ("%s--%s %s"):format(flag.short and "-" .. flag.short .. ", " or "", flag.name, flag.value or "")

@@ -20,6 +20,7 @@ local COMMANDS = {
   replay = require("moonpool.cli.replay"),
   report = require("moonpool.cli.report"),
   run = require("moonpool.cli.run"),
+  spec = require("moonpool.cli.spec"),
   summary = require("moonpool.cli.summary"),
   top = require("moonpool.cli.top"),
   trace = require("moonpool.cli.trace"),
