@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "alloc/host.h"
+#include "control/loaded.h"
 #include "control/server.h"
 #include "control/sockets.h"
 #include "process/signals.h"
@@ -31,6 +32,7 @@ static void in_child(void) {
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
+__attribute__((constructor)) static void report_loading(void) { mp_tell_watcher(); }
 
 static void at_exit(void) {
   pthread_mutex_lock(&starting);
