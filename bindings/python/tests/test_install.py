@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from jobs import BUILD, MOONPOOL, PACKAGE, alloc, command, environment, launch, run
+from jobs import BUILD, MOONPOOL, PACKAGE, TORCHRUN, alloc, command, environment, launch, run
 
 import moonpool
 
@@ -30,6 +30,24 @@ sys.exit(7)"""
     result = launch(script, *options, cwd=tmp_path, status=7, PYTHONPATH=str(tmp_path / "site"))
     assert result.stdout == "user False True\nmoonpool\ntuesday\n"
     assert "values are garbage" in result.stderr and f"under the policy {tmp_path}/job.lua" in result.stderr
+
+
+NEVER_REACHED = "`moonpool run` reached no process"
+
+
+def test_a_script_that_replaces_pythonpath_is_warned_of(tmp_path):
+    words = MOONPOOL, "run", "--fake", "1GiB", "sh", "-c", 'PYTHONPATH=. "$@"', "sh", sys.executable, "-c", BACKEND
+    result = command(*words, cwd=tmp_path)
+    assert result.stdout == "native\n" and NEVER_REACHED in result.stderr
+
+
+def test_a_job_that_imports_torch_and_never_starts_cuda_is_not_warned_of(tmp_path):
+    assert NEVER_REACHED not in launch("import torch", cwd=tmp_path).stderr
+
+
+def test_a_job_under_torchrun_is_not_warned_of(tmp_path):
+    result = launch(BACKEND, cwd=tmp_path, through=TORCHRUN)
+    assert result.stdout == "moonpool\n" and NEVER_REACHED not in result.stderr
 
 
 def describe_a_job():
@@ -66,6 +84,7 @@ def test_a_missing_compiler_stops_even_a_job_that_catches_errors(tmp_path):
     script = "try:\n    import torch\nexcept Exception:\n    pass\nprint('went on')"
     result = launch(script, cwd=tmp_path, status=2, XDG_CACHE_HOME=str(tmp_path), PATH=str(tmp_path), CXX="")
     assert result.stdout == "" and "needs a C++ compiler" in result.stderr and "Traceback" not in result.stderr
+    assert NEVER_REACHED not in result.stderr
 
 
 def test_a_pytorch_that_does_not_fit_is_named_with_the_compilers_first_error(tmp_path):

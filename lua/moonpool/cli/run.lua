@@ -2,29 +2,25 @@
 
 local cards = require("moonpool.cards")
 local failure = require("moonpool.failure")
+local launch = require("moonpool.launch")
 local name = require("moonpool.policy.name")
 local native = require("moonpool.native")
 local size = require("moonpool.size")
 local terminal = require("moonpool.terminal")
 
-local files = native.files
+local files, setting = native.files, launch.setting
 
----What torchrun will set, and so what a policy may count on as it loads.
-local FIRST_RANK = { RANK = "0", LOCAL_RANK = "0", GROUP_RANK = "0", WORLD_SIZE = "1", LOCAL_WORLD_SIZE = "1" }
+local NEVER_LOADED = [[
+moonpool: the job has ended, and `moonpool run` reached no process of it on this machine. The likely causes:
+  - A script replaced PYTHONPATH. Add to it instead: PYTHONPATH="$PYTHONPATH:more".
+  - Python ran with -E, -I or -S, or another sitecustomize came before moonpool's.
+  - The environment was cleared, as by env -i, sudo or a container. Put `moonpool run` inside that.
+  - Nothing here imported torch or linked libmoonpool. Processes on other machines are not seen.
+  A job that calls moonpool.install() itself depends on none of that; install moonpool with pip for its Python.
+]]
 
----@param variable string
----@return string?
-local function setting(variable)
-  local value = os.getenv(variable)
-  return value ~= "" and value or nil
-end
-
----@param variable string
----@param entry string
----@return string
-local function before(variable, entry)
-  return entry .. (setting(variable) and ":" .. setting(variable) or "")
-end
+---Their jobs may load moonpool on other machines, or later, which cannot be seen from here.
+local REMOTE_LAUNCHERS = { srun = true, sbatch = true, salloc = true, mpirun = true, mpiexec = true }
 
 ---The job may change its folder before CUDA starts.
 ---@param path string
@@ -37,14 +33,8 @@ end
 ---@param policy string
 ---@return string policy With its file's whole path.
 local function checked(policy)
-  local environment = native.environment()
-  for variable, value in pairs(FIRST_RANK) do
-    if not os.getenv(variable) then environment[#environment + 1] = variable .. "=" .. value end
-  end
-  local machine = native.machine({ devices = 1, capacity = 80 * size.GiB })
-  local loaded, problem = machine:load(policy, nil, environment)
-  machine:close()
-  if not loaded then failure.raise("%s", problem) end
+  local problem = launch.try_policy(policy)
+  if problem then failure.raise("%s", problem) end
   return name.absolute(policy, files.current_folder(), native.shipped())
 end
 
@@ -71,35 +61,12 @@ local function isolating_flag(words)
   end
 end
 
----@param root string
----@return string folder That of our sitecustomize.
-local function boot_folder(root)
-  for _, package in ipairs({ root .. "/lib/moonpool/python/moonpool", root:match("^(.*)/_native$") }) do
-    if files.exists(package .. "/_boot") then return package .. "/_boot" end
-  end
-  return failure.raise("%s/lib/moonpool/python is missing; install moonpool again", root)
-end
-
 ---@param variables table<string, string>
----@param root string
 ---@param given moonpool.Cards
 ---@param words string[]
-local function add_fake(variables, root, given, words)
-  local folder = root .. "/lib/moonpool/fake_cuda"
-  if not files.exists(folder .. "/libcuda.so.1") then
-    failure.raise("--fake: this moonpool was built without the CUDA Toolkit's headers, so it has no fake GPU")
-  end
+local function add_fake(variables, given, words)
   local count = cards.count(given, words)
-  variables.MOONPOOL_FAKE_DEVICES = tostring(count)
-  variables.MOONPOOL_FAKE_BYTES = ("%.0f"):format(given.bytes)
-  variables.MOONPOOL_HOST_BYTES = setting("MOONPOOL_HOST_BYTES") or ("%.0f"):format(size.TiB) -- Its host is fake too.
-  variables.LD_LIBRARY_PATH = before("LD_LIBRARY_PATH", folder)
-  -- LD_PRELOAD cannot hold a space, so a path with one is left to the search.
-  variables.LD_PRELOAD = before("LD_PRELOAD", (folder:find(" ") and "" or folder .. "/") .. "libcuda.so.1")
-  variables.TRITON_LIBCUDA_PATH = folder
-  -- What Inductor tunes by the fake's timings must not reach a real run.
-  local tuned = ("%s/torchinductor_%s"):format(setting("TMPDIR") or "/tmp", setting("USER") or setting("LOGNAME") or "")
-  variables.TORCHINDUCTOR_CACHE_DIR = (setting("TORCHINDUCTOR_CACHE_DIR") or tuned) .. "/moonpool-fake"
+  launch.add_fake_gpus(variables, count, given.bytes)
   local these = count == 1 and "this is a fake GPU" or ("these are %d fake GPUs"):format(count)
   terminal.say(("%s of %s: %s"):format(these, size.format(given.bytes), cards.WARNING))
 end
@@ -116,8 +83,7 @@ return {
     { name = "fake", value = "SIZE", parse = cards.parse, help = "run on fake GPUs, such as 24GiB, h100 or 8x80GiB" },
   },
   run = function(flags, ...)
-    local words, root = { ... }, native.program_path():match("^(.*)/bin/[^/]*$") or "."
-    if root:find(":") then failure.raise("%s: search paths cannot hold a colon; install moonpool elsewhere", root) end
+    local words = { ... }
     local flag = isolating_flag(words)
     if flag then
       failure.raise("with %s, Python would not load moonpool; leave it out, or call moonpool.install()", flag)
@@ -130,9 +96,11 @@ return {
       MOONPOOL_OUT = out and out ~= "none" and absolute(out) or nil,
       -- NCCL would register a graph's buffers by their pages, and a replay can hang once those have changed.
       NCCL_GRAPH_REGISTER = setting("NCCL_GRAPH_REGISTER") or "0",
-      PYTHONPATH = before("PYTHONPATH", boot_folder(root)),
+      PYTHONPATH = launch.before("PYTHONPATH", launch.python_package() .. "/_boot"),
     }
-    if flags.fake then add_fake(variables, root, flags.fake, words) end
-    return failure.raise("%s: %s", words[1], native.exec(words, variables))
+    if flags.fake then add_fake(variables, flags.fake, words) end
+    -- `fit` has its own words for a job that never starts CUDA.
+    local is_watched = not setting("MOONPOOL_FIT_FOLDER") and not REMOTE_LAUNCHERS[words[1]:match("([^/.]*)[^/]*$")]
+    return failure.raise("%s: %s", words[1], native.exec(words, variables, is_watched and NEVER_LOADED or nil))
   end,
 }

@@ -3,6 +3,7 @@
 local cjson = require("cjson")
 local failure = require("moonpool.failure")
 local files = require("moonpool.files")
+local launch = require("moonpool.launch")
 local native = require("moonpool.native")
 local size = require("moonpool.size")
 local terminal = require("moonpool.terminal")
@@ -174,10 +175,8 @@ end
 ---@param label string For progress.
 ---@return moonpool.FitRun
 function job.run(what, capacity_bytes, label)
-  local temporary = os.getenv("TMPDIR") or ""
-  temporary = temporary:find("^/[^:]*$") and temporary or "/tmp" -- The job may change its folder.
-  local folder, problem = native.make_folder(temporary .. "/moonpool-fit-")
-  if not folder then return failure.raise("cannot make a folder in %s: %s", temporary, problem) end
+  local folder, problem = launch.make_folder("moonpool-fit-")
+  if not folder then return failure.raise("%s", problem) end
   files.append(folder .. "/fit.lua", POLICY)
   local words = { native.program_path(), "run", "--policy", folder .. "/fit.lua" }
   table.move({ "--fake", ("%dx%.0f"):format(what.devices, capacity_bytes), "--" }, 1, 3, #words + 1, words)

@@ -27,7 +27,7 @@ describe("moonpool run", function()
   it("passes on the command's words, output and status, with or without dashes", function()
     for _, dashes in ipairs({ "", "--" }) do
       local result = run(dashes .. [[ sh -c 'echo "$@"; exit 7' sh --policy "a b" -- --help]])
-      assert.same({ status = 7, out = "--policy a b -- --help\n", err = "" }, result)
+      assert.same({ 7, "--policy a b -- --help\n" }, { result.status, result.out })
     end
   end)
 
@@ -37,7 +37,7 @@ describe("moonpool run", function()
       "PYTHONPATH=/mine MOONPOOL_OUT=out"
     )
     local expected = "%s/my job/job.lua:every=5\ntuesday\n%s/my job/out\n%s/lib/moonpool/python/moonpool/_boot:/mine\n"
-    assert.same({ status = 0, out = expected:format(folder, folder, shell.BUILD), err = "" }, result)
+    assert.same({ 0, expected:format(folder, folder, shell.BUILD) }, { result.status, result.out })
   end)
 
   it("names the run after the script, for all ranks", function()

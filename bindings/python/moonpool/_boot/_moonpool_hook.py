@@ -14,9 +14,45 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_WATCHER = os.environ.get("MOONPOOL_WATCHER", "")  # See core/control/loaded.h.
+
+
+def _tell_watcher() -> None:
+    """Keeps `moonpool run` from warning that it reached no process."""
+    import contextlib
+    import socket
+
+    if _WATCHER:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+            line.sendto(b"\0", socket.MSG_DONTWAIT, "\0" + _WATCHER)
+
+
+def _faults_of_children() -> bytes:
+    """It grows with each child that has been waited for. Importing `resource` this early would hide a job's own."""
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[8]
+    except OSError:
+        return b""
+
+
+def _excuse_failed_start() -> None:
+    """If the job is this Python, and it fails before it has run another program, its own error says all."""
+    import atexit
+
+    before = _faults_of_children()
+
+    def at_exit() -> None:
+        script = (sys.argv or [""])[0]
+        has_failed = hasattr(sys, "last_value") or script not in ("", "-", "-c") and not os.path.exists(script)
+        if has_failed and _faults_of_children() == before:
+            _tell_watcher()
+
+    atexit.register(at_exit)
 
 
 def _install() -> None:
+    _tell_watcher()  # If what follows fails, it says why.
     import moonpool
 
     try:
@@ -52,5 +88,7 @@ class MoonpoolFinder:
 
 if not any(type(finder).__name__ == "MoonpoolFinder" for finder in sys.meta_path):
     sys.meta_path.insert(0, MoonpoolFinder())
+    if _WATCHER.startswith("moonpool-run-" + str(os.getpid()) + "-"):
+        _excuse_failed_start()
     if "torch" in sys.modules:
         _install()

@@ -1,0 +1,92 @@
+-- What `run` gives a job, and `doctor` its probes: the installed files, a fake GPU, and a policy that is known to load.
+
+local failure = require("moonpool.failure")
+local native = require("moonpool.native")
+local size = require("moonpool.size")
+
+local launch = {}
+
+local files = native.files
+
+---What torchrun will set, and so what a policy may count on as it loads.
+local FIRST_RANK = { RANK = "0", LOCAL_RANK = "0", GROUP_RANK = "0", WORLD_SIZE = "1", LOCAL_WORLD_SIZE = "1" }
+
+---@param variable string
+---@return string? value Unless it is empty.
+function launch.setting(variable)
+  local value = os.getenv(variable)
+  return value ~= "" and value or nil
+end
+
+local setting = launch.setting
+
+---@param variable string A search path.
+---@param entry string
+---@return string
+function launch.before(variable, entry)
+  return entry .. (setting(variable) and ":" .. setting(variable) or "")
+end
+
+---@return string folder The one that has this program's bin and lib.
+function launch.root()
+  local root = native.program_path():match("^(.*)/bin/[^/]*$") or "."
+  if root:find(":") then failure.raise("%s: search paths cannot hold a colon; install moonpool elsewhere", root) end
+  return root
+end
+
+---@return string folder
+function launch.python_package()
+  local root = launch.root()
+  for _, package in ipairs({ root .. "/lib/moonpool/python/moonpool", root:match("^(.*)/_native$") }) do
+    if files.exists(package .. "/_boot") then return package end
+  end
+  return failure.raise("%s/lib/moonpool/python is missing; install moonpool again", root)
+end
+
+---Loads a policy as the first rank would.
+---@param policy string
+---@return string? problem
+---@return string[] log
+function launch.try_policy(policy)
+  local environment = native.environment()
+  for variable, value in pairs(FIRST_RANK) do
+    if not os.getenv(variable) then environment[#environment + 1] = variable .. "=" .. value end
+  end
+  local machine = native.machine({ devices = 1, capacity = 80 * size.GiB })
+  local _, problem = machine:load(policy, nil, environment)
+  local log = machine:take_log()
+  machine:close()
+  return problem, log
+end
+
+---@param variables table<string, string>
+---@param count integer
+---@param bytes integer Of each.
+function launch.add_fake_gpus(variables, count, bytes)
+  local folder = launch.root() .. "/lib/moonpool/fake_cuda"
+  if not files.exists(folder .. "/libcuda.so.1") then
+    failure.raise("--fake: this moonpool was built without the CUDA Toolkit's headers, so it has no fake GPU")
+  end
+  variables.MOONPOOL_FAKE_DEVICES = tostring(count)
+  variables.MOONPOOL_FAKE_BYTES = ("%.0f"):format(bytes)
+  variables.MOONPOOL_HOST_BYTES = setting("MOONPOOL_HOST_BYTES") or ("%.0f"):format(size.TiB) -- Its host is fake too.
+  variables.LD_LIBRARY_PATH = launch.before("LD_LIBRARY_PATH", folder)
+  -- LD_PRELOAD cannot hold a space, so a path with one is left to the search.
+  variables.LD_PRELOAD = launch.before("LD_PRELOAD", (folder:find(" ") and "" or folder .. "/") .. "libcuda.so.1")
+  variables.TRITON_LIBCUDA_PATH = folder
+  -- What Inductor tunes by the fake's timings must not reach a real run.
+  local tuned = ("%s/torchinductor_%s"):format(setting("TMPDIR") or "/tmp", setting("USER") or setting("LOGNAME") or "")
+  variables.TORCHINDUCTOR_CACHE_DIR = (setting("TORCHINDUCTOR_CACHE_DIR") or tuned) .. "/moonpool-fake"
+end
+
+---@param prefix string
+---@return string? folder A new and private one.
+---@return string? problem
+function launch.make_folder(prefix)
+  local temporary = os.getenv("TMPDIR") or ""
+  temporary = temporary:find("^/[^:]*$") and temporary or "/tmp" -- The job may change its folder.
+  local folder, problem = native.make_folder(("%s/%s"):format(temporary, prefix))
+  return folder, problem and ("cannot make a folder in %s: %s"):format(temporary, problem)
+end
+
+return launch
