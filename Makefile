@@ -46,11 +46,11 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 CORE := $(filter-out core/device/$(if $(HAVE_CUDA),cuda_absent,cuda).c,$(sort $(shell find core -name '*.c')))
 MODULES := $(sort $(shell find lua -name '*.lua'))
 # A job loads neither core/tools nor these.
-TOOL_MODULES := $(filter $(addprefix lua/moonpool/,cli/% fit/% repl/% replay/% tune/% live/init.lua live/source.lua \
-  cards.lua files.lua launch.lua native.lua terminal.lua spec.lua policy/exercise.lua report/assets.lua report/folder.lua \
-  report/oom_rules.lua snapshot/init.lua snapshot/file.lua snapshot/save.lua),$(MODULES))
+TOOL_MODULES := $(filter $(addprefix lua/moonpool/,cli/% doctor/% fit/% repl/% replay/% tune/% live/init.lua \
+  live/source.lua cards.lua files.lua launch.lua native.lua terminal.lua spec.lua policy/exercise.lua \
+  report/assets.lua report/folder.lua report/oom_rules.lua snapshot/init.lua snapshot/file.lua snapshot/save.lua),$(MODULES))
 JOB_OBJECTS := $(call objects,$(filter-out core/tools/%,$(CORE))) $(BUILD)/obj/embedded_job.o
-TOOL_OBJECTS := $(call objects,$(filter core/tools/%,$(filter-out core/tools/main.c,$(CORE)))) \
+TOOL_OBJECTS := $(call objects,$(filter $(addprefix core/tools/,fake/% module/% reader/%),$(CORE))) \
   $(BUILD)/obj/embedded_tool.o
 CORE_OBJECTS := $(JOB_OBJECTS) $(TOOL_OBJECTS)
 POLICIES := $(sort $(wildcard policies/*.lua))
@@ -59,11 +59,12 @@ EMBEDDED := $(MODULES) $(POLICIES) $(ASSETS)
 PROGRAM := $(BUILD)/bin/moonpool
 LIBRARY := $(BUILD)/lib/libmoonpool.so
 LUA_MODULE := $(BUILD)/lib/moonpool/native.so
+DRIVER_PROBE := $(BUILD)/lib/moonpool/driver_probe
 
 .PHONY: all demo install clean build-packages FORCE
 .DELETE_ON_ERROR:
 
-all: $(PROGRAM) $(LIBRARY) $(LUA_MODULE)
+all: $(PROGRAM) $(LIBRARY) $(LUA_MODULE) $(DRIVER_PROBE)
 ifeq ($(HAVE_CUDA),)
 	@echo "No cuda.h was found, so the CUDA back end was left out; all else is built. Set CUDA_HOME to add it." >&2
 endif
@@ -110,6 +111,10 @@ $(LUA_MODULE): $(FAKE_ONLY) core/tools/module/exports.map
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,-z,nodelete,--version-script=$(filter %.map,$^) $(filter %.o,$^) $(LIBS) -o $@
 
+$(DRIVER_PROBE): $(call objects,core/tools/driver_probe.c $(filter core/device/% core/support/%,$(CORE)))
+	@mkdir -p $(@D)
+	@$(LINK) $^ -ldl -pthread -o $@
+
 demo: all
 	@sh docs/demo/run.sh $(PROGRAM)
 
@@ -118,6 +123,7 @@ install: all
 	install -D -m 755 $(BUILD)/lib/$(SONAME) '$(DESTDIR)$(PREFIX)/lib/$(SONAME)'
 	ln -sf $(SONAME) '$(DESTDIR)$(PREFIX)/lib/libmoonpool.so'
 	install -D -m 755 $(LUA_MODULE) '$(DESTDIR)$(PREFIX)/lib/moonpool/native.so'
+	install -D -m 755 $(DRIVER_PROBE) '$(DESTDIR)$(PREFIX)/lib/moonpool/driver_probe'
 	install -D -m 644 core/include/moonpool.h '$(DESTDIR)$(PREFIX)/include/moonpool.h'
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/moonpool/policies' $(POLICIES)
 	@for module in $(MODULES:lua/%=%); do \

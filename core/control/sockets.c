@@ -85,6 +85,13 @@ static bool find_folder(folder *out, bool make) {
   return false;
 }
 
+bool mp_make_socket_folder(char *path, size_t room) {
+  folder home;
+  if (!find_folder(&home, true)) return false;
+  snprintf(path, room, "%s", home.path);
+  return true;
+}
+
 static struct sockaddr_un address_in(const folder *home, pid_t job, const char *suffix) {
   struct sockaddr_un address = {AF_UNIX};
   snprintf(address.sun_path, sizeof address.sun_path, "%s/%d.%.4s", home->path, job, suffix);

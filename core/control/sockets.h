@@ -16,6 +16,9 @@ typedef struct {
 /* These set the error message when they fail. The sockets do not block, and close on exec. */
 bool mp_listen(mp_listener *out);
 
+/* Makes the folder as a job would, and gives its path. */
+bool mp_make_socket_folder(char *path, size_t room);
+
 /* -1 on failure, with errno. */
 int mp_connect(pid_t job);
 

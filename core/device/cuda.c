@@ -18,7 +18,8 @@
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) \
   X(cuStreamWaitEvent) X(cuDeviceGetAttribute) X(cuMemGetAllocationGranularity) X(cuMemAddressReserve) \
   X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemSetAccess) X(cuMemUnmap) \
-  X(cuDeviceCanAccessPeer) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyDtoH) X(cuMemcpyHtoD)
+  X(cuDeviceCanAccessPeer) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyDtoH) X(cuMemcpyHtoD) \
+  X(cuDriverGetVersion) X(cuDeviceGetName)
 /* clang-format on */
 
 /* cuda.h renames some functions to NAME_v2 by macro, so a name is expanded before it is quoted. */
@@ -396,4 +397,16 @@ mp_driver *mp_cuda_driver(void) {
   if (count < 1) return MP_FAIL(NULL, "the NVIDIA driver finds no device");
   driver.device_count = (int)mp_min((size_t)count, MP_MAX_DEVICES);
   return &driver;
+}
+
+int mp_cuda_version(void) {
+  int version = 0;
+  return api.cuDriverGetVersion && !api.cuDriverGetVersion(&version) ? version : 0;
+}
+
+mp_card_name mp_cuda_card_name(int device) {
+  mp_card_name name = {""};
+  CUdevice handle;
+  bool failed = api.cuDeviceGet(&handle, device) || api.cuDeviceGetName(name.text, sizeof name.text - 1, handle);
+  return failed ? (mp_card_name){"an unknown card"} : name;
 }

@@ -5,3 +5,7 @@
 mp_driver *mp_cuda_driver(void) {
   return MP_FAIL(NULL, "this moonpool was built without the CUDA Toolkit: install it, or set CUDA_HOME, and rebuild");
 }
+
+int mp_cuda_version(void) { return 0; }
+
+mp_card_name mp_cuda_card_name(int device) { return (mp_card_name){""}; }

@@ -89,3 +89,11 @@ struct mp_driver {
 /* Opens libcuda.so.1 and starts it; call it until it succeeds, one thread at a time. NULL, with a message, on failure.
  * The driver lasts as long as the process. */
 mp_driver *mp_cuda_driver(void);
+
+/* For people, after mp_cuda_driver(). The version is such as 12080 for 12.8, or 0; it may be known though that failed.
+ */
+int mp_cuda_version(void);
+typedef struct {
+  char text[256];
+} mp_card_name;
+mp_card_name mp_cuda_card_name(int device);

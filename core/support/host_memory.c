@@ -42,40 +42,42 @@ static const cgroup_version cgroup_versions[] = {
 };
 
 /* A limit on any ancestor binds too. In a container the mount may be the cgroup itself. */
-static size_t cgroup_room(const char *root, const cgroup_version *version, const char *path) {
+static void bound_by_cgroup(mp_host_memory *memory, const char *root, const cgroup_version *version, const char *path) {
   char folder[2 * PATH_MAX];
-  size_t room = SIZE_MAX, top = (size_t)snprintf(folder, PATH_MAX, "%s/%s", root, version->mount);
+  size_t top = (size_t)snprintf(folder, PATH_MAX, "%s/%s", root, version->mount);
   snprintf(folder + top, PATH_MAX, "%.*s/", (int)strcspn(path, "\n"), path);
   for (char *slash; (slash = strrchr(folder + top, '/'));) {
     *slash = 0;
     size_t limit = number_in(folder, version->limit, "", SIZE_MAX), used = number_in(folder, version->usage, "", 0);
     for (size_t i = 0; i < MP_COUNT(version->cache); i++)
       used = mp_excess(used, number_in(folder, "memory.stat", version->cache[i], 0));
-    if (limit != SIZE_MAX) room = mp_min(room, mp_excess(limit, used));
+    if (limit == SIZE_MAX || mp_excess(limit, used) >= memory->cgroup_room_bytes) continue;
+    memory->cgroup_limit_bytes = limit;
+    memory->cgroup_room_bytes = mp_excess(limit, used);
   }
-  return room;
 }
 
-static size_t room_in_cgroups(const char *root) {
-  size_t room = SIZE_MAX;
+mp_host_memory mp_read_host_memory(const char *root) {
+  size_t kib = number_in(root, "proc/meminfo", "MemAvailable:", SIZE_MAX);
+  mp_host_memory memory = {kib == SIZE_MAX ? kib : kib * KIB, SIZE_MAX, SIZE_MAX};
   FILE *file = open_in(root, "proc/self/cgroup");
   for (char line[PATH_MAX]; file && fgets(line, sizeof line, file);) {
     for (const cgroup_version *version = cgroup_versions; version < cgroup_versions + MP_COUNT(cgroup_versions);
          version++) {
       const char *at = strstr(line, version->controller);
-      if (at) room = mp_min(room, cgroup_room(root, version, at + strlen(version->controller)));
+      if (at) bound_by_cgroup(&memory, root, version, at + strlen(version->controller));
     }
   }
   if (file) fclose(file);
-  return room;
+  return memory;
 }
 
 mp_host_room mp_read_host_room(const char *root, int node) {
-  size_t kib = number_in(root, "proc/meminfo", "MemAvailable:", SIZE_MAX);
-  size_t bytes = mp_min(kib == SIZE_MAX ? kib : kib * KIB, room_in_cgroups(root));
+  mp_host_memory memory = mp_read_host_memory(root);
+  size_t bytes = mp_min(memory.available_bytes, memory.cgroup_room_bytes);
   char name[64];
   snprintf(name, sizeof name, "sys/devices/system/node/node%d/meminfo", node);
-  kib = number_in(root, name, "MemFree:", SIZE_MAX);
+  size_t kib = number_in(root, name, "MemFree:", SIZE_MAX);
   if (kib == SIZE_MAX) return (mp_host_room){bytes, bytes};
   kib += number_in(root, name, "Active(file):", 0) + number_in(root, name, "Inactive(file):", 0);
   return (mp_host_room){bytes, mp_min(bytes, kib * KIB)};

@@ -10,3 +10,9 @@ typedef struct {
 
 /* `root` comes before /proc and /sys: it is "" but in tests. Page cache counts as free. */
 mp_host_room mp_read_host_room(const char *root, int node);
+
+/* The parts of that. The cgroup is the one that leaves the least. What is unknown or unbounded is SIZE_MAX. */
+typedef struct {
+  size_t available_bytes, cgroup_limit_bytes, cgroup_room_bytes;
+} mp_host_memory;
+mp_host_memory mp_read_host_memory(const char *root);

@@ -104,6 +104,7 @@
 ---@field open_editor fun(history_path: string): boolean
 ---@field read_line fun(prompt: string, complete: fun(line: string): string, string?): string|false|nil
 ---@field find_jobs fun(): integer[]?, string?
+---@field socket_folder fun(): string?, string? Makes it, as a job would.
 ---@field ask_job fun(pid: integer, command: string, arguments: string, timeout_s: number): string?, string?
 ---@field version string
 

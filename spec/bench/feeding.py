@@ -25,7 +25,7 @@ def compile_feed(program: Path) -> None:
     search = f"-Wl,-rpath,{_layout.LIBRARY.parent}:{_compiler.TORCH}/lib:{sys.prefix}/lib"
     includes = [f"-I{_layout.INCLUDE}", f"-I{HERE.parents[1]}"]
     flags = ["-std=c++20", "-O2", "-pthread", *includes, search, *_compiler.torch_flags()]
-    subprocess.run([*_compiler._compiler(), *inputs, *flags, "-o", str(program)], check=True)
+    subprocess.run([*_compiler.compiler(), *inputs, *flags, "-o", str(program)], check=True)
 
 
 class Job:

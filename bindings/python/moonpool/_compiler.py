@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import shlex
-import shutil
 import stat
 import subprocess
 import sys
@@ -19,8 +18,8 @@ import torch
 
 from moonpool import _layout
 from moonpool._errors import Error
+from moonpool._toolchain import SUPPORTED, compiler
 
-SUPPORTED = "2.10, 2.11 and 2.16"
 SOURCES = _layout.PACKAGE / "_shim"
 STACK_CHECK = _layout.PACKAGE / "_stack_check.py"
 TORCH = Path(torch.__file__).parent
@@ -59,17 +58,6 @@ def _file_name() -> str:
     for path in *sorted(SOURCES.iterdir()), STACK_CHECK, _layout.INCLUDE / "moonpool.h":
         digest.update(path.read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
-
-
-def _compiler() -> list[str]:
-    named = os.environ.get("CXX")
-    for command in [shlex.split(named)] if named else [["c++"], ["g++"], ["clang++"]]:
-        if command and shutil.which(command[0]):
-            return command
-    missing = f"CXX names {named}, which was not found" if named else "none was found"
-    raise Error(
-        f"its first use with a PyTorch needs a C++ compiler, and {missing}. Install g++ 10 or newer, or set CXX."
-    )
 
 
 def _cuda_headers() -> list[Path]:
@@ -146,7 +134,7 @@ def compile_stacks(common: list[str], stacks: str, log: Path) -> None:
 
 def compile_to(library: Path, extra_flags: tuple[str, ...] = ()) -> None:
     """Nothing appears under that name until it is whole."""
-    common = [*_compiler(), *FLAGS, *extra_flags, f"-I{_layout.INCLUDE}"]
+    common = [*compiler(), *FLAGS, *extra_flags, f"-I{_layout.INCLUDE}"]
     log = library.with_suffix(".log")
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         stacks, made = f"{scratch}/stacks.o", f"{scratch}/made.so"
@@ -165,9 +153,14 @@ def _file_lock(path: Path) -> Iterator[None]:
         yield
 
 
+def library_path() -> Path:
+    """Where it is, or will be once it has been compiled."""
+    return _cache() / _file_name()
+
+
 def library() -> Path:
     try:
-        path = _cache() / _file_name()
+        path = library_path()
         if not path.exists():
             with _file_lock(path.with_suffix(".lock")):
                 if not path.exists():

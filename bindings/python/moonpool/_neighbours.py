@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 OVERRULE = "MOONPOOL_KEEP_MAPPED"
+_HOOK = "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 
 
 class Plain(enum.IntEnum):
@@ -25,11 +26,15 @@ class Neighbour(NamedTuple):
     reason: str
     modules: Sequence[str] = ()
     is_on: Callable[[], bool] = lambda: False
+    variable: str = ""  # Setting it to 0 turns the neighbour off.
+
+    @property
+    def what(self) -> str:
+        return "all memory" if self.needs == Plain.EVERYTHING else "the memory of graph pools"
 
 
 def _registers_all_tensors() -> bool:
-    hook = "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
-    return os.environ.get(f"TORCH_{hook}", os.environ.get(hook, "")).lower() in {"1", "y", "yes", "t", "true"}
+    return os.environ.get(f"TORCH_{_HOOK}", os.environ.get(_HOOK, "")).lower() in {"1", "y", "yes", "t", "true"}
 
 
 def _registers_graph_buffers() -> bool:
@@ -51,8 +56,20 @@ TABLE = [
     Neighbour("Mooncake", Plain.EVERYTHING, _RDMA, ["mooncake"]),
     Neighbour("LMCache", Plain.EVERYTHING, "shares KV caches by raw CUDA IPC", ["lmcache"]),
     Neighbour("Disaggregated SGLang", Plain.EVERYTHING, _RDMA, is_on=_disaggregates),
-    Neighbour("NCCL_GRAPH_REGISTER", Plain.EVERYTHING, "registers a graph's tensors", is_on=_registers_graph_buffers),
-    Neighbour("NCCL's allocator hook", Plain.EVERYTHING, "registers every segment", is_on=_registers_all_tensors),
+    Neighbour(
+        "NCCL_GRAPH_REGISTER",
+        Plain.EVERYTHING,
+        "registers a graph's tensors",
+        is_on=_registers_graph_buffers,
+        variable="NCCL_GRAPH_REGISTER",
+    ),
+    Neighbour(
+        "NCCL's allocator hook",
+        Plain.EVERYTHING,
+        "registers every segment",
+        is_on=_registers_all_tensors,
+        variable=f"TORCH_{_HOOK}",
+    ),
     Neighbour("vLLM", Plain.GRAPH_POOLS, _RAW_IPC, ["vllm"]),
     Neighbour("SGLang", Plain.GRAPH_POOLS, _RAW_IPC, ["sglang"]),
     Neighbour("torch_memory_saver", Plain.GRAPH_POOLS, "hooks cudaMalloc", ["torch_memory_saver"]),
@@ -75,9 +92,8 @@ class Watcher:
             if neighbour.is_on() or any(sys.modules.get(module) for module in neighbour.modules):
                 self._plain = neighbour.needs
                 self._need(self._plain)
-                what = "all memory" if neighbour.needs == Plain.EVERYTHING else "the memory of graph pools"
                 message = (
-                    f"{neighbour.name} {neighbour.reason}, so from now on {what} is plain. "
+                    f"{neighbour.name} {neighbour.reason}, so from now on {neighbour.what} is plain. "
                     f"Tensors that exist stay as they are. {OVERRULE}=1 overrules that."
                 )
                 print(f"moonpool: {message}", file=sys.stderr, flush=True)

@@ -28,6 +28,13 @@ int mp_lua_find_jobs(lua_State *L) {
   return 1;
 }
 
+int mp_lua_socket_folder(lua_State *L) {
+  char path[sizeof(mp_listener){0}.path];
+  if (!mp_make_socket_folder(path, sizeof path)) return mp_push_status(L, MOONPOOL_ERROR_FILE);
+  lua_pushstring(L, path);
+  return 1;
+}
+
 /* ask_job(pid, command, arguments, timeout_s) */
 int mp_lua_ask_job(lua_State *L) {
   size_t size, reply_size;

@@ -1,4 +1,4 @@
-/* Running a job that must leave nothing behind, for `moonpool fit`.
+/* Running a job that must leave nothing behind, for `moonpool fit` and the probes of `moonpool doctor`.
  *
  * Launchers give their workers sessions of their own, so no signal to a group reaches them all. Instead a keeper
  * process stands above the job and inherits every orphan. It also cleans up if this program is killed. */

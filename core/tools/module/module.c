@@ -64,6 +64,7 @@ int luaopen_moonpool_native(lua_State *L) {
                                        {"open_editor", mp_open_editor},
                                        {"read_line", mp_read_line},
                                        {"find_jobs", mp_lua_find_jobs},
+                                       {"socket_folder", mp_lua_socket_folder},
                                        {"ask_job", mp_lua_ask_job},
                                        {NULL, NULL}};
   lua_newtable(L);

@@ -55,6 +55,7 @@ int mp_read_file(lua_State *L);
 int mp_read_bytes(lua_State *L);
 
 int mp_lua_find_jobs(lua_State *L);
+int mp_lua_socket_folder(lua_State *L);
 int mp_lua_ask_job(lua_State *L);
 
 /* From then on Ctrl-C ends a read or a sleep, and not the program. */

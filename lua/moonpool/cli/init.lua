@@ -14,6 +14,7 @@ local COMMANDS = {
   check = require("moonpool.cli.check"),
   convert = require("moonpool.cli.convert"),
   diff = require("moonpool.cli.diff"),
+  doctor = require("moonpool.cli.doctor"),
   fit = require("moonpool.cli.fit"),
   reload = require("moonpool.cli.reload"),
   repl = require("moonpool.cli.repl"),

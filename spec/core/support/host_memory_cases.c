@@ -44,6 +44,8 @@ CASE("host memory is bounded by the tightest cgroup above the process, in which 
   put("sys/fs/cgroup/slurm/job/memory.current", "900\\n");
   put("sys/fs/cgroup/slurm/job/memory.stat", "anon 600\\ninactive_file 200\\nactive_file 30\\n");
   put("sys/fs/cgroup/slurm/memory.max", "5000\\n");
+  mp_host_memory parts = mp_read_host_memory(root);
+  EXPECT(parts.available_bytes == 8000 * MIB && parts.cgroup_limit_bytes == 1000 && parts.cgroup_room_bytes == 330);
   mp_host_room room = finish(0);
   EXPECT(room.bytes == 1000 - 900 + 200 + 30 && room.node_bytes == room.bytes);
 }

@@ -1,0 +1,121 @@
+-- Checks the environment: the policy, PyTorch's allocator settings and the sockets' folder.
+
+local launch = require("moonpool.launch")
+local native = require("moonpool.native")
+local secrets = require("moonpool.doctor.secrets")
+local torch_conf = require("moonpool.policy.torch_conf")
+
+local settings = {}
+
+---The first that is set wins, whole.
+local CONF_VARIABLES = { "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF" }
+local SHOWN = [[MOONPOOL_.* PYTORCH_.* CUDA_.* NCCL_.* TORCH_NCCL_.* NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES
+  LD_PRELOAD LD_LIBRARY_PATH PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX CXX XDG_CACHE_HOME]]
+
+---@return string[] variables Those that a bug report needs, as NAME=VALUE.
+function settings.variables()
+  local shown = {}
+  for _, variable in ipairs(native.environment()) do
+    for pattern in SHOWN:gmatch("%S+") do
+      shown[#shown + 1] = variable:match("^[^=]*"):find("^" .. pattern .. "$") and secrets.setting(variable) or nil
+    end
+  end
+  table.sort(shown)
+  return shown
+end
+
+---@param found moonpool.Findings
+---@return string[] log What was said as it loaded.
+local function check_policy(found)
+  local policy = launch.setting("MOONPOOL_POLICY") or "default"
+  local problem, log = launch.try_policy(policy)
+  if not problem then
+    found:add("ok", "policy", policy .. " loads")
+  elseif policy == "default" then
+    found:add("problem", "policy", problem, "Mend or unset the variable that the error names.")
+  else
+    found:add(
+      "problem",
+      "policy",
+      problem,
+      "Mend the policy, or unset MOONPOOL_POLICY. `moonpool check` tries one out."
+    )
+  end
+  return log
+end
+
+---@param found moonpool.Findings
+---@param variable string
+---@param log string[]
+local function check_conf(found, variable, log)
+  local given, malformed = torch_conf.parse(os.getenv(variable) or "")
+  local values = {}
+  for _, setting in ipairs(given) do
+    values[setting.key] = setting.value
+  end
+  if malformed then
+    local fact = ('%s has "%s", which PyTorch refuses'):format(variable, malformed)
+    found:add("problem", "settings", fact, ("Write %s as key:value,key:value."):format(variable))
+  end
+  if values.expandable_segments == "False" then
+    local advice = "Plain memory fragments more, and cannot spill or sleep. Take expandable_segments:False out of %s, "
+      .. "unless other software needs it."
+    found:add("warning", "settings", "expandable_segments:False makes all memory plain", advice:format(variable))
+  end
+  if values.backend and values.backend ~= "native" then
+    local fact = ("backend:%s has no effect, since moonpool takes its place"):format(values.backend)
+    found:add("warning", "settings", fact, ("Take backend out of %s, or run without moonpool."):format(variable))
+  end
+  for _, line in ipairs(log) do
+    local keys = line:match(variable .. ": the policy ignores (.*)")
+    if keys and keys ~= "backend" then
+      local advice = "Take the ignored keys out of %s, or use the policy `pytorch`, which obeys most."
+      found:add("warning", "settings", "the policy ignores " .. keys, advice:format(variable))
+    end
+  end
+end
+
+---@param found moonpool.Findings
+---@param log string[]
+local function check_pytorch_settings(found, log)
+  local rows, winner = #found.rows, nil
+  for _, variable in ipairs(CONF_VARIABLES) do
+    local conf = os.getenv(variable)
+    if conf and not winner then
+      winner = variable
+      check_conf(found, variable, log)
+    elseif conf and winner and conf ~= os.getenv(winner) then
+      local fact = ("%s is not read, since %s is set"):format(variable, winner)
+      found:add("warning", "settings", fact, ("Unset %s or %s."):format(winner, variable))
+    end
+  end
+  if os.getenv("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1" then
+    local fact = "under PYTORCH_NO_CUDA_MEMORY_CACHING, tensors come from cudaMalloc and not from moonpool"
+    found:add("warning", "settings", fact, "Unset PYTORCH_NO_CUDA_MEMORY_CACHING.")
+  end
+  if #found.rows == rows then found:add("ok", "settings", "PyTorch's allocator settings do not conflict") end
+end
+
+---@param found moonpool.Findings
+local function check_sockets(found)
+  if os.getenv("MOONPOOL_SOCKETS") == "none" then
+    found:add("ok", "sockets", "they are turned off")
+    return
+  end
+  local folder, problem = native.socket_folder()
+  if folder then
+    found:add("ok", "sockets", folder)
+    return
+  end
+  local has_cure = tostring(problem):find("MOONPOOL_SOCKETS") or tostring(problem):find(" must be ")
+  local advice = has_cure and problem or problem .. ". Set MOONPOOL_SOCKETS to a folder that you can make."
+  found:add("warning", "sockets", "repl, top and reload cannot reach a job", advice)
+end
+
+---@param found moonpool.Findings
+function settings.check(found)
+  check_pytorch_settings(found, check_policy(found))
+  check_sockets(found)
+end
+
+return settings
