@@ -34,6 +34,15 @@ describe("the project", function()
     shell.write(folder .. "/job_spec.lua", manual:match("```lua\n(.-)```"))
     local result = as_user("LUA_PATH='prefix/share/lua/5.1/?.lua;;' luajit $(command -v busted) job_spec.lua")
     assert.matches("3 successes / 0 failures / 0 errors", result.out .. result.err)
+    result = as_user("prefix/bin/moonpool spec job_spec.lua")
+    assert.equal(0, result.status, result.err)
+    assert.matches("3 successes / 0 failures / 0 errors", result.out)
+  end)
+
+  it("installs doctor's probes", function()
+    local out = as_user("MOONPOOL_SOCKETS=none CUDA_VISIBLE_DEVICES= prefix/bin/moonpool doctor").out
+    assert.matches(" host memory .* C%+%+ compiler ", out)
+    assert.is_nil((out:find("the probe")), out)
   end)
 
   it("installs a header and a library that a C program builds against", function()

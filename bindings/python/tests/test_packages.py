@@ -143,6 +143,34 @@ def test_the_command_replays_a_job_without_torch(installed: Installed) -> None:
     assert result["completed"] and 1 <= result["peak_reserved_bytes"] / result["peak_live_bytes"] < 1.05
 
 
+def test_why_names_the_cause_of_an_oom(installed: Installed) -> None:
+    shutil.copy(CHECKOUT / "docs/demo/gpt2_oom.pickle.gz", installed.folder)
+    assert "The cause is private pools" in installed.run(installed.command, "why", "gpt2_oom.pickle.gz")
+
+
+def test_fit_judges_a_job(installed: Installed) -> None:
+    (installed.folder / "big.py").write_text("import torch\ntorch.empty(300 << 20, dtype=torch.uint8, device='cuda')")
+    words = installed.command, "fit", "--json", "--card", "8GiB", "--", installed.python, "big.py"
+    result = json.loads(installed.run(*words, PYTHONPATH=sysconfig.get_path("purelib")))
+    assert result["fits"] and 300 <= (result["needed_bytes"] - result["overhead_bytes"]) >> 20 < 330
+
+
+def test_the_manuals_spec_passes_under_the_systems_busted_and_a_wrong_one_fails(installed: Installed) -> None:
+    manual = (CHECKOUT / "docs/policies.md").read_text().partition("## Testing a policy")[2]
+    (installed.folder / "job_spec.lua").write_text(manual.split("```lua")[1].split("```")[0])
+    shutil.copy(CHECKOUT / "docs/demo/keep_big_blocks.lua", installed.folder / "job.lua")
+    assert "3 successes / 0 failures / 0 errors" in installed.run(installed.command, "spec", "job_spec.lua")
+    (installed.folder / "wrong_spec.lua").write_text('it("is wrong", function() assert.equal(1, 2) end)')
+    with pytest.raises(AssertionError, match="3 successes / 1 failure / 0 errors"):
+        installed.run(installed.command, "spec", "job_spec.lua", "wrong_spec.lua")
+
+
+def test_doctor_finds_its_probes(from_wheel: Installed) -> None:
+    variables = {"PYTHONPATH": sysconfig.get_path("purelib"), "MOONPOOL_SOCKETS": "none"}
+    output = from_wheel.run(from_wheel.command, "doctor", "--fake", "1GiB", **variables)
+    assert f" at {from_wheel.python}\n" in output and "with the allocator moonpool" in output
+
+
 def test_the_module_imports_without_torch_and_only_when_asked(installed: Installed) -> None:
     script = "import sys; print('moonpool' in sys.modules); import moonpool; moonpool.step(); print(moonpool.__file__)"
     assert installed.run(installed.python, "-c", script) == f"False\n{installed.package}/__init__.py\n"
