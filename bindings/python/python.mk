@@ -36,6 +36,7 @@ torch-environment: $(TORCH_READY)
 TORCH_TESTS ?= bindings/python/tests/test_*.py
 test-torch: all $(TORCH_READY)
 	@$(PACKAGES) drivers
+	@$(PACKAGES) busted
 	@$(TORCH_PYTHON) -m pytest -q -p no:cacheprovider $(TORCH_TESTS) $(PYTEST_FLAGS)
 
 test-slow:
