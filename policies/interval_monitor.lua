@@ -1,5 +1,5 @@
--- interval_monitor: KempnerForge's figures, as a line every few steps or seconds, with the peak of each interval; and one
--- snapshot at a chosen step. Use it to watch a job in its log. The job's own peak statistics are left alone.
+-- interval_monitor: KempnerForge's figures, as a line every few steps or seconds, with the peak of each interval; and
+-- one snapshot at a chosen step. Use it to watch a job in its log. The job's own peak statistics are left alone.
 
 local mp = require("moonpool")
 

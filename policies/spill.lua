@@ -110,8 +110,8 @@ return mp.policy({
       local record = records[device]
       if record then
         name_what_stays(device, record)
-        local line = "spill: device %d spilled %d request%s in %d step%s, the last of them step %d. At most %s was live "
-          .. "in host memory."
+        local line = "spill: device %d spilled %d request%s in %d step%s, the last of them step %d. At most %s was "
+          .. "live in host memory."
         local requests, steps = record.requests, record.steps
         local endings = { requests == 1 and "" or "s", steps == 1 and "" or "s" }
         mp.log(line:format(device, requests, endings[1], steps, endings[2], record.last_step + 1, format(record.most)))

@@ -190,7 +190,8 @@ describe("spill", function()
       "spill: device 0 is full in step 2, so 30.0 MiB of a request for 230.0 MiB from (no stack) is in host memory. "
         .. "The job goes on, more slowly, within a budget of 100.0 MiB.",
       "spill: 10.0 MiB from (no stack) is still in host memory on device 0, and is slow to use until it is freed.",
-      "spill: device 0 spilled 2 requests in 1 step, the last of them step 2. At most 40.0 MiB was live in host memory.",
+      "spill: device 0 spilled 2 requests in 1 step, the last of them step 2. "
+        .. "At most 40.0 MiB was live in host memory.",
     }, device:log())
   end)
 

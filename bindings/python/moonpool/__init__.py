@@ -244,7 +244,7 @@ def report() -> str:
 
 
 def clear_traceback() -> None:
-    """Frees the variables of the functions that the last uncaught error passed through, as after an OOM in a notebook."""
+    """Frees the variables of the functions that the last uncaught error passed through, as after an OOM."""
     from moonpool import _tracebacks
 
     _tracebacks.clear()

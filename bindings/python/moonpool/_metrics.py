@@ -31,7 +31,7 @@ class Metrics:
             self._set([entry for entry in self._receivers if entry[1] and keep_trainers])
 
     def _set(self, receivers: list[tuple[Receiver, bool]]) -> None:
-        """The core has a function only while the job has one. A call takes the GIL, and swallows a KeyboardInterrupt."""
+        """The core has a function only while the job has one, since a call takes the GIL and swallows a Ctrl-C."""
         had_any, self._receivers = bool(self._receivers), receivers
         if had_any != bool(receivers):
             self._call_core("set_metrics", self._function if receivers else None, None)

@@ -5,6 +5,7 @@ import gc
 import sys
 import types
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -45,18 +46,17 @@ def _storages(roots: Iterable[object]) -> dict[int, int]:
     found, queue = {}, collections.deque(roots)
     seen: dict[int, object] = {}  # It keeps each alive, or its id could be used again.
     while queue and len(seen) < _MOST_OBJECTS:
-        thing = queue.popleft()
+        thing: Any = queue.popleft()
         kind = type(thing)
         if id(thing) in seen or issubclass(kind, _DEAD_ENDS) or kind.__module__.startswith("IPython"):
             continue
         seen[id(thing)] = thing
         if issubclass(kind, torch.Tensor):
-            assert isinstance(thing, torch.Tensor)
             if thing.is_cuda and torch._C._has_storage(thing) and not hasattr(kind, "__tensor_flatten__"):
                 found[torch._C._data_address(thing)] = thing.untyped_storage().nbytes()  # type: ignore[attr-defined]
             queue += thing.grad_fn, thing.grad if thing.is_leaf else None, vars(thing)
-        elif isinstance(thing, torch.autograd.graph.Node) if hasattr(kind, "next_functions") else False:
-            queue += [*_saved_by(thing), *(node for node, _ in thing.next_functions)]  # type: ignore[arg-type]
+        elif hasattr(kind, "next_functions"):  # a node of autograd's graph
+            queue += [*_saved_by(thing), *(node for node, _ in thing.next_functions)]
         else:
             queue += [part for part in gc.get_referents(thing) if type(part) not in (int, float, str, bytes)]
     return found
@@ -72,12 +72,12 @@ def _held_bytes(error: BaseException | None) -> int:
     return sum(size for address, size in held.items() if address not in in_use)
 
 
-def last_error() -> BaseException | None:
+def _last_error() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
 def advice() -> str | None:
-    if (size := _held_bytes(last_error())) < _LEAST_BYTES:
+    if (size := _held_bytes(_last_error())) < _LEAST_BYTES:
         return None
     return (
         f"The traceback of the last error keeps about {size / (1 << 20):,.0f} MiB of tensors alive, which "
@@ -86,7 +86,7 @@ def advice() -> str | None:
 
 
 def clear() -> None:
-    for frame in _frames(last_error()):
+    for frame in _frames(_last_error()):
         try:
             frame.clear()
         except RuntimeError:  # It is still running.

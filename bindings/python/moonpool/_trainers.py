@@ -68,7 +68,7 @@ class Link:
 
 def make_way_for_composer() -> None:
     """Composer's OOMObserver writes the names that our dump has, and heeds no file that is there."""
-    attach = torch._C._cuda_attach_out_of_memory_observer
+    attach = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
 
     @functools.wraps(attach)
     def attaching(observer: Any) -> None:
@@ -76,4 +76,4 @@ def make_way_for_composer() -> None:
             os.environ["_MOONPOOL_BESIDE_COMPOSER"] = "1"  # for policies/oom_observer.lua
         attach(observer)
 
-    torch._C._cuda_attach_out_of_memory_observer = attaching
+    torch._C._cuda_attach_out_of_memory_observer = attaching  # type: ignore[attr-defined]

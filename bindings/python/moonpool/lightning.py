@@ -22,7 +22,7 @@ _UNNAMED = "lightning_logs"
 
 
 class MoonpoolCallback(Callback):
-    """Gives moonpool the run's name, folder, progress and phase, and sends the policy's metrics to the trainer's loggers.
+    """Gives moonpool the run's name, folder, progress and phase, and logs the policy's metrics with the trainer's own.
 
     It does nothing where moonpool is not installed.
     """
@@ -52,8 +52,8 @@ class MoonpoolCallback(Callback):
         self._set_progress(trainer)
         moonpool.step()
         logged_step = trainer.fit_loop.epoch_loop._batches_that_stepped  # That is the axis of Lightning's own logs.
-        is_due = trainer.log_every_n_steps and (logged_step + 1) % trainer.log_every_n_steps == 0
-        if is_due and (metrics := self._link.take_metrics()):
+        every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and (logged_step + 1) % every == 0 and (metrics := self._link.take_metrics()):
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=logged_step)
 

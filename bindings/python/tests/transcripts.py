@@ -1,4 +1,4 @@
-"""Runs a page's transcripts: each `$ COMMAND` of its text blocks, on the demo's scripts, against the output that it shows."""
+"""Runs each `$ COMMAND` of a page's text blocks on the demo's scripts, and compares the output that the page shows."""
 
 import os
 import re

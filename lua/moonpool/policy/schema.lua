@@ -81,8 +81,8 @@ schema.observers = {
   {
     name = "on_spill",
     parameters = { { "spill", "Spill" } },
-    doc = "The remedy `spill` has served a request. A policy that has this observer hears at the device's first miss if "
-      .. "there can be no host pages.",
+    doc = "The remedy `spill` has served a request. A policy that has this observer hears at the device's first miss "
+      .. "if there can be no host pages.",
   },
   { name = "on_oom", parameters = { { "oom", "Failure" } }, doc = "A request is about to fail for want of memory." },
   {
@@ -276,7 +276,7 @@ schema.structs = {
       {
         "peaks",
         "table<integer, integer>",
-        "By device: the most in live or pending blocks since this layer's last tick.",
+        "By device, the most live and pending bytes since the layer's last tick.",
       },
     },
   },
@@ -334,7 +334,7 @@ schema.structs = {
       {
         "place",
         '"device"|"host"?',
-        "Where it lies. It gets the device after all if it is plain, in a private pool or a capture, or over the budget.",
+        "Where it lies. It gets the device if it is plain, in a private pool or a capture, or over the budget.",
       },
     },
   },

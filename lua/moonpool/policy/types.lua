@@ -166,7 +166,7 @@
 
 ---The job, as time passes.
 ---@class moonpool.Tick: moonpool.Run
----By device: the most in live or pending blocks since this layer's last tick.
+---By device, the most live and pending bytes since the layer's last tick.
 ---@field peaks table<integer, integer>
 
 ---A device that is filling up.
@@ -218,7 +218,7 @@
 ---@field min_remainder number?
 ---Serve it only from plain segments, as a buffer that is shared or registered needs.
 ---@field plain boolean?
----Where it lies. It gets the device after all if it is plain, in a private pool or a capture, or over the budget.
+---Where it lies. It gets the device if it is plain, in a private pool or a capture, or over the budget.
 ---@field place "device"|"host"?
 
 ---The answer of `grow`: either `segment` or `page`. Sizes are rounded up to what the driver allows. With `stitch` or

@@ -20,7 +20,8 @@ local demand = {}
 ---@field sizes integer[]
 ---@field streams integer[]
 ---@field marks table<integer, {kind: string, value: any, no_split: boolean?, lend_on_oom: boolean?, mapped: boolean?}>
----@field labels table<integer, {pool: integer?, tag: string?, region: string?, stream: integer?}> Of a request, where the file says.
+---A request has `labels` where the file gives them.
+---@field labels table<integer, {pool: integer?, tag: string?, region: string?, stream: integer?}>
 ---@field mark_count integer
 ---@field peak_live integer Without what is asleep.
 ---@field oom moonpool.RecordedOom? The last one.
