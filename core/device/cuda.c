@@ -18,8 +18,11 @@
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) \
   X(cuStreamWaitEvent) X(cuDeviceGetAttribute) X(cuMemGetAllocationGranularity) X(cuMemAddressReserve) \
   X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemSetAccess) X(cuMemUnmap) \
-  X(cuDeviceCanAccessPeer) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyDtoH) X(cuMemcpyHtoD) \
-  X(cuDriverGetVersion) X(cuDeviceGetName)
+  X(cuDeviceCanAccessPeer)
+
+/* Only a sleep and `doctor` need these, so a stand-in for the driver that lacks them still serves a job. */
+#define EACH_OPTIONAL_FUNCTION(X) \
+  X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyDtoH) X(cuMemcpyHtoD) X(cuDriverGetVersion) X(cuDeviceGetName)
 /* clang-format on */
 
 /* cuda.h renames some functions to NAME_v2 by macro, so a name is expanded before it is quoted. */
@@ -29,6 +32,7 @@
 
 static struct {
   EACH_FUNCTION(DECLARE)
+  EACH_OPTIONAL_FUNCTION(DECLARE)
   CUresult (*record_context)(CUcontext, CUevent); /* cuCtxRecordEvent: in neither driver nor header before 12.5 */
 } api;
 
@@ -284,6 +288,8 @@ static mp_outcome cuda_host_room(mp_driver *self, int device, mp_host_room *room
 }
 
 static mp_outcome cuda_backup_create(mp_driver *self, int device, size_t size, void **backup) {
+  if (!api.cuMemHostAlloc || !api.cuMemFreeHost || !api.cuMemcpyDtoH || !api.cuMemcpyHtoD)
+    return MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver cannot copy to host memory");
   return CALL(device, cuMemHostAlloc, backup, size, 0);
 }
 
@@ -350,13 +356,14 @@ static bool load_functions(mp_driver *driver) {
   static const struct {
     const char *name;
     void **slot;
-  } functions[] = {EACH_FUNCTION(DESCRIBE)};
+  } functions[] = {EACH_FUNCTION(DESCRIBE)}, optional[] = {EACH_OPTIONAL_FUNCTION(DESCRIBE)};
   void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!library) return MP_FAIL(false, "cannot open the NVIDIA driver: %s", dlerror());
   for (size_t i = 0; i < MP_COUNT(functions); i++) {
     *functions[i].slot = dlsym(library, functions[i].name);
     if (!*functions[i].slot) return MP_FAIL(false, "the NVIDIA driver is too old: it has no %s", functions[i].name);
   }
+  for (size_t i = 0; i < MP_COUNT(optional); i++) *optional[i].slot = dlsym(library, optional[i].name);
   *(void **)&api.record_context = dlsym(library, "cuCtxRecordEvent");
   *(void **)&driver->set_waking = dlsym(library, "fake_cuda_set_waking");
   return true;
@@ -407,6 +414,7 @@ int mp_cuda_version(void) {
 mp_card_name mp_cuda_card_name(int device) {
   mp_card_name name = {""};
   CUdevice handle;
-  bool failed = api.cuDeviceGet(&handle, device) || api.cuDeviceGetName(name.text, sizeof name.text - 1, handle);
+  bool failed = !api.cuDeviceGetName || api.cuDeviceGet(&handle, device) ||
+                api.cuDeviceGetName(name.text, sizeof name.text - 1, handle);
   return failed ? (mp_card_name){"an unknown card"} : name;
 }

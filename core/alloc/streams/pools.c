@@ -149,11 +149,10 @@ static void unpin(mp_pools *pools, mp_pool *pool) {
 static int use_own_pool(mp_pools *pools, const mp_region *region, mp_pool **out) {
   uint64_t id = MP_REGION_POOLS + (region ? region->label : 0);
   mp_pool *pool = mp_find_pool(pools, id);
-  if (!pool) pool = add_pool(pools, id);
+  if (!pool && (pool = add_pool(pools, id))) pool->arena.region = region; /* A miss reads it without this lock. */
   if (!pool) return MP_NO_HOST_MEMORY();
   if (region) ENLIST(pools, pool, released);
   pool->references = pool->captured = !region;
-  pool->arena.region = region;
   pool->pins++;
   *out = pool;
   return MOONPOOL_OK;
