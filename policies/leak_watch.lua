@@ -12,20 +12,23 @@ local options = mp.options({
 
 if options.every and options.seconds then error("give every or seconds, and not both") end
 
----A site's present rise. It outlasts a flat look or a dip, and ends when half of it has been given back.
----@class moonpool.Rise
----@field since number The step or the clock at which it began.
+---A site's size may swing with what is in flight, so it is followed at several scales: at each look, by the least of
+---every 4 looks, of every 16, and so on. A rise is a new high, and lasts until a fall. A flat look does not end it.
+---@class moonpool.Trend
+---@field since number The step or the clock at which the present rise began.
 ---@field from integer
----@field top integer
----@field bar number What counts as a new high. Earlier rises leave it raised, so that noise is not taken for a leak.
+---@field last integer
+---@field high integer ever
 ---@field rises integer
----@field said integer
+---@field least integer Of the sizes that it has gathered for the next scale.
+---@field gathered integer
+---@field coarser moonpool.Trend?
 
 ---By device and site.
----@type table<integer, table<string, moonpool.Rise>>
+---@type table<integer, table<string, {trend: moonpool.Trend?, said: integer, absences: integer}>>
 local watched = {}
 
-local FORGETTING = 1 / 16 -- of the way from the bar to the size, at each look
+local SCALES, LOOKS_PER_SCALE, MOST_ABSENCES = 6, 4, 64
 
 ---A leak may be one scalar a step.
 ---@param bytes integer
@@ -35,22 +38,22 @@ local function amount(bytes)
   return bytes < mp.MiB and ("%.2f KiB"):format(bytes / mp.KiB) or ("%.2f MiB"):format(bytes / mp.MiB)
 end
 
----@param rise moonpool.Rise?
+---@param trend moonpool.Trend?
 ---@param size integer
 ---@param now number
----@return moonpool.Rise
-local function follow(rise, size, now)
-  if not rise or size - rise.from <= (rise.top - rise.from) / 2 and size <= rise.top then
-    local bar = rise and math.floor(rise.bar - (rise.bar - size) * FORGETTING) or size
-    return { since = now, from = size, top = size, bar = bar, rises = 0, said = 0 }
+---@param scale integer
+---@return moonpool.Trend
+local function follow(trend, size, now, scale)
+  trend = trend or { since = now, from = size, last = size, high = size, rises = 0, least = size, gathered = 0 }
+  if size > trend.high then
+    trend.high, trend.rises = size, trend.rises + 1
+  elseif size < trend.last or trend.rises == 0 then
+    trend.since, trend.from, trend.rises = now, size, 0
   end
-  if size > rise.bar then
-    rise.bar, rise.rises = size, rise.rises + 1
-  elseif rise.bar > rise.top then
-    rise.bar = math.max(size, rise.top, math.floor(rise.bar - (rise.bar - size) * FORGETTING))
-  end
-  rise.top = math.max(rise.top, size)
-  return rise
+  trend.last, trend.least = size, trend.gathered == 0 and size or math.min(trend.least, size)
+  trend.gathered = (trend.gathered + 1) % LOOKS_PER_SCALE
+  if trend.gathered == 0 and scale < SCALES then trend.coarser = follow(trend.coarser, trend.least, now, scale + 1) end
+  return trend
 end
 
 ---@param device integer
@@ -58,18 +61,26 @@ end
 local function look(device, now)
   local before, after = watched[device] or {}, {}
   for _, site in ipairs(mp.sites(device)) do
-    local rise = follow(before[site.site], site.size, now)
-    after[site.site] = rise
-    local growth = site.size - rise.from
-    if rise.rises >= options.rises and growth >= math.max(options.min_growth, 2 * rise.said) then
-      rise.said = growth
-      local span = options.seconds and ("in %.1f s"):format(now - rise.since) or ("since step %d"):format(rise.since)
-      local line = "device %d may be leaking: %s has grown by %s %s, to %s in %d blocks"
-      mp.log(line:format(device, site.site, amount(growth), span, amount(site.size), site.count))
+    local record = before[site.site] or { said = 0, absences = 0 }
+    after[site.site], record.absences, record.trend = record, 0, follow(record.trend, site.size, now, 1)
+    ---@type moonpool.Trend?
+    local trend = record.trend
+    while trend do
+      local growth = trend.last - trend.from
+      if trend.rises >= options.rises and growth >= math.max(options.min_growth, 2 * record.said) then
+        record.said = growth
+        local span = options.seconds and ("in %.1f s"):format(now - trend.since)
+          or ("since step %d"):format(trend.since)
+        local line = "device %d may be leaking: %s has grown by %s %s, to %s in %d blocks"
+        mp.log(line:format(device, site.site, amount(growth), span, amount(site.size), site.count))
+      end
+      trend = trend.coarser
     end
   end
-  for site, rise in pairs(before) do
-    if not after[site] and rise.bar > 0 then after[site] = follow(rise, 0, now) end
+  for site, record in pairs(before) do
+    if not after[site] and record.absences < MOST_ABSENCES then
+      after[site], record.absences, record.trend = record, record.absences + 1, follow(record.trend, 0, now, 1)
+    end
   end
   watched[device] = after
 end

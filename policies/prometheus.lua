@@ -36,22 +36,26 @@ local BY_DEVICE = {
 
 local ESCAPES = { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" }
 
----Ranks must not overwrite each other's file.
----@param run moonpool.Run
+local HAS_PID = options.file:find("{pid[:}]")
+
+local rank = 0
+
+---Ranks must not overwrite each other's file. The first keeps the name, since it may not know yet that it has company.
 ---@return string
-local function file_of(run)
-  if run.world_size == 1 or options.file:find("{[%a_]*rank[:}]") or options.file:find("{pid[:}]") then
-    return options.file
-  end
+local function file()
+  if rank == 0 or HAS_PID or options.file:find("{[%a_]*rank[:}]") then return options.file end
   local stem, extension = options.file:match("^(.*)(%.%w+)$")
-  return (stem or options.file) .. "_rank{rank}" .. (extension or "")
+  return ("%s_rank%d%s"):format(stem or options.file, rank, extension or "")
 end
 
 ---@param run moonpool.Run
 ---@param peaks table<integer, integer>
 local function write(run, peaks)
+  if run.rank < rank then return end -- Lightning takes its variables away again, and that name is another's.
+  rank = run.rank
   local lines, stats = {}, {}
-  local job = ('run="%s",rank="%d"'):format(run.run_name:gsub('[\\"\n]', ESCAPES), run.rank)
+  local job = ('run="%s",rank="%d"'):format(run.run_name:gsub('[\\"\n]', ESCAPES), rank)
+    .. (HAS_PID and mp.name(',pid="{pid}"') or "")
 
   ---@param name string
   ---@param help string
@@ -86,7 +90,7 @@ local function write(run, peaks)
     add((',device="%d"'):format(device), peaks[device] or stats[device].active_bytes.all.current)
   end
   family("steps_total", "Steps that have ended.")("", run.step)
-  mp.write(file_of(run), table.concat(lines))
+  mp.write(file(), table.concat(lines))
 end
 
 return mp.policy({

@@ -87,36 +87,60 @@ describe("leak_watch", function()
     return gpu:log()
   end
 
-  it("is not reset by a flat step or a dip", function()
-    local line = "device 0 may be leaking: (no stack) has grown by 5.00 MiB since step 1, to 6.00 MiB in 1 blocks"
-    assert.same({ line }, watch({ 1, 2, 2, 3, 4, 4, 4, 5, 6 }))
-    assert.same({ line }, watch({ 1, 2, 3, 4, 5, 4, 6 }))
-  end)
+  local function sizes(count, size_at)
+    local all, seed = {}, 1
+    for step = 1, count do
+      seed = seed * 16807 % 2147483647
+      all[step] = size_at(step, seed)
+    end
+    return all
+  end
 
-  it("is reset when half of the rise is given back", function()
+  it("is not reset by a flat step, and is by a fall", function()
+    local line = "device 0 may be leaking: (no stack) has grown by 5.00 MiB since step 2, to 6.00 MiB in 1 blocks"
+    assert.same({ line }, watch({ 1, 1, 2, 2, 3, 4, 4, 4, 5, 6 }))
     assert.same({}, watch({ 1, 2, 3, 4, 5, 3, 4, 5, 6 }))
     assert.same({}, watch({ 1, 2, 3, 4, 5, 0, 6, 7 }))
   end)
 
-  it("takes neither random sizes nor a size that has settled for a leak", function()
-    local noise, seed = {}, 1
-    for step = 1, 5000 do
-      seed = seed * 16807 % 2147483647
-      noise[step] = 1 + seed % 1000
+  for what, size_at in pairs({
+    ["random sizes"] = function(_, random)
+      return 1 + random % 1000
+    end,
+    ["noise after a jump"] = function(step, random)
+      return step == 1 and 1 or 900 + random % 100
+    end,
+    ["a size that has settled"] = function(step)
+      return math.min(step, 4)
+    end,
+  }) do
+    it("does not take " .. what .. " for a leak", function()
+      assert.same({}, watch(sizes(3000, size_at)))
+    end)
+  end
+
+  it("speaks of a cache that fills and is freed only the first time", function()
+    local function cache(step)
+      return step % 20 * 10
     end
-    assert.same({}, watch(noise))
-    assert.same({}, watch({ 1, 2, 3, 4, 4, 4, 4, 4, 4, 4, 4, 4 }))
+    assert.same(watch(sizes(20, cache)), watch(sizes(400, cache)))
   end)
 
-  it("finds a leak under noise that is larger than its rise in a step, and after a spike", function()
-    local noisy, after_spike, seed = {}, { 1, 1000 }, 1
-    for step = 1, 200 do
-      seed = seed * 16807 % 2147483647
-      noisy[step], after_spike[step + 2] = step + seed % 20, step
-    end
-    assert.matches("may be leaking", watch(noisy)[1])
-    assert.matches("may be leaking", watch(after_spike)[1])
-  end)
+  for what, size_at in pairs({
+    ["under noise of 500 times its rise in a step"] = function(step, random)
+      return step + random % 500
+    end,
+    ["after a spike"] = function(step)
+      return step == 2 and 5000 or step
+    end,
+    ["that dips every third step"] = function(step)
+      return step + (step % 3 == 0 and 0 or 5)
+    end,
+  }) do
+    it("finds a leak " .. what, function()
+      assert.matches("may be leaking", watch(sizes(500, size_at))[1])
+    end)
+  end
 
   it("works by seconds", function()
     local gpu = spec.device({ policy = "leak_watch:seconds=30" })
@@ -175,6 +199,14 @@ describe("default", function()
       assert.same({ 3, 0, 1 }, { #all, all[2].step, all[3].step }, name)
       assert.equal(0.000512, all[3]["memory/current_allocated_mem"])
     end
+  end)
+
+  it("is not silenced by a file that is called metrics", function()
+    local gpu = policy.device([[use = { mp.use("prometheus", { file = "metrics/gpu.metrics" }) }]])
+    gpu.machine:log_metrics()
+    gpu:alloc(1)
+    gpu:step()
+    assert.equal(1, #metrics_of(gpu))
   end)
 
   it("leaves that to any other layer that sends metrics, however seldom", function()
@@ -240,6 +272,22 @@ describe("prometheus", function()
       spec.device({ policy = "prometheus:file=" .. file, out = folder, env = env }):exit()
       has_line(written, 'moonpool_steps_total{run="run",rank="3"} 0')
     end
+  end)
+
+  it("leaves rank 0 its name, and tells apart the workers that have a file each", function()
+    local env = { RANK = "0", WORLD_SIZE = "4", MOONPOOL_RUN_NAME = "run" }
+    spec.device({ policy = "prometheus:file=gpu.prom", out = folder, env = env }):exit()
+    has_line("gpu.prom", 'moonpool_steps_total{run="run",rank="0"} 0')
+    spec.device({ policy = "prometheus:file=w/{pid}.prom", out = folder, env = env }):exit()
+    local pid = shell.must("ls " .. folder .. "/w"):match("%d+")
+    has_line(("w/%s.prom"):format(pid), ('moonpool_steps_total{run="run",rank="0",pid="%s"} 0'):format(pid))
+  end)
+
+  it("has its name checked as a policy loads, unlike what the policy's own write is given", function()
+    policy.device([[on_step = function() state.write("body{margin:0}") end]])
+    assert.error_matches(function()
+      policy.device([[on_step = function() mp.write("{rnak}", "") end]])
+    end, 'unknown variable "rnak"')
   end)
 
   it("complains once of a file that it cannot write", function()

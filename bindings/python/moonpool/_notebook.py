@@ -43,5 +43,6 @@ def watch(shim: ctypes.CDLL) -> None:
 
 
 def _after_cell(result: Any) -> None:
-    if isinstance(getattr(result, "error_in_exec", None), torch.OutOfMemoryError) and (advice := _tracebacks.advice()):
+    errors = _tracebacks.chain(getattr(result, "error_in_exec", None))
+    if any(isinstance(error, torch.OutOfMemoryError) for error in errors) and (advice := _tracebacks.advice()):
         print(f"moonpool: {advice}", file=sys.stderr, flush=True)

@@ -52,6 +52,7 @@ class Session:
 
         self.steps = StepCounter(self._end_step)
         self.metrics = Metrics(self.call_or_defer)
+        self.link: _trainers.Link | None = None
         self.on_shortage: Callable[[int, int], object] | None = None
         self._deferred: dict[str, tuple[object, ...]] = {}
         self._forked = False

@@ -11,8 +11,11 @@ class StepCounter:
         self._leader: int | None = None
         self._since_leader: set[int] = set()
         self.automatic = True
+        self.check_trainer: Callable[[], None] | None = None  # for one that does not say when it has failed
 
     def after_optimizer(self, optimizer: object) -> None:
+        if self.check_trainer:
+            self.check_trainer()
         if not self.automatic:
             return
         # One that steps twice while the leader does not has taken its place.

@@ -17,12 +17,11 @@ _NOT_METRICS = "step", "device", "seconds"  # A logger has its own axes.
 
 
 def name_run(name: str | None, folder: str | os.PathLike[str] | None = None) -> None:
-    """A folder in an object store is passed over."""
+    """With no name, the job's own is used again. A folder in an object store is passed over."""
     if not (session := moonpool._installed()):
         return
-    if name:
-        cut = name.encode(errors="replace")[:_LONGEST_NAME_BYTES].decode(errors="ignore")
-        session.call_or_defer("set_run_name", cut.encode())
+    cut = (name or "").encode(errors="replace")[:_LONGEST_NAME_BYTES].decode(errors="ignore")
+    session.call_or_defer("set_run_name", cut.encode())
     if folder and "://" not in os.fsdecode(folder):
         session.call_or_defer("set_run_folder", os.fsencode(os.path.abspath(folder)))
 
@@ -33,23 +32,33 @@ def set_progress(**counts: float) -> None:
 
 
 class Link:
-    """While it is open, the trainer ends the steps, and the policy's metrics wait here for the trainer's thread."""
+    """While it is open, the trainer ends the steps, and the policy's metrics wait here for the trainer's thread.
+
+    Only one is open at a time.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[str, float] = {}
         self._first_device: object = None
-        self._was_automatic: bool | None = None
+        self._was_automatic = True
         self._receiver: Callable[[Figures], object] = self._receive
 
-    def open(self, receiver: Callable[[Figures], object] | None = None) -> None:
-        if (session := moonpool._installed()) and self._was_automatic is None:
-            self._was_automatic, session.steps.automatic = session.steps.automatic, False
-            self._receiver = receiver or self._receive
-            session.metrics.add(self._receiver, is_trainers=True)
+    def open(
+        self, receiver: Callable[[Figures], object] | None = None, check_trainer: Callable[[], None] | None = None
+    ) -> None:
+        if not (session := moonpool._installed()):
+            return
+        if session.link:
+            session.link.close()
+        session.link, session.steps.check_trainer = self, check_trainer
+        self._was_automatic, session.steps.automatic = session.steps.automatic, False
+        self._receiver = receiver or self._receive
+        session.metrics.add(self._receiver, is_trainers=True)
 
     def close(self) -> None:
-        if (session := moonpool._installed()) and self._was_automatic is not None:
-            session.steps.automatic, self._was_automatic = self._was_automatic, None
+        if (session := moonpool._installed()) and session.link is self:
+            session.link = session.steps.check_trainer = None
+            session.steps.automatic = self._was_automatic
             session.metrics.remove(self._receiver)
 
     def take_metrics(self) -> dict[str, float]:

@@ -1,7 +1,9 @@
 """A callback for MosaicML's Composer."""
 
+import re
 from typing import Any
 
+from composer.callbacks import MemoryMonitor
 from composer.core import Callback, State
 from composer.loggers import Logger
 
@@ -10,6 +12,8 @@ from moonpool import _trainers
 from moonpool._core import Progress
 
 __all__ = ["MoonpoolCallback"]
+
+_MONITORS_OWN = re.compile("memory/((current|peak)_(allocated|active|inactive|reserved)_mem|alloc_retries)")
 
 
 class MoonpoolCallback(Callback):
@@ -27,6 +31,7 @@ class MoonpoolCallback(Callback):
         self._link.open(self._metrics.append)
 
     def fit_start(self, state: State, logger: Logger) -> None:
+        self.init(state, logger)  # Another trainer may have been made since.
         self._set_progress(state)
 
     def epoch_start(self, state: State, logger: Logger) -> None:
@@ -35,8 +40,10 @@ class MoonpoolCallback(Callback):
     def batch_end(self, state: State, logger: Logger) -> None:
         self._set_progress(state)
         moonpool.step()
+        has_monitor = any(isinstance(callback, MemoryMonitor) for callback in state.callbacks)
         while self._metrics:
-            logger.log_metrics(self._metrics.pop(0))
+            figures = self._metrics.pop(0)
+            logger.log_metrics({k: v for k, v in figures.items() if not (has_monitor and _MONITORS_OWN.fullmatch(k))})
 
     def close(self, state: State, logger: Logger) -> None:
         self._link.close()

@@ -18,7 +18,14 @@ else:
     _names = [n for n in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(n.partition(".")[0])]
     Callback = type("Callback", tuple(importlib.import_module(n).Callback for n in _names or ["lightning"]), {})
 
-_UNNAMED = "lightning_logs"
+
+def _run_name(logger: Any) -> str | None:
+    """The `name` of W&B's logger is its project's, and that of MLflow's is a number."""
+    if hasattr(logger, "_wandb_init"):
+        name = logger._wandb_init.get("name")
+    else:
+        name = logger._run_name if hasattr(logger, "_run_name") else logger and logger.name
+    return str(name) if name and name != "lightning_logs" else None
 
 
 class MoonpoolCallback(Callback):
@@ -29,12 +36,12 @@ class MoonpoolCallback(Callback):
 
     def __init__(self) -> None:
         self._link = _trainers.Link()
-        self._step = self._epoch_began_at = 0
+        self._step = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Both are the first rank's, so every rank must ask.
-        name = trainer.strategy.broadcast(trainer.logger.name if trainer.logger else None)
-        _trainers.name_run(name if name != _UNNAMED else None, trainer.log_dir)
+        logger = trainer.logger
+        folder = getattr(logger, "log_dir", None) or trainer.default_root_dir  # A tracker's own store is no place.
+        _trainers.name_run(*trainer.strategy.broadcast((_run_name(logger), folder)))  # The first rank's count.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._link.open()
@@ -42,14 +49,15 @@ class MoonpoolCallback(Callback):
         moonpool.phase("train")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._epoch_began_at = trainer.global_step
-        self._set_progress(trainer)
+        self._set_progress(trainer, 0)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if trainer.global_step == self._step:  # It is accumulating gradients.
             return
         self._step = trainer.global_step
-        self._set_progress(trainer)
+        self._set_progress(trainer, batch_idx // trainer.accumulate_grad_batches + 1)
         moonpool.step()
         logged_step = trainer.fit_loop.epoch_loop._batches_that_stepped  # That is the axis of Lightning's own logs.
         every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
@@ -82,6 +90,5 @@ class MoonpoolCallback(Callback):
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         moonpool.phase(None)
 
-    def _set_progress(self, trainer: Trainer) -> None:
-        step = trainer.global_step
-        _trainers.set_progress(epoch=trainer.current_epoch, batch=step, batch_in_epoch=step - self._epoch_began_at)
+    def _set_progress(self, trainer: Trainer, steps_in_epoch: int) -> None:
+        _trainers.set_progress(epoch=trainer.current_epoch, batch=trainer.global_step, batch_in_epoch=steps_in_epoch)

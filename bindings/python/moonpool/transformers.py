@@ -1,9 +1,11 @@
 """A callback for Hugging Face's Trainer."""
 
+import contextlib
 import inspect
+import types
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler, PrinterCallback, ProgressCallback
 
 import moonpool
@@ -12,12 +14,16 @@ from moonpool import _trainers
 __all__ = ["MoonpoolCallback"]
 
 
-def _calling_handler() -> CallbackHandler | None:
-    """A callback is told of neither its trainer nor the other callbacks."""
+def _caller(code: types.CodeType) -> Any:
+    """The `self` of a method that is running. A callback is told of neither its trainer nor the other callbacks."""
     frame = inspect.currentframe()
-    while frame and frame.f_code is not CallbackHandler.call_event.__code__:
+    while frame and frame.f_code is not code:
         frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
+    return frame and frame.f_locals["self"]
+
+
+def _is_in_train() -> bool:
+    return _caller(inspect.unwrap(Trainer.train).__code__) is not None
 
 
 class MoonpoolCallback(TrainerCallback):
@@ -37,8 +43,8 @@ class MoonpoolCallback(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._name_run(args)
-        self._link.open()
-        self._is_training = True
+        self._link.open(check_trainer=self._end_if_failed if _is_in_train() else None)
+        self._is_training, self._phase = True, None
         self._set_phase("train")
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -76,16 +82,28 @@ class MoonpoolCallback(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any) -> None:
         """TensorBoard's callback and its like have been given the trainer's logs by now, so they get a second set."""
-        metrics, handler = self._link.take_metrics(), _calling_handler()
+        metrics, handler = self._link.take_metrics(), _caller(CallbackHandler.call_event.__code__)
         if not (metrics and handler):
             return
-        if state.log_history:
+        # A model card takes all that an evaluation's entry has for its results.
+        if state.log_history and state.log_history[-1].keys() & {"loss", "train_runtime"}:
             state.log_history[-1].update(metrics)
         for callback in handler.callbacks:
-            if not isinstance(callback, MoonpoolCallback | PrinterCallback | ProgressCallback):
+            if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
                 callback.on_log(args, state, control, **{**more, "logs": dict(metrics)})
+            elif not isinstance(callback, MoonpoolCallback | PrinterCallback | ProgressCallback):
+                with contextlib.suppress(KeyError):  # It may be a logger too, or may count on the trainer's own keys.
+                    callback.on_log(args, state, control, **{**more, "logs": {**metrics, "epoch": state.epoch}})
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._end()
+
+    def _end_if_failed(self) -> None:
+        """No event tells of an exception."""
+        if not _is_in_train():
+            self._end()
+
+    def _end(self) -> None:
         self._is_training = False
         self._set_phase(None)
         self._link.close()

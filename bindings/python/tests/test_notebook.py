@@ -117,6 +117,15 @@ def test_nothing_is_said_of_tensors_that_the_notebook_holds_itself(notebook):
     notebook.run("del kept; moonpool.clear_traceback()")
 
 
+def test_an_oom_behind_another_error_and_beside_a_large_dataset_is_counted_whole(notebook):
+    source = (
+        "def fit(rows):\n    try:\n        train(20)\n    except RuntimeError as e:\n        raise ValueError from e"
+    )
+    failed = notebook.run(f"{source}\nfit([{{'row': [n]}} for n in range(600_000)])")
+    assert f"keeps about {notebook.allocated_mib() - 20} MiB" in failed["stderr"]
+    notebook.run("moonpool.clear_traceback()")
+
+
 def test_the_report_is_drawn_inline_and_leaves_the_notebook_alone(notebook, tmp_path):
     notebook.run("train(20)")
     shown = notebook.run("moonpool.clear_traceback(); moonpool.report()")

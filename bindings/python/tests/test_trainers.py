@@ -97,6 +97,34 @@ def test_hugging_faces_trainer_gets_the_dump_in_its_folder():
     assert why()["step"] == 2 and Path("out/tuesday/torch_traces/rank0_oom_snapshot.pickle").exists()
 
 
+@on_moonpool()
+def test_hugging_faces_trainer_keeps_the_metrics_from_its_model_card_and_spares_other_callbacks():
+    from transformers import TrainerCallback
+
+    class Printing(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            print(logs["epoch"], [logs[key] for key in ("loss", "eval_loss") if key in logs] or logs["train_loss"])
+
+    trainer = hugging_face(eval_strategy="epoch", logging_steps=500)
+    trainer.add_callback(Printing())
+    trainer.train()
+    assert not any("memory" in str(entry) for entry in trainer.state.log_history if "eval_loss" in entry)
+    assert [step for step, _ in scalars("out")["train/memory/current_allocated_mem"]] == [4, 8]
+
+
+@on_moonpool()
+def test_after_hugging_faces_trainer_has_failed_optimisers_end_steps_again_and_its_name_is_not_the_next_ones():
+    with pytest.raises(torch.OutOfMemoryError):
+        hugging_face(oom_at=4).train()
+    optimizer = torch.optim.SGD([alloc(1).float().requires_grad_()])
+    optimizer.step()
+    assert moonpool.snapshot()["moonpool"]["run"]["step"] == 2
+    hugging_face(run_name=None).train()
+    optimizer.step()
+    now = moonpool.snapshot()["moonpool"]["run"]
+    assert now["step"] == 2 + 8 + 1 and now["run_name"] != "tuesday"
+
+
 @on_moonpool(MOONPOOL_OUT="mine", MOONPOOL_RUN_NAME="monday")
 def test_the_users_folder_and_name_outrank_a_trainers():
     with pytest.raises(torch.OutOfMemoryError, match=f"{Path.cwd()}/mine/monday/torch_traces/"):

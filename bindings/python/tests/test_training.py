@@ -136,6 +136,17 @@ def test_composers_oom_observer_does_not_overwrite_our_dump():
 
 
 @needs_composer
+@on_moonpool()
+def test_our_callback_leaves_composers_own_monitor_its_names():
+    from composer.callbacks import MemoryMonitor
+
+    from moonpool.composer import MoonpoolCallback
+
+    logged = fit([MoonpoolCallback(), MemoryMonitor()])
+    assert len(logged["memory/current_allocated_mem"]) == len(logged["memory/alloc_requests"]) == 6
+
+
+@needs_composer
 @on_moonpool(
     """return { use = { mp.use("memory_monitor") }, on_step = function(run)
       mp.metrics { where = mp.name "{run_name} {step} {epoch} {batch} {batch_in_epoch} {sample}" } end }"""

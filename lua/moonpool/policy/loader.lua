@@ -12,7 +12,7 @@ local text = require("moonpool.text")
 
 local loader = {}
 
-local NAMING_CALLS = { [":save"] = true, [":dump"] = true, [".append"] = true, [".write"] = true, [".name"] = true }
+local NAMING_CALLS = { [":save"] = true, [":dump"] = true, [".append"] = true, [".name"] = true }
 local OOM_OBSERVER, MEMORY_MONITOR = "<shipped>/oom_observer.lua", "<shipped>/memory_monitor.lua"
 local MOST_BYTES, MOST_DEPTH = 2 ^ 22, 16
 
@@ -155,10 +155,13 @@ local function compile(path, source, globals)
   local undecodable = text.encoding_problem(code)
   if undecodable then error(path .. ": " .. undecodable, 0) end
   -- A name that is written out in a hook is checked now, not at three in the morning.
-  for call, _, template in code:gmatch("([.:]%a+)%s*%(?%s*([\"'])([^\n]-)%2%s*[,)]") do
-    if NAMING_CALLS[call] then names.compile(template) end
+  for owner, call, _, template in code:gmatch("([%w_]?[%w_]?[%w_]?)([.:]%a+)%s*%(?%s*([\"'])([^\n]-)%3%s*[,)]") do
+    if NAMING_CALLS[call] or owner .. call == "mp.write" then names.compile(template) end
   end
-  sends_metrics[path] = code:find("[.\"']metrics%f[^%w_]") ~= nil
+  local bare = code:gsub("([\"'])([^\n]-)%1", function(_, inside)
+    return inside == "metrics" and '"metrics"' or '""'
+  end)
+  sends_metrics[path] = (bare:find("%.metrics%f[^%w_]") or bare:find('%[%s*"metrics"%s*%]')) ~= nil
   local chunk, problem = load(source, "@" .. path, "t", globals)
   return chunk or error(problem, 0)
 end
