@@ -16,7 +16,7 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-#define MOONPOOL_VERSION "0.1.0"
+#define MOONPOOL_VERSION "0.2.0"
 
 typedef struct moonpool moonpool;
 
