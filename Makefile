@@ -60,12 +60,12 @@ EMBEDDED := $(MODULES) $(POLICIES) $(ASSETS)
 PROGRAM := $(BUILD)/bin/moonpool
 LIBRARY := $(BUILD)/lib/libmoonpool.so
 LUA_MODULE := $(BUILD)/lib/moonpool/native.so
-DRIVER_PROBE := $(BUILD)/lib/moonpool/driver_probe
+DOCTOR_PROBE := $(BUILD)/lib/moonpool/doctor_probe
 
 .PHONY: all demo install clean build-packages FORCE
 .DELETE_ON_ERROR:
 
-all: $(PROGRAM) $(LIBRARY) $(LUA_MODULE) $(DRIVER_PROBE)
+all: $(PROGRAM) $(LIBRARY) $(LUA_MODULE) $(DOCTOR_PROBE)
 ifeq ($(HAVE_CUDA),)
 	@echo "No cuda.h was found, so the CUDA back end was left out; all else is built. Set CUDA_HOME to add it." >&2
 endif
@@ -112,7 +112,7 @@ $(LUA_MODULE): $(FAKE_ONLY) core/tools/module/exports.map
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,-z,nodelete,--version-script=$(filter %.map,$^) $(filter %.o,$^) $(LIBS) -o $@
 
-$(DRIVER_PROBE): $(call objects,core/tools/driver_probe.c $(filter core/device/% core/support/%,$(CORE)))
+$(DOCTOR_PROBE): $(call objects,core/tools/doctor_probe.c $(filter core/device/% core/support/%,$(CORE)))
 	@mkdir -p $(@D)
 	@$(LINK) $^ -ldl -pthread -o $@
 
@@ -124,7 +124,7 @@ install: all
 	install -D -m 755 $(BUILD)/lib/$(SONAME) '$(DESTDIR)$(PREFIX)/lib/$(SONAME)'
 	ln -sf $(SONAME) '$(DESTDIR)$(PREFIX)/lib/libmoonpool.so'
 	install -D -m 755 $(LUA_MODULE) '$(DESTDIR)$(PREFIX)/lib/moonpool/native.so'
-	install -D -m 755 $(DRIVER_PROBE) '$(DESTDIR)$(PREFIX)/lib/moonpool/driver_probe'
+	install -D -m 755 $(DOCTOR_PROBE) '$(DESTDIR)$(PREFIX)/lib/moonpool/doctor_probe'
 	install -D -m 644 core/include/moonpool.h '$(DESTDIR)$(PREFIX)/include/moonpool.h'
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/moonpool/policies' $(POLICIES)
 	@for module in $(MODULES:lua/%=%); do \

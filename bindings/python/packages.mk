@@ -27,7 +27,7 @@ $(BUILD)/spec/driver_probe: $(call objects,$(wildcard spec/gpu/probe/*.c))
 gpu-bundle: wheel $(BUILD)/spec/cuda_cases $(BUILD)/spec/driver_probe
 	@rm -rf $(BUNDLE)
 	@python3 -m zipfile -e $(BUILD)/dist/*.whl $(BUNDLE)/wheel
-	@chmod +x $(BUNDLE)/wheel/moonpool/_native/bin/* $(BUNDLE)/wheel/moonpool/_native/lib/moonpool/driver_probe
+	@chmod +x $(BUNDLE)/wheel/moonpool/_native/bin/* $(BUNDLE)/wheel/moonpool/_native/lib/moonpool/doctor_probe
 	@install -m 644 -t $(BUNDLE) spec/gpu/*.py
 	@install -m 644 docs/gpu-checks.md $(BUNDLE)/README.md
 	@install -s $(BUILD)/spec/cuda_cases $(BUILD)/spec/driver_probe $(BUNDLE)

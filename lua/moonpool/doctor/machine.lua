@@ -1,4 +1,4 @@
--- Checks the system, the driver, the cards and host memory. core/tools/driver_probe.c is the other side.
+-- Checks the system, the driver, the cards and host memory. core/tools/doctor_probe.c is the other side.
 
 local launch = require("moonpool.launch")
 local probe = require("moonpool.doctor.probe")
@@ -173,7 +173,7 @@ function machine.check(found, fake)
   for name, value in pairs(fake or {}) do
     variables[name] = value
   end
-  local result = probe.run({ launch.root() .. "/lib/moonpool/driver_probe" }, variables, TIMEOUT_S)
+  local result = probe.run({ launch.root() .. "/lib/moonpool/doctor_probe" }, variables, TIMEOUT_S)
   check_system(result, found)
   for _, record in ipairs(probe.select(result, "driver")) do
     check_driver(record, fake ~= nil, found)
