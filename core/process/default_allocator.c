@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "alloc/host.h"
-#include "control/loaded.h"
+#include "control/started.h"
 #include "control/server.h"
 #include "control/sockets.h"
 #include "process/signals.h"
@@ -32,7 +32,6 @@ static void in_child(void) {
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
-__attribute__((constructor)) static void report_loading(void) { mp_tell_watcher(); }
 
 static void at_exit(void) {
   pthread_mutex_lock(&starting);
@@ -61,6 +60,7 @@ moonpool *moonpool_default(void) {
   if (instance) return instance;
   pthread_mutex_lock(&starting);
   if (!instance) {
+    mp_tell_watcher(); /* If the start fails, its error says why. */
     instance = start();
     if (instance) mp_writer_of(instance)->on_urgent = mp_guard_against_signals;
     if (instance) open_socket();

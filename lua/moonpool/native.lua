@@ -90,7 +90,7 @@
 ---@field oom_rules table
 ---@field program_path fun(): string
 ---@field environment fun(): string[] Each is NAME=VALUE.
----@field exec fun(words: string[], variables: table, warning: string?): string Returns only why it could not.
+---@field exec fun(words: string[], variables: table, warning: string?, note: string?): string Returns only why not.
 ---@field search_paths fun(): string, string What package.path and package.cpath would be under luajit.
 ---@field make_folder fun(prefix: string): string?, string? A new and private one.
 ---@field start_job fun(words: string[], variables: table, folder: string, log: string): moonpool.KeptJob?, string?

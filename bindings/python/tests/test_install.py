@@ -32,22 +32,32 @@ sys.exit(7)"""
     assert "values are garbage" in result.stderr and f"under the policy {tmp_path}/job.lua" in result.stderr
 
 
-NEVER_REACHED = "`moonpool run` reached no process"
+NEVER_USED = "no process of it used moonpool"
 
 
 def test_a_script_that_replaces_pythonpath_is_warned_of(tmp_path):
     words = MOONPOOL, "run", "--fake", "1GiB", "sh", "-c", 'PYTHONPATH=. "$@"', "sh", sys.executable, "-c", BACKEND
     result = command(*words, cwd=tmp_path)
-    assert result.stdout == "native\n" and NEVER_REACHED in result.stderr
+    assert result.stdout == "native\n" and NEVER_USED in result.stderr
 
 
-def test_a_job_that_imports_torch_and_never_starts_cuda_is_not_warned_of(tmp_path):
-    assert NEVER_REACHED not in launch("import torch", cwd=tmp_path).stderr
+def test_a_helper_that_imports_torch_does_not_hide_a_job_that_escapes(tmp_path):
+    script = '"$1" -c "import torch; print(torch.cuda.device_count())"; PYTHONPATH=. "$@"'
+    words = MOONPOOL, "run", "--fake", "1GiB", "sh", "-c", script, "sh", sys.executable, "-c", BACKEND
+    result = command(*words, cwd=tmp_path)
+    assert result.stdout == "1\nnative\n" and NEVER_USED in result.stderr
+
+
+@pytest.mark.parametrize(("ending", "status", "lines"), [("pass", 0, 1), ("raise SystemExit('no data')", 1, 0)])
+def test_a_script_that_imports_torch_and_never_starts_cuda_gets_at_most_a_line(tmp_path, ending, status, lines):
+    (tmp_path / "job.py").write_text(f"import torch\n{ending}")
+    result = command(MOONPOOL, "run", "--fake", "1GiB", sys.executable, "job.py", cwd=tmp_path, status=status)
+    assert result.stderr.count(NEVER_USED) == lines and "PYTHONPATH" not in result.stderr
 
 
 def test_a_job_under_torchrun_is_not_warned_of(tmp_path):
     result = launch(BACKEND, cwd=tmp_path, through=TORCHRUN)
-    assert result.stdout == "moonpool\n" and NEVER_REACHED not in result.stderr
+    assert result.stdout == "moonpool\n" and NEVER_USED not in result.stderr
 
 
 def describe_a_job():
@@ -84,7 +94,7 @@ def test_a_missing_compiler_stops_even_a_job_that_catches_errors(tmp_path):
     script = "try:\n    import torch\nexcept Exception:\n    pass\nprint('went on')"
     result = launch(script, cwd=tmp_path, status=2, XDG_CACHE_HOME=str(tmp_path), PATH=str(tmp_path), CXX="")
     assert result.stdout == "" and "needs a C++ compiler" in result.stderr and "Traceback" not in result.stderr
-    assert NEVER_REACHED not in result.stderr
+    assert NEVER_USED not in result.stderr
 
 
 def test_a_pytorch_that_does_not_fit_is_named_with_the_compilers_first_error(tmp_path):

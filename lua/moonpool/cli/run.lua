@@ -10,16 +10,16 @@ local terminal = require("moonpool.terminal")
 
 local files, setting = native.files, launch.setting
 
-local NEVER_LOADED = [[
-moonpool: the job has ended, and `moonpool run` reached no process of it on this machine. The likely causes:
-  - A script replaced PYTHONPATH. Add to it instead: PYTHONPATH="$PYTHONPATH:more".
-  - Python ran with -E, -I or -S, or another sitecustomize came before moonpool's.
-  - The environment was cleared, as by env -i, sudo or a container. Put `moonpool run` inside that.
-  - Nothing here imported torch or linked libmoonpool. Processes on other machines are not seen.
-  A job that calls moonpool.install() itself depends on none of that; install moonpool with pip for its Python.
+local NEVER_USED = [[
+moonpool: if the job failed or was stopped early, ignore this: no process of it used moonpool on this machine.
+  It never started CUDA, or a script replaced PYTHONPATH (write PYTHONPATH="$PYTHONPATH:more"), or python -E,
+  env -i, sudo or a container dropped it (put `moonpool run` inside those, or call moonpool.install()).
 ]]
 
----Their jobs may load moonpool on other machines, or later, which cannot be seen from here.
+---For a Python that had the hook and ran no other program, so that PYTHONPATH is no cause.
+local NEVER_STARTED = "moonpool: the job never started CUDA in PyTorch, so no process of it used moonpool.\n"
+
+---Their jobs may use moonpool on other machines, or later, which cannot be seen from here.
 local REMOTE_LAUNCHERS = { srun = true, sbatch = true, salloc = true, mpirun = true, mpiexec = true }
 
 ---The job may change its folder before CUDA starts.
@@ -101,6 +101,7 @@ return {
     if flags.fake then add_fake(variables, flags.fake, words) end
     -- `fit` has its own words for a job that never starts CUDA.
     local is_watched = not setting("MOONPOOL_FIT_FOLDER") and not REMOTE_LAUNCHERS[words[1]:match("([^/.]*)[^/]*$")]
-    return failure.raise("%s: %s", words[1], native.exec(words, variables, is_watched and NEVER_LOADED or nil))
+    local cause = native.exec(words, variables, is_watched and NEVER_USED or nil, NEVER_STARTED)
+    return failure.raise("%s: %s", words[1], cause)
   end,
 }

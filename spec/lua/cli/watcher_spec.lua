@@ -1,12 +1,15 @@
 local shell = require("spec.support.shell")
 
-local RUN, WARNING = shell.BUILD .. "/bin/moonpool run ", "`moonpool run` reached no process"
+local RUN, WARNING = shell.BUILD .. "/bin/moonpool run ", "no process of it used moonpool"
+
+-- The start fails where there is no driver, which counts too. With an argument, it only loads the library.
+local LINKED = "#include <moonpool.h>\nint main(int count, char **words) { if (count == 1) moonpool_default(); }\n"
 
 describe("a job of moonpool run", function()
   local folder
   setup(function()
     folder = shell.folder()
-    shell.write(folder .. "/linked.c", "#include <moonpool.h>\nint main(void) { return !moonpool_last_error(); }\n")
+    shell.write(folder .. "/linked.c", LINKED)
     local compile = "cc -Icore/include %s/linked.c -L%s/lib -lmoonpool -Wl,-rpath,%s/lib -o %s/linked"
     shell.must(compile:format(folder, shell.BUILD, shell.BUILD, folder))
     shell.must(("mkdir %s/stand_in && mkfifo %s/go"):format(folder, folder))
@@ -28,8 +31,42 @@ describe("a job of moonpool run", function()
 
   it("is warned of, with causes and cures, if its script replaces PYTHONPATH", function()
     local out = output_of(RUN .. [[sh -c 'PYTHONPATH=stand_in python3 -c "import torch; print(1)"']])
-    assert.matches("^1\nmoonpool: the job has ended, and " .. WARNING, out)
-    assert.matches('Add to it instead: PYTHONPATH="$PYTHONPATH:more"', out, 1, true)
+    assert.matches("^1\nmoonpool: if the job failed or was stopped early, ignore this: " .. WARNING, out)
+    assert.matches('write PYTHONPATH="$PYTHONPATH:more"', out, 1, true)
+    assert.equal(1 + 3, select(2, out:gsub("\n", "")))
+  end)
+
+  it("is warned of if it only loads the library", function()
+    assert.equal(1, warnings(RUN .. "./linked only"))
+  end)
+
+  it("gets one line if it is a Python script that runs to its end with no child", function()
+    shell.write(folder .. "/plain.py", "")
+    assert.matches("^moonpool: the job never started CUDA[^\n]*\n$", output_of(RUN .. "python3 plain.py"))
+  end)
+
+  for what, source in pairs({
+    ["refuses its arguments"] = "import argparse; argparse.ArgumentParser().parse_args(['--lr'])",
+    ["exits with a message"] = "import sys; sys.exit('no data dir')",
+    ["raises SystemExit"] = "raise SystemExit(3)",
+    ["raises an error"] = "1 / 0",
+    ["has a syntax error"] = "(",
+    ["is killed"] = "import os, time; time.sleep(0.3); os.kill(os.getpid(), 9)",
+  }) do
+    it("is left to its own error if it is a Python that " .. what, function()
+      shell.write(folder .. "/failing.py", source)
+      assert.equal(0, warnings(RUN .. "python3 failing.py"))
+      assert.equal(0, warnings(RUN .. "python3 -m failing"))
+    end)
+  end
+
+  it("is warned of if it is a Python that becomes another program", function()
+    local launcher = "import os, time; time.sleep(0.3); os.execlp('sleep', 'sleep', '0.5')"
+    assert.equal(1, warnings(RUN .. "python3 -c " .. shell.quote(launcher)))
+  end)
+
+  it("is warned of though the reader of its output ends a moment later", function()
+    assert.equal(1, warnings(RUN .. "bash -c 'exec > >(cat; sleep 0.05); true'"))
   end)
 
   it("keeps its process id, status and fatal signal", function()
@@ -60,7 +97,7 @@ except ChildProcessError:
     end
   end)
 
-  it("is not watched from the moment that it loads moonpool, nor once it has ended", function()
+  it("is not watched from the moment that it starts the allocator, nor once it has ended", function()
     local is_watched = "grep -q @$MOONPOOL_WATCHER /proc/net/unix"
     local script = ("%s && ./linked && while %s; do sleep 0.01; done && echo left"):format(is_watched, is_watched)
     assert.equal("left\n", output_of(RUN .. "sh -c " .. shell.quote(script)))
@@ -81,14 +118,13 @@ except ChildProcessError:
   it("is warned of if it is a Python whose child escapes and fails", function()
     local launcher = [[import subprocess; subprocess.run("exit 1", shell=True, env={}, check=True)]]
     assert.equal(1, warnings(RUN .. "python3 -c " .. shell.quote(launcher)))
-    assert.equal(1, warnings(RUN .. "python3 -c pass"))
   end)
 
   for what, script in pairs({
-    ["links the library"] = RUN .. "./linked",
+    ["starts the allocator"] = RUN .. "./linked",
     ["has a grandchild that does"] = RUN .. [[python3 -c 'import subprocess; subprocess.run("./linked", shell=True)']],
-    ["leaves that to a process in the background"] = RUN .. "sh -c '(read line <go; ./linked) &'; sleep 0.3; echo >go",
-    ["loads it under a nested run"] = RUN .. "sh -c '" .. RUN .. "./linked; true'",
+    ["leaves that to a process in the background"] = RUN .. "sh -c '(read line <go; ./linked) &'; sleep 1; echo >go",
+    ["starts it under a nested run"] = RUN .. "sh -c '" .. RUN .. "./linked; true'",
     ["imports a PyTorch that moonpool refuses"] = "PYTHONPATH=stand_in "
       .. RUN
       .. "sh -c 'python3 -c \"import torch\"'",

@@ -14,50 +14,70 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_WATCHER = os.environ.get("MOONPOOL_WATCHER", "")  # See core/control/loaded.h.
+_WATCHER = os.environ.get("MOONPOOL_WATCHER", "")
+_LEAVE, _HOOKED, _FINISHED, _DELEGATED = b"\0", b"h", b"f", b"d"  # See core/control/started.h.
+
+_excused_faults = 0  # Those of children that are not the job's doing.
 
 
-def _tell_watcher() -> None:
-    """Keeps `moonpool run` from warning that it reached no process."""
-    import contextlib
-    import socket
+def _tell_watcher(report: bytes) -> None:
+    """Importing `socket` this early would hide a job's own."""
+    try:
+        import _socket
 
-    if _WATCHER:
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-            line.sendto(b"\0", socket.MSG_DONTWAIT, "\0" + _WATCHER)
+        line = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        try:
+            line.sendto(report, _socket.MSG_DONTWAIT, "\0" + _WATCHER)
+        finally:
+            line.close()
+    except (ImportError, OSError):
+        pass  # Nobody watches.
 
 
-def _faults_of_children() -> bytes:
+def _faults_of_children() -> int:
     """It grows with each child that has been waited for. Importing `resource` this early would hide a job's own."""
     try:
         with open("/proc/self/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()[8]
+            return int(file.read().rpartition(b")")[2].split()[8])
     except OSError:
-        return b""
+        return 0
 
 
-def _excuse_failed_start() -> None:
-    """If the job is this Python, and it fails before it has run another program, its own error says all."""
+def _has_finished_script() -> bool:
+    """atexit is not shown the status, but Python takes __file__ from a script unless it left by SystemExit."""
+    main = sys.modules.get("__main__")
+    is_script = type(getattr(main, "__loader__", None)).__name__ == "SourceFileLoader"
+    return is_script and not hasattr(main, "__file__") and not hasattr(sys, "last_value")
+
+
+def _report_as_job() -> None:
+    """The job is this Python. Unless it runs another program, nothing can escape, and its own error says all."""
     import atexit
 
-    before = _faults_of_children()
+    job, before = os.getpid(), _faults_of_children()
 
     def at_exit() -> None:
-        script = (sys.argv or [""])[0]
-        has_failed = hasattr(sys, "last_value") or script not in ("", "-", "-c") and not os.path.exists(script)
-        if has_failed and _faults_of_children() == before:
-            _tell_watcher()
+        if os.getpid() != job:
+            return
+        if _faults_of_children() > before + _excused_faults:
+            _tell_watcher(_DELEGATED)
+        else:
+            _tell_watcher(_FINISHED if _has_finished_script() else _LEAVE)
 
     atexit.register(at_exit)
+    _tell_watcher(_HOOKED)
 
 
 def _install() -> None:
-    _tell_watcher()  # If what follows fails, it says why.
     import moonpool
 
     try:
         moonpool.install()
-    except moonpool.Error as error:
+    except BaseException as error:
+        if _WATCHER:
+            _tell_watcher(_LEAVE)
+        if not isinstance(error, moonpool.Error):
+            raise
         # Not an Exception, which a job's `try: import torch` might swallow.
         sys.stderr.write("moonpool: " + str(error) + "\n")
         raise SystemExit(2) from None
@@ -78,9 +98,14 @@ class MoonpoolFinder:
             execute = loader.exec_module
 
             def execute_and_install(module: "ModuleType") -> None:
+                global _excused_faults
+                if module.__name__ != "torch":  # A loader may serve other modules too.
+                    execute(module)
+                    return
+                before = _faults_of_children()
                 execute(module)
-                if module.__name__ == "torch":
-                    _install()
+                _install()
+                _excused_faults += _faults_of_children() - before  # These run ldconfig and the compiler.
 
             loader.exec_module = execute_and_install
         return spec
@@ -89,6 +114,6 @@ class MoonpoolFinder:
 if not any(type(finder).__name__ == "MoonpoolFinder" for finder in sys.meta_path):
     sys.meta_path.insert(0, MoonpoolFinder())
     if _WATCHER.startswith("moonpool-run-" + str(os.getpid()) + "-"):
-        _excuse_failed_start()
+        _report_as_job()
     if "torch" in sys.modules:
         _install()

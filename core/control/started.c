@@ -1,7 +1,6 @@
-/* Telling `moonpool run` that it has reached a process of its job. */
-#include "control/loaded.h"
+/* Telling `moonpool run` that its job has started the allocator. */
+#include "control/started.h"
 
-#include <errno.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,13 +16,11 @@ socklen_t mp_watcher_address(const char *name, struct sockaddr_un *out) {
 void mp_tell_watcher(void) {
   const char *name = getenv(MP_WATCHER_VARIABLE);
   if (!name || !*name) return;
-  int error = errno; /* A program may count on 0 as main() begins. */
   struct sockaddr_un address;
   socklen_t size = mp_watcher_address(name, &address);
   int line = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   if (line >= 0) {
-    sendto(line, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, size);
+    sendto(line, &(char){MP_WATCHER_LEAVE}, 1, MSG_NOSIGNAL, (struct sockaddr *)&address, size);
     close(line);
   }
-  errno = error;
 }
