@@ -281,9 +281,8 @@ static mp_outcome cuda_host_page_create(mp_driver *self, int device, size_t size
 }
 
 static mp_outcome cuda_host_room(mp_driver *self, int device, mp_host_room *room) {
-  const char *given = getenv("MOONPOOL_HOST_BYTES");
-  size_t bytes = given ? strtoull(given, NULL, 10) : 0;
-  *room = bytes ? (mp_host_room){bytes, bytes} : mp_read_host_room("", numa_node_of(device));
+  size_t bytes;
+  *room = mp_read_host_override(&bytes) && bytes ? (mp_host_room){bytes, bytes} : mp_read_host_room("", numa_node_of(device));
   return MP_DRIVER_OK;
 }
 

@@ -9,6 +9,7 @@
 #include "control/sockets.h"
 #include "process/signals.h"
 #include "support/error.h"
+#include "support/host_memory.h"
 
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(moonpool *) instance;
@@ -49,6 +50,8 @@ static void open_socket(void) {
 
 static moonpool *start(void) {
   const char *policy = getenv("MOONPOOL_POLICY");
+  size_t host_bytes;
+  if (!mp_read_host_override(&host_bytes)) return NULL; /* Or it would be found only at the first spill. */
   mp_driver *driver = mp_cuda_driver();
   moonpool *allocator = driver ? mp_create(driver) : NULL;
   if (!allocator || !moonpool_load_policy(allocator, policy && *policy ? policy : "default")) return allocator;

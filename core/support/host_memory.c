@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "support/error.h"
+
 enum { KIB = 1024 };
 
 static FILE *open_in(const char *folder, const char *name) {
@@ -70,6 +72,16 @@ mp_host_memory mp_read_host_memory(const char *root) {
   }
   if (file) fclose(file);
   return memory;
+}
+
+bool mp_read_host_override(size_t *bytes) {
+  const char *text = getenv("MOONPOOL_HOST_BYTES");
+  *bytes = 0;
+  if (!text) return true;
+  if (text[strspn(text, "0123456789")])
+    return MP_FAIL(false, "MOONPOOL_HOST_BYTES=%.40s is no whole number of bytes, such as 17179869184 for 16 GiB", text);
+  *bytes = strtoull(text, NULL, 10);
+  return true;
 }
 
 mp_host_room mp_read_host_room(const char *root, int node) {

@@ -16,3 +16,6 @@ typedef struct {
   size_t available_bytes, cgroup_limit_bytes, cgroup_room_bytes;
 } mp_host_memory;
 mp_host_memory mp_read_host_memory(const char *root);
+
+/* MOONPOOL_HOST_BYTES, which overrules the reading; 0 if it is unset. False, with an error, if it is malformed. */
+bool mp_read_host_override(size_t *bytes);

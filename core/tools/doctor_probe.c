@@ -108,7 +108,10 @@ int main(void) {
   struct utsname system;
   if (!uname(&system)) report("system\t%s\t%s\t%s", system.release, system.machine, gnu_get_libc_version());
   mp_host_memory host = mp_read_host_memory("");
-  report("host\t%zu\t%zu\t%zu", host.available_bytes, host.cgroup_limit_bytes, host.cgroup_room_bytes);
+  size_t override_bytes;
+  const char *problem = mp_read_host_override(&override_bytes) ? "" : moonpool_last_error();
+  report("host\t%zu\t%zu\t%zu\t%zu\t%s", host.available_bytes, host.cgroup_limit_bytes, host.cgroup_room_bytes,
+         override_bytes, problem);
   report_hooks();
   report("checking\tdriver");
   driver = mp_cuda_driver();

@@ -60,6 +60,11 @@ def test_a_job_under_torchrun_is_not_warned_of(tmp_path):
     assert result.stdout == "moonpool\n" and NEVER_USED not in result.stderr
 
 
+def test_host_bytes_with_a_unit_stop_the_job_as_cuda_starts(tmp_path):
+    result = launch(BACKEND, cwd=tmp_path, status=1, MOONPOOL_HOST_BYTES="16GiB")
+    assert "moonpool cannot start: MOONPOOL_HOST_BYTES=16GiB is no whole number of bytes" in result.stderr
+
+
 def describe_a_job():
     moonpool.on_metrics(print)
     moonpool.on_shortage(print)

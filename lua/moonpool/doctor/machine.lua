@@ -68,12 +68,22 @@ end
 ---@param found moonpool.Findings
 local function check_host_memory(record, found)
   local available, limit, room = bound(record[1]), bound(record[2]), bound(record[3])
+  local override, problem = tonumber(record[4]) or 0, record[5] or ""
+  if problem ~= "" then
+    found:add("problem", "host memory", problem, "Mend or unset MOONPOOL_HOST_BYTES.")
+    return
+  end
   local fact = (available and size.format(available) or "an unknown amount") .. " available; "
   fact = fact
     .. (
       limit and room and ("the cgroup's limit of %s leaves %s"):format(size.format(limit), size.format(room))
       or "no cgroup limit"
     )
+  if override > 0 then fact = ("%s; MOONPOOL_HOST_BYTES overrules that with %s"):format(fact, size.format(override)) end
+  if override > 0 and override < LITTLE_BYTES then
+    found:add("warning", "host memory", fact, "Little is left for spills. Raise MOONPOOL_HOST_BYTES, which is in bytes.")
+    return
+  end
   if math.min(available or math.huge, limit and room or math.huge) >= LITTLE_BYTES then
     found:add("ok", "host memory", fact)
     return

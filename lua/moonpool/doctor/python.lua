@@ -17,8 +17,8 @@ facts = version[0] * 100 + version[1], sys.version.split()[0], sys.executable
 sys.stdout.write("\nmoonpool-probe\tpython\t%d\t%s\t%s\nmoonpool-probe\tdone\n" % facts)
 ]]
 
----The trial job leaves no file and no socket, and a bad policy is reported once.
-local QUIET = { MOONPOOL_POLICY = "default", MOONPOOL_OUT = "none", MOONPOOL_SOCKETS = "none" }
+---The trial job leaves no file and no socket, and a bad setting is reported once.
+local QUIET = { MOONPOOL_POLICY = "default", MOONPOOL_HOST_BYTES = "", MOONPOOL_OUT = "none", MOONPOOL_SOCKETS = "none" }
 
 ---@param found moonpool.Findings
 ---@param named string?

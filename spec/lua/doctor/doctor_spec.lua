@@ -78,6 +78,10 @@ describe("moonpool doctor", function()
       ["PYTORCH_NO_CUDA_MEMORY_CACHING=1"] = { "Unset PYTORCH_NO_CUDA_MEMORY_CACHING" },
       ["PYTORCH_NO_CUDA_MEMORY_CACHING=0"] = { "\nok | settings" },
       ["MOONPOOL_SOCKETS=/dev/null/x"] = { "\nwarning | sockets", "x: Not a directory. Set MOONPOOL_SOCKETS" },
+      ["MOONPOOL_HOST_BYTES=16GiB"] = { "\nproblem | host memory | MOONPOOL_HOST_BYTES=16GiB is no whole number" },
+      ["MOONPOOL_HOST_BYTES=-1"] = { "\nproblem | host memory | " },
+      ["MOONPOOL_HOST_BYTES=16"] = { "\nwarning | host memory | ", "overrules that with 16 B\n" },
+      ["MOONPOOL_HOST_BYTES=17179869184"] = { "MOONPOOL_HOST_BYTES overrules that with 16,384 MiB\n" },
       ["LD_PRELOAD=absent.so"] = { "\nwarning | LD_PRELOAD | absent.so does not load" },
     }) do
       it("judges " .. variables, function()
