@@ -26,7 +26,7 @@ local TRIALS = {
     key = "mapped",
     topic = "mapped memory",
     works = "a page was made, mapped twice, written and read",
-    advice = "Jobs get plain segments, which fragment more, and cannot spill or sleep. Update the driver; under WSL2 "
+    advice = "Jobs get plain segments, which fragment more, and cannot spill. Update the driver; under WSL2 "
       .. "or on a virtual GPU, use a whole card under Linux.",
   },
   {

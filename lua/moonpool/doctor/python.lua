@@ -1,6 +1,7 @@
 -- Finds the job's Python, and has it check the compiler and PyTorch. bindings/python/moonpool/_doctor.py does that.
 
 local launch = require("moonpool.launch")
+local native = require("moonpool.native")
 local probe = require("moonpool.doctor.probe")
 
 local python = {}
@@ -35,6 +36,10 @@ local function find(found, named)
       elseif tonumber(record[1]) >= 300 or named or program ~= "python" then -- That name may be Python 2's.
         return found:add("problem", "Python", fact .. " is too old", "moonpool needs 3.10 or newer. " .. CHOOSE)
       end
+    elseif named and native.files.exists(named .. "/.") then
+      local inside = native.files.exists(named .. "/python") and "/python" or "/bin/python"
+      local advice = ("Name the program in it, such as --python %s%s."):format(named:gsub("/+$", ""), inside)
+      return found:add("problem", "Python", named .. " is a folder", advice)
     elseif named or result.status ~= NOT_FOUND then
       return found:add("problem", "Python", ("%s %s"):format(program, result.fault), "It does not work. " .. CHOOSE)
     end

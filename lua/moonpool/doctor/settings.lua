@@ -44,6 +44,13 @@ local function check_policy(found)
   return log
 end
 
+---@param variable string
+---@param log string[]
+---@return string keys
+local function ignored_keys(variable, log)
+  return table.concat(log, "\n"):match(variable .. ": the policy ignores ([^\n]*)") or ""
+end
+
 ---@param found moonpool.Findings
 ---@param variable string
 ---@param log string[]
@@ -58,7 +65,7 @@ local function check_conf(found, variable, log)
     found:add("problem", "settings", fact, ("Write %s as key:value,key:value."):format(variable))
   end
   if values.expandable_segments == "False" then
-    local advice = "Plain memory fragments more, and cannot spill or sleep. Take expandable_segments:False out of %s, "
+    local advice = "Plain memory fragments more, and cannot spill. Take expandable_segments:False out of %s, "
       .. "unless other software needs it."
     found:add("warning", "settings", "expandable_segments:False makes all memory plain", advice:format(variable))
   end
@@ -66,12 +73,12 @@ local function check_conf(found, variable, log)
     local fact = ("backend:%s has no effect, since moonpool takes its place"):format(values.backend)
     found:add("warning", "settings", fact, ("Take backend out of %s, or run without moonpool."):format(variable))
   end
-  for _, line in ipairs(log) do
-    local keys = line:match(variable .. ": the policy ignores (.*)")
-    if keys and keys ~= "backend" then
-      local advice = "Take the ignored keys out of %s, or use the policy `pytorch`, which obeys most."
-      found:add("warning", "settings", "the policy ignores " .. keys, advice:format(variable))
-    end
+  local keys = ignored_keys(variable, log)
+  if keys ~= "" and keys ~= "backend" then
+    local obeys_more = #ignored_keys(variable, select(2, launch.try_policy("pytorch"))) < #keys
+    local other_way = obeys_more and ", or use the policy `pytorch`, which obeys most" or ""
+    local advice = ("Take the ignored keys out of %s%s."):format(variable, other_way)
+    found:add("warning", "settings", "the policy ignores " .. keys, advice)
   end
 end
 

@@ -69,7 +69,7 @@ describe("moonpool doctor", function()
   describe("on settings", function()
     for variables, expected in pairs({
       ["MOONPOOL_POLICY=compcat"] = { "\nproblem | policy | ", 'did you mean "compact"', "unset MOONPOOL_POLICY" },
-      ["PYTORCH_ALLOC_CONF=expandable_segments:False"] = { "\nwarning | settings | ", "cannot spill" },
+      ["PYTORCH_ALLOC_CONF=expandable_segments:False"] = { "\nwarning | settings | ", "cannot spill. " },
       ["PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync"] = { "Take backend out of PYTORCH_CUDA_ALLOC_CONF" },
       ["PYTORCH_ALLOC_CONF=max_split_size_mb:64"] = { "\nwarning | settings | the policy ignores max_split_size_mb" },
       ["PYTORCH_ALLOC_CONF=max_split_size_mb:64 MOONPOOL_POLICY=pytorch"] = { "\nok | settings" },
@@ -82,6 +82,8 @@ describe("moonpool doctor", function()
       ["MOONPOOL_HOST_BYTES=-1"] = { "\nproblem | host memory | " },
       ["MOONPOOL_HOST_BYTES=16"] = { "\nwarning | host memory | ", "overrules that with 16 B\n" },
       ["MOONPOOL_HOST_BYTES=17179869184"] = { "MOONPOOL_HOST_BYTES overrules that with 16,384 MiB\n" },
+      ["PYTORCH_ALLOC_CONF=max_split_size_mb:64,novel:1"] = { "or use the policy `pytorch`" },
+      ["PYTORCH_ALLOC_CONF=novel:1 MOONPOOL_POLICY=pytorch"] = { "ignored keys out of PYTORCH_ALLOC_CONF.\n" },
       ["LD_PRELOAD=absent.so"] = { "\nwarning | LD_PRELOAD | absent.so does not load" },
     }) do
       it("judges " .. variables, function()
@@ -138,6 +140,13 @@ describe("moonpool doctor", function()
       assert.is_nil((io.open(folder .. "/ran")))
       shell.must(("mkdir %s/bin && ln -s %s %s/bin/python3"):format(folder, shell.quote(real), folder))
       has(doctor(), (" at %s/bin/python3; --python chooses another"):format(folder))
+    end)
+
+    it("points from an environment's folder to its program", function()
+      shell.must(("mkdir -p %s/venv/bin && touch %s/venv/bin/python"):format(folder, folder))
+      for _, named in ipairs({ "venv", "venv/", "venv/bin" }) do
+        has(doctor("--python " .. named), "\nproblem | Python | " .. named .. " is a folder", "--python venv/bin/python.")
+      end
     end)
 
     it("reports one that is absent, is no Python, or is too old", function()
@@ -210,7 +219,7 @@ describe("moonpool doctor", function()
       has(
         result,
         "\nwarning | mapped memory | GPU 0: the driver has no virtual memory",
-        "plain segments",
+        "plain segments, which fragment more, and cannot spill. ",
         "\n1 problem"
       )
       result = doctor("--fake 1GiB", "MOONPOOL_FAKE_OLD_DRIVER=1")
