@@ -65,6 +65,11 @@ def test_host_bytes_with_a_unit_stop_the_job_as_cuda_starts(tmp_path):
     assert "moonpool cannot start: MOONPOOL_HOST_BYTES=16GiB is no whole number of bytes" in result.stderr
 
 
+def test_a_sockets_folder_with_no_parent_gets_a_cure(tmp_path):
+    result = launch(BACKEND, cwd=tmp_path, MOONPOOL_SOCKETS="/dev/null/sockets")
+    assert "Not a directory. Set MOONPOOL_SOCKETS to a folder that you can make" in result.stderr
+
+
 def describe_a_job():
     moonpool.on_metrics(print)
     moonpool.on_shortage(print)

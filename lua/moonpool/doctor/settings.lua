@@ -114,9 +114,7 @@ local function check_sockets(found)
     found:add("ok", "sockets", folder)
     return
   end
-  local has_cure = tostring(problem):find("MOONPOOL_SOCKETS") or tostring(problem):find(" must be ")
-  local advice = has_cure and problem or problem .. ". Set MOONPOOL_SOCKETS to a folder that you can make."
-  found:add("warning", "sockets", "repl, top and reload cannot reach a job", advice)
+  found:add("warning", "sockets", "repl, top and reload cannot reach a job", problem)
 end
 
 ---@param found moonpool.Findings
