@@ -92,6 +92,7 @@
 ---@field environment fun(): string[] Each is NAME=VALUE.
 ---@field exec fun(words: string[], variables: table, warning: string?, note: string?): string Returns only why not.
 ---@field search_paths fun(): string, string What package.path and package.cpath would be under luajit.
+---@field can_write_in fun(folder: string): boolean?, string?
 ---@field make_folder fun(prefix: string): string?, string? A new and private one.
 ---@field start_job fun(words: string[], variables: table, folder: string, log: string): moonpool.KeptJob?, string?
 ---@field shipped fun(): table<string, string>

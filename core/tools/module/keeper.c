@@ -137,6 +137,13 @@ int mp_make_folder(lua_State *L) {
   return 1;
 }
 
+/* The dot makes a file fail as no folder. */
+int mp_can_write_in(lua_State *L) {
+  if (access(lua_pushfstring(L, "%s/.", luaL_checkstring(L, 1)), W_OK | X_OK)) return push_failure(L);
+  lua_pushboolean(L, true);
+  return 1;
+}
+
 /* start_job(words, variables, folder, log). The variables become this program's too. */
 int mp_start_job(lua_State *L) {
   static const luaL_Reg methods[] = {{"wait", wait_for_job}, {"stop", stop_job}, {"close", close_job}, {NULL, NULL}};

@@ -44,6 +44,7 @@ void mp_start_watcher(const char *warning, const char *note);
 /* Sets the variables in the table at `at`. False, with errno, if it cannot. */
 bool mp_set_variables(lua_State *L, int at);
 int mp_make_folder(lua_State *L);
+int mp_can_write_in(lua_State *L);
 int mp_start_job(lua_State *L);
 
 /* Ends the program if any output has been lost. */

@@ -1,4 +1,4 @@
--- Checks the environment: the policy, PyTorch's allocator settings and the sockets' folder.
+-- Checks the environment: the policy, PyTorch's allocator settings, and the folders for sockets and dumps.
 
 local launch = require("moonpool.launch")
 local native = require("moonpool.native")
@@ -117,10 +117,30 @@ local function check_sockets(found)
   found:add("warning", "sockets", "repl, top and reload cannot reach a job", problem)
 end
 
+---A job makes the folders that are missing, so what counts is the nearest one that is there.
+---@param found moonpool.Findings
+local function check_dumps(found)
+  local out = launch.setting("MOONPOOL_OUT")
+  if out == "none" then return end
+  local nearest = out or "."
+  while nearest ~= "." and not native.files.exists(nearest) and not native.files.is_special(nearest) do
+    nearest = nearest:match("^(.+)/") or nearest:match("^/") or "."
+  end
+  local name = nearest == "." and "the current folder" or nearest
+  local can_write, problem = native.can_write_in(nearest)
+  if can_write then
+    found:add("ok", "dumps", "they go under " .. (out or name))
+    return
+  end
+  local advice = "No dump or other file of a policy would be saved. Set MOONPOOL_OUT to a folder that you can write in."
+  found:add("warning", "dumps", ("cannot write in %s: %s"):format(name, problem), advice)
+end
+
 ---@param found moonpool.Findings
 function settings.check(found)
   check_pytorch_settings(found, check_policy(found))
   check_sockets(found)
+  check_dumps(found)
 end
 
 return settings

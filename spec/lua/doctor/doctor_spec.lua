@@ -84,12 +84,22 @@ describe("moonpool doctor", function()
       ["MOONPOOL_HOST_BYTES=17179869184"] = { "MOONPOOL_HOST_BYTES overrules that with 16,384 MiB\n" },
       ["PYTORCH_ALLOC_CONF=max_split_size_mb:64,novel:1"] = { "or use the policy `pytorch`" },
       ["PYTORCH_ALLOC_CONF=novel:1 MOONPOOL_POLICY=pytorch"] = { "ignored keys out of PYTORCH_ALLOC_CONF.\n" },
+      ["MOONPOOL_OUT="] = { "\nok | dumps | they go under the current folder" },
+      ["MOONPOOL_OUT=new/deep/"] = { "\nok | dumps | they go under new/deep/" },
+      ["MOONPOOL_OUT=/dev/null/a//b"] = { "\nwarning | dumps | cannot write in /dev/null: Not a directory" },
+      ["MOONPOOL_OUT=libcuda.so.1"] = { "\nwarning | dumps | cannot write in libcuda.so.1", "Set MOONPOOL_OUT" },
       ["LD_PRELOAD=absent.so"] = { "\nwarning | LD_PRELOAD | absent.so does not load" },
     }) do
       it("judges " .. variables, function()
         has(doctor("", variables), unpack(expected))
       end)
     end
+
+    it("says nothing of dumps that are turned off, and warns of a link to nowhere", function()
+      assert.is_nil((doctor("", "MOONPOOL_OUT=none").out:find("| dumps", 1, true)))
+      shell.must(("ln -s absent %s/link"):format(folder))
+      has(doctor("", "MOONPOOL_OUT=link/run"), "\nwarning | dumps | cannot write in link: No such file")
+    end)
 
     it("gives the command for an open sockets' folder", function()
       shell.must(("mkdir -m 755 %s/s"):format(folder))
