@@ -5,13 +5,17 @@ local native = require("moonpool.native")
 local secrets = {}
 
 local HIDDEN, SHORTEST_SOUGHT = "(hidden)", 8
-local WORDS = { "key", "secret", "token", "pass", "credential", "auth", "signature" }
 
----@param name string
+---Each is a pattern for a whole word of a name, or its singular. Some are often run together, as in PGPASSWORD.
+local WORDS = [[key apikey accesskey secretkey privatekey pass sshpass passphrase %a*password %a*passwd %a*secret %a*token
+  credential o?auth authkey authorization signature]]
+
+---@param name string Such as API_KEY or apiKey.
 ---@return boolean
 local function is_secret(name)
-  for _, word in ipairs(WORDS) do
-    if name:lower():find(word, 1, true) then return true end
+  local words = name:gsub("(%l)(%u)", "%1_%2"):lower()
+  for word in WORDS:gmatch("%S+") do
+    if words:find("%f[%a]" .. word .. "s?%f[%A]") then return true end
   end
   return false
 end

@@ -114,6 +114,16 @@ describe("moonpool doctor", function()
       assert.is_nil((result.out:find("| ./other.so", 1, true)))
     end)
 
+    it("takes only whole words of a name for a sign of a secret", function()
+      local shown = require("moonpool.doctor.secrets").setting
+      for name in ("HF_TOKEN PGPASSWORD WANDB_APIKEY KEY2 accessKey DB_PASS X_CREDENTIALS"):gmatch("%S+") do
+        assert.equal(name .. "=(hidden)", shown(name .. "=x"))
+      end
+      shell.must(("mkdir -m 755 %s/s"):format(folder))
+      local result = doctor("", "TOKENIZER_PATH=$PWD GIT_AUTHOR_NAME=$PWD COMPASS=$PWD NCCL_IB_PKEY=0x7fff")
+      has(result, ("Run: chmod 700 '%s/s'\n"):format(folder), "NCCL_IB_PKEY=0x7fff\n")
+    end)
+
     it("shows the variables that matter, and no secret or control character", function()
       local variables = {
         "NCCL_DEBUG=$(printf 'INFO\\033[2J') EDITOR=unrelated AWS_SECRET_ACCESS_KEY=hunter2-aws NCCL_AUTH='a hunter2'",
