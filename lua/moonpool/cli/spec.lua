@@ -2,6 +2,7 @@
 
 local failure = require("moonpool.failure")
 local native = require("moonpool.native")
+local text = require("moonpool.text")
 
 local HOW_TO_INSTALL = "On Debian or Ubuntu: sudo apt-get install lua-busted. Elsewhere: luarocks --lua-version 5.1 "
   .. '--local install busted && eval "$(luarocks --lua-version 5.1 path)"'
@@ -25,6 +26,39 @@ local function load_busted()
   return failure.raise("spec needs busted for Lua 5.1, which %s.%s %s", problem, hint, HOW_TO_INSTALL)
 end
 
+---@param path string?
+---@return string bytes None if it cannot be read, which busted then reports.
+local function contents(path)
+  local file = path and io.open(path, "rb")
+  if not file then return "" end
+  local bytes = file:read("*a") or ""
+  file:close()
+  return bytes
+end
+
+---Lets busted read a spec in any encoding that a policy may have.
+local function decode_loaded_files()
+  local load_as_is = loadfile
+  rawset(_G, "loadfile", function(path, ...)
+    local bytes = contents(path and path:match(".*%.lua$"))
+    local source = text.decode(bytes)
+    if source ~= bytes then return load(source, "@" .. path, ...) end
+    if bytes:find(text.UNMARKED[1]) then return nil, ("%s: %s"):format(path, text.UNMARKED[2]) end
+    return load_as_is(path, ...)
+  end)
+end
+
+---A policy returns a table, and has no tests.
+---@param path string
+---@return boolean
+local function is_policy(path)
+  local code = "\n" .. text.decode(contents(path:match(".*%.lua$"))):gsub("\r", "\n"):gsub("%-%-[^\n]*", "")
+  for _, sign in ipairs({ "moonpool%.spec", "%f[%w_]describe%s*%(", "%f[%w_]it%s*%(", "\nreturn%s+require" }) do
+    if code:find(sign) then return false end
+  end
+  return code:find("\nreturn%f[^%w_]") ~= nil
+end
+
 ---@type moonpool.Command
 return {
   summary = "Runs a policy's specs with busted. For busted's options: moonpool spec -- --help",
@@ -34,6 +68,10 @@ return {
   takes_any_flag = true,
   flags = {},
   run = function(_, ...)
+    if select("#", ...) == 1 and is_policy(...) then
+      failure.raise("%s looks like a policy, and has no specs; to try it out: moonpool check %s", ..., ...)
+    end
+    decode_loaded_files()
     package.path, package.cpath = native.search_paths()
     -- A .busted file may name another interpreter, which would lack the kit.
     rawset(_G, "arg", { [0] = "busted", "--ignore-lua", ... })

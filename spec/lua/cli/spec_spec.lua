@@ -56,6 +56,20 @@ describe("moonpool spec", function()
     end
   end)
 
+  it("reads a spec in UTF-16, as a policy is read", function()
+    local wide = ('it("passes", function() end)\r\n'):gsub(".", "%0\0")
+    shell.write(folder .. "/wide_spec.lua", "\255\254" .. wide)
+    assert.matches("1 success / 0 failures / 0 errors", run("wide_spec.lua").out)
+    shell.write(folder .. "/wide_spec.lua", wide)
+    assert.matches("wide_spec.lua: it is UTF-16 or UTF-32 without a byte order mark", run("wide_spec.lua").out, 1, true)
+  end)
+
+  it("sends a policy to check", function()
+    local result = run("job.lua")
+    assert.equal(2, result.status)
+    assert.matches("job.lua looks like a policy.*moonpool check job.lua\n", result.err)
+  end)
+
   it("has its own help, and busted's", function()
     assert.matches("^Example: moonpool spec ", run("--help").out)
     local result = run("-- --help")
