@@ -76,7 +76,8 @@ static bool find_folder(folder *out, bool make) {
   struct stat status;
   if ((make && mkdir(out->path, 0700) && errno != EEXIST) || lstat(out->path, &status)) {
     int error = errno;
-    mp_set_error("%s: %s%s", out->path, strerror(error), make ? ". Set MOONPOOL_SOCKETS to a folder that you can make" : "");
+    mp_set_error("%s: %s%s", out->path, strerror(error),
+                 make ? ". Set MOONPOOL_SOCKETS to a folder that you can make" : "");
     errno = error;
     return false;
   }

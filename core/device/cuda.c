@@ -282,7 +282,8 @@ static mp_outcome cuda_host_page_create(mp_driver *self, int device, size_t size
 
 static mp_outcome cuda_host_room(mp_driver *self, int device, mp_host_room *room) {
   size_t bytes;
-  *room = mp_read_host_override(&bytes) && bytes ? (mp_host_room){bytes, bytes} : mp_read_host_room("", numa_node_of(device));
+  *room = mp_read_host_override(&bytes) && bytes ? (mp_host_room){bytes, bytes}
+                                                 : mp_read_host_room("", numa_node_of(device));
   return MP_DRIVER_OK;
 }
 

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 #include "alloc/host.h"
-#include "control/started.h"
 #include "control/server.h"
 #include "control/sockets.h"
+#include "control/started.h"
 #include "process/signals.h"
 #include "support/error.h"
 #include "support/host_memory.h"

@@ -79,7 +79,8 @@ bool mp_read_host_override(size_t *bytes) {
   *bytes = 0;
   if (!text) return true;
   if (text[strspn(text, "0123456789")])
-    return MP_FAIL(false, "MOONPOOL_HOST_BYTES=%.40s is no whole number of bytes, such as 17179869184 for 16 GiB", text);
+    return MP_FAIL(false, "MOONPOOL_HOST_BYTES=%.40s is no whole number of bytes, such as 17179869184 for 16 GiB",
+                   text);
   *bytes = strtoull(text, NULL, 10);
   return true;
 }

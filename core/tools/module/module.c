@@ -48,7 +48,7 @@ int luaopen_moonpool_native(lua_State *L) {
                                        {"environment", mp_push_environment},
                                        {"exec", mp_exec},
                                        {"make_folder", mp_make_folder},
-{"can_write_in", mp_can_write_in},
+                                       {"can_write_in", mp_can_write_in},
                                        {"start_job", mp_start_job},
                                        {"read_file", mp_read_file},
                                        {"read_bytes", mp_read_bytes},

@@ -81,7 +81,12 @@ local function check_host_memory(record, found)
     )
   if override > 0 then fact = ("%s; MOONPOOL_HOST_BYTES overrules that with %s"):format(fact, size.format(override)) end
   if override > 0 and override < LITTLE_BYTES then
-    found:add("warning", "host memory", fact, "Little is left for spills. Raise MOONPOOL_HOST_BYTES, which is in bytes.")
+    found:add(
+      "warning",
+      "host memory",
+      fact,
+      "Little is left for spills. Raise MOONPOOL_HOST_BYTES, which is in bytes."
+    )
     return
   end
   if math.min(available or math.huge, limit and room or math.huge) >= LITTLE_BYTES then

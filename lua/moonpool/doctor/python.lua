@@ -19,7 +19,8 @@ sys.stdout.write("\nmoonpool-probe\tpython\t%d\t%s\t%s\nmoonpool-probe\tdone\n" 
 ]]
 
 ---The trial job leaves no file and no socket, and a bad setting is reported once.
-local QUIET = { MOONPOOL_POLICY = "default", MOONPOOL_HOST_BYTES = "", MOONPOOL_OUT = "none", MOONPOOL_SOCKETS = "none" }
+local QUIET =
+  { MOONPOOL_POLICY = "default", MOONPOOL_HOST_BYTES = "", MOONPOOL_OUT = "none", MOONPOOL_SOCKETS = "none" }
 
 ---@param found moonpool.Findings
 ---@param named string?

@@ -7,7 +7,8 @@ local secrets = {}
 local HIDDEN, SHORTEST_SOUGHT = "(hidden)", 8
 
 ---Each is a pattern for a whole word of a name, or its singular. Some are often run together, as in PGPASSWORD.
-local WORDS = [[key apikey accesskey secretkey privatekey pass sshpass passphrase %a*password %a*passwd %a*secret %a*token
+local WORDS =
+  [[key apikey accesskey secretkey privatekey pass sshpass passphrase %a*password %a*passwd %a*secret %a*token
   credential o?auth authkey authorization signature]]
 
 ---@param name string Such as API_KEY or apiKey.

@@ -165,7 +165,11 @@ describe("moonpool doctor", function()
     it("points from an environment's folder to its program", function()
       shell.must(("mkdir -p %s/venv/bin && touch %s/venv/bin/python"):format(folder, folder))
       for _, named in ipairs({ "venv", "venv/", "venv/bin" }) do
-        has(doctor("--python " .. named), "\nproblem | Python | " .. named .. " is a folder", "--python venv/bin/python.")
+        has(
+          doctor("--python " .. named),
+          "\nproblem | Python | " .. named .. " is a folder",
+          "--python venv/bin/python."
+        )
       end
     end)
 
