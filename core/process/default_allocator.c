@@ -4,11 +4,12 @@
 #include <stdlib.h>
 
 #include "alloc/host.h"
-#include "control/loaded.h"
 #include "control/server.h"
 #include "control/sockets.h"
+#include "control/started.h"
 #include "process/signals.h"
 #include "support/error.h"
+#include "support/host_memory.h"
 
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(moonpool *) instance;
@@ -32,7 +33,6 @@ static void in_child(void) {
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
-__attribute__((constructor)) static void report_loading(void) { mp_tell_watcher(); }
 
 static void at_exit(void) {
   pthread_mutex_lock(&starting);
@@ -50,6 +50,8 @@ static void open_socket(void) {
 
 static moonpool *start(void) {
   const char *policy = getenv("MOONPOOL_POLICY");
+  size_t host_bytes;
+  if (!mp_read_host_override(&host_bytes)) return NULL; /* Or it would be found only at the first spill. */
   mp_driver *driver = mp_cuda_driver();
   moonpool *allocator = driver ? mp_create(driver) : NULL;
   if (!allocator || !moonpool_load_policy(allocator, policy && *policy ? policy : "default")) return allocator;
@@ -61,6 +63,7 @@ moonpool *moonpool_default(void) {
   if (instance) return instance;
   pthread_mutex_lock(&starting);
   if (!instance) {
+    mp_tell_watcher(); /* If the start fails, its error says why. */
     instance = start();
     if (instance) mp_writer_of(instance)->on_urgent = mp_guard_against_signals;
     if (instance) open_socket();

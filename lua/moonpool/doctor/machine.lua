@@ -1,4 +1,4 @@
--- Checks the system, the driver, the cards and host memory. core/tools/driver_probe.c is the other side.
+-- Checks the system, the driver, the cards and host memory. core/tools/doctor_probe.c is the other side.
 
 local launch = require("moonpool.launch")
 local probe = require("moonpool.doctor.probe")
@@ -26,7 +26,7 @@ local TRIALS = {
     key = "mapped",
     topic = "mapped memory",
     works = "a page was made, mapped twice, written and read",
-    advice = "Jobs get plain segments, which fragment more, and cannot spill or sleep. Update the driver; under WSL2 "
+    advice = "Jobs get plain segments, which fragment more, and cannot spill. Update the driver; under WSL2 "
       .. "or on a virtual GPU, use a whole card under Linux.",
   },
   {
@@ -68,12 +68,27 @@ end
 ---@param found moonpool.Findings
 local function check_host_memory(record, found)
   local available, limit, room = bound(record[1]), bound(record[2]), bound(record[3])
+  local override, problem = tonumber(record[4]) or 0, record[5] or ""
+  if problem ~= "" then
+    found:add("problem", "host memory", problem, "Mend or unset MOONPOOL_HOST_BYTES.")
+    return
+  end
   local fact = (available and size.format(available) or "an unknown amount") .. " available; "
   fact = fact
     .. (
       limit and room and ("the cgroup's limit of %s leaves %s"):format(size.format(limit), size.format(room))
       or "no cgroup limit"
     )
+  if override > 0 then fact = ("%s; MOONPOOL_HOST_BYTES overrules that with %s"):format(fact, size.format(override)) end
+  if override > 0 and override < LITTLE_BYTES then
+    found:add(
+      "warning",
+      "host memory",
+      fact,
+      "Little is left for spills. Raise MOONPOOL_HOST_BYTES, which is in bytes."
+    )
+    return
+  end
   if math.min(available or math.huge, limit and room or math.huge) >= LITTLE_BYTES then
     found:add("ok", "host memory", fact)
     return
@@ -173,7 +188,7 @@ function machine.check(found, fake)
   for name, value in pairs(fake or {}) do
     variables[name] = value
   end
-  local result = probe.run({ launch.root() .. "/lib/moonpool/driver_probe" }, variables, TIMEOUT_S)
+  local result = probe.run({ launch.root() .. "/lib/moonpool/doctor_probe" }, variables, TIMEOUT_S)
   check_system(result, found)
   for _, record in ipairs(probe.select(result, "driver")) do
     check_driver(record, fake ~= nil, found)

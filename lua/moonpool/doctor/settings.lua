@@ -1,4 +1,4 @@
--- Checks the environment: the policy, PyTorch's allocator settings and the sockets' folder.
+-- Checks the environment: the policy, PyTorch's allocator settings, and the folders for sockets and dumps.
 
 local launch = require("moonpool.launch")
 local native = require("moonpool.native")
@@ -44,6 +44,13 @@ local function check_policy(found)
   return log
 end
 
+---@param variable string
+---@param log string[]
+---@return string keys
+local function ignored_keys(variable, log)
+  return table.concat(log, "\n"):match(variable .. ": the policy ignores ([^\n]*)") or ""
+end
+
 ---@param found moonpool.Findings
 ---@param variable string
 ---@param log string[]
@@ -58,7 +65,7 @@ local function check_conf(found, variable, log)
     found:add("problem", "settings", fact, ("Write %s as key:value,key:value."):format(variable))
   end
   if values.expandable_segments == "False" then
-    local advice = "Plain memory fragments more, and cannot spill or sleep. Take expandable_segments:False out of %s, "
+    local advice = "Plain memory fragments more, and cannot spill. Take expandable_segments:False out of %s, "
       .. "unless other software needs it."
     found:add("warning", "settings", "expandable_segments:False makes all memory plain", advice:format(variable))
   end
@@ -66,12 +73,12 @@ local function check_conf(found, variable, log)
     local fact = ("backend:%s has no effect, since moonpool takes its place"):format(values.backend)
     found:add("warning", "settings", fact, ("Take backend out of %s, or run without moonpool."):format(variable))
   end
-  for _, line in ipairs(log) do
-    local keys = line:match(variable .. ": the policy ignores (.*)")
-    if keys and keys ~= "backend" then
-      local advice = "Take the ignored keys out of %s, or use the policy `pytorch`, which obeys most."
-      found:add("warning", "settings", "the policy ignores " .. keys, advice:format(variable))
-    end
+  local keys = ignored_keys(variable, log)
+  if keys ~= "" and keys ~= "backend" then
+    local obeys_more = #ignored_keys(variable, select(2, launch.try_policy("pytorch"))) < #keys
+    local other_way = obeys_more and ", or use the policy `pytorch`, which obeys most" or ""
+    local advice = ("Take the ignored keys out of %s%s."):format(variable, other_way)
+    found:add("warning", "settings", "the policy ignores " .. keys, advice)
   end
 end
 
@@ -107,15 +114,33 @@ local function check_sockets(found)
     found:add("ok", "sockets", folder)
     return
   end
-  local has_cure = tostring(problem):find("MOONPOOL_SOCKETS") or tostring(problem):find(" must be ")
-  local advice = has_cure and problem or problem .. ". Set MOONPOOL_SOCKETS to a folder that you can make."
-  found:add("warning", "sockets", "repl, top and reload cannot reach a job", advice)
+  found:add("warning", "sockets", "repl, top and reload cannot reach a job", problem)
+end
+
+---A job makes the folders that are missing, so what counts is the nearest one that is there.
+---@param found moonpool.Findings
+local function check_dumps(found)
+  local out = launch.setting("MOONPOOL_OUT")
+  if out == "none" then return end
+  local nearest = out or "."
+  while nearest ~= "." and not native.files.exists(nearest) and not native.files.is_special(nearest) do
+    nearest = nearest:match("^(.+)/") or nearest:match("^/") or "."
+  end
+  local name = nearest == "." and "the current folder" or nearest
+  local can_write, problem = native.can_write_in(nearest)
+  if can_write then
+    found:add("ok", "dumps", "they go under " .. (out or name))
+    return
+  end
+  local advice = "No dump or other file of a policy would be saved. Set MOONPOOL_OUT to a folder that you can write in."
+  found:add("warning", "dumps", ("cannot write in %s: %s"):format(name, problem), advice)
 end
 
 ---@param found moonpool.Findings
 function settings.check(found)
   check_pytorch_settings(found, check_policy(found))
   check_sockets(found)
+  check_dumps(found)
 end
 
 return settings

@@ -69,7 +69,7 @@ describe("moonpool doctor", function()
   describe("on settings", function()
     for variables, expected in pairs({
       ["MOONPOOL_POLICY=compcat"] = { "\nproblem | policy | ", 'did you mean "compact"', "unset MOONPOOL_POLICY" },
-      ["PYTORCH_ALLOC_CONF=expandable_segments:False"] = { "\nwarning | settings | ", "cannot spill" },
+      ["PYTORCH_ALLOC_CONF=expandable_segments:False"] = { "\nwarning | settings | ", "cannot spill. " },
       ["PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync"] = { "Take backend out of PYTORCH_CUDA_ALLOC_CONF" },
       ["PYTORCH_ALLOC_CONF=max_split_size_mb:64"] = { "\nwarning | settings | the policy ignores max_split_size_mb" },
       ["PYTORCH_ALLOC_CONF=max_split_size_mb:64 MOONPOOL_POLICY=pytorch"] = { "\nok | settings" },
@@ -78,12 +78,28 @@ describe("moonpool doctor", function()
       ["PYTORCH_NO_CUDA_MEMORY_CACHING=1"] = { "Unset PYTORCH_NO_CUDA_MEMORY_CACHING" },
       ["PYTORCH_NO_CUDA_MEMORY_CACHING=0"] = { "\nok | settings" },
       ["MOONPOOL_SOCKETS=/dev/null/x"] = { "\nwarning | sockets", "x: Not a directory. Set MOONPOOL_SOCKETS" },
+      ["MOONPOOL_HOST_BYTES=16GiB"] = { "\nproblem | host memory | MOONPOOL_HOST_BYTES=16GiB is no whole number" },
+      ["MOONPOOL_HOST_BYTES=-1"] = { "\nproblem | host memory | " },
+      ["MOONPOOL_HOST_BYTES=16"] = { "\nwarning | host memory | ", "overrules that with 16 B\n" },
+      ["MOONPOOL_HOST_BYTES=17179869184"] = { "MOONPOOL_HOST_BYTES overrules that with 16,384 MiB\n" },
+      ["PYTORCH_ALLOC_CONF=max_split_size_mb:64,novel:1"] = { "or use the policy `pytorch`" },
+      ["PYTORCH_ALLOC_CONF=novel:1 MOONPOOL_POLICY=pytorch"] = { "ignored keys out of PYTORCH_ALLOC_CONF.\n" },
+      ["MOONPOOL_OUT="] = { "\nok | dumps | they go under the current folder" },
+      ["MOONPOOL_OUT=new/deep/"] = { "\nok | dumps | they go under new/deep/" },
+      ["MOONPOOL_OUT=/dev/null/a//b"] = { "\nwarning | dumps | cannot write in /dev/null: Not a directory" },
+      ["MOONPOOL_OUT=libcuda.so.1"] = { "\nwarning | dumps | cannot write in libcuda.so.1", "Set MOONPOOL_OUT" },
       ["LD_PRELOAD=absent.so"] = { "\nwarning | LD_PRELOAD | absent.so does not load" },
     }) do
       it("judges " .. variables, function()
         has(doctor("", variables), unpack(expected))
       end)
     end
+
+    it("says nothing of dumps that are turned off, and warns of a link to nowhere", function()
+      assert.is_nil((doctor("", "MOONPOOL_OUT=none").out:find("| dumps", 1, true)))
+      shell.must(("ln -s absent %s/link"):format(folder))
+      has(doctor("", "MOONPOOL_OUT=link/run"), "\nwarning | dumps | cannot write in link: No such file")
+    end)
 
     it("gives the command for an open sockets' folder", function()
       shell.must(("mkdir -m 755 %s/s"):format(folder))
@@ -96,6 +112,16 @@ describe("moonpool doctor", function()
       local result = doctor("", "LD_PRELOAD=./other.so:./hook.so")
       has(result, "\nwarning | LD_PRELOAD | ./hook.so hooks cudaMalloc")
       assert.is_nil((result.out:find("| ./other.so", 1, true)))
+    end)
+
+    it("takes only whole words of a name for a sign of a secret", function()
+      local shown = require("moonpool.doctor.secrets").setting
+      for name in ("HF_TOKEN PGPASSWORD WANDB_APIKEY KEY2 accessKey DB_PASS X_CREDENTIALS"):gmatch("%S+") do
+        assert.equal(name .. "=(hidden)", shown(name .. "=x"))
+      end
+      shell.must(("mkdir -m 755 %s/s"):format(folder))
+      local result = doctor("", "TOKENIZER_PATH=$PWD GIT_AUTHOR_NAME=$PWD COMPASS=$PWD NCCL_IB_PKEY=0x7fff")
+      has(result, ("Run: chmod 700 '%s/s'\n"):format(folder), "NCCL_IB_PKEY=0x7fff\n")
     end)
 
     it("shows the variables that matter, and no secret or control character", function()
@@ -134,6 +160,17 @@ describe("moonpool doctor", function()
       assert.is_nil((io.open(folder .. "/ran")))
       shell.must(("mkdir %s/bin && ln -s %s %s/bin/python3"):format(folder, shell.quote(real), folder))
       has(doctor(), (" at %s/bin/python3; --python chooses another"):format(folder))
+    end)
+
+    it("points from an environment's folder to its program", function()
+      shell.must(("mkdir -p %s/venv/bin && touch %s/venv/bin/python"):format(folder, folder))
+      for _, named in ipairs({ "venv", "venv/", "venv/bin" }) do
+        has(
+          doctor("--python " .. named),
+          "\nproblem | Python | " .. named .. " is a folder",
+          "--python venv/bin/python."
+        )
+      end
     end)
 
     it("reports one that is absent, is no Python, or is too old", function()
@@ -206,7 +243,7 @@ describe("moonpool doctor", function()
       has(
         result,
         "\nwarning | mapped memory | GPU 0: the driver has no virtual memory",
-        "plain segments",
+        "plain segments, which fragment more, and cannot spill. ",
         "\n1 problem"
       )
       result = doctor("--fake 1GiB", "MOONPOOL_FAKE_OLD_DRIVER=1")
