@@ -52,23 +52,11 @@ Pool.__index = Pool
 local Device = {}
 Device.__index = Device
 
----Raises an error at the spec's own line, however deep in the kit, unless it names a line of the policy.
----@param problem string?
-local function fail(problem)
-  local kit, level = debug.getinfo(1, "S").source, 1
-  repeat
-    level = level + 1
-    local caller = debug.getinfo(level, "S")
-  until not caller or caller.source ~= kit and caller.what ~= "C"
-  error(problem, tostring(problem):find("^[^\n]-:%d+: ") and 0 or level)
-end
-
 ---@param value moonpool.spec.Size
 ---@return integer
 local function bytes(value)
-  if type(value) ~= "string" then return value end
-  local parsed, problem = size.parse(value)
-  return parsed or fail(problem)
+  if type(value) == "string" then return assert(size.parse(value)) end
+  return value
 end
 
 ---@param stream moonpool.spec.Stream?
@@ -87,11 +75,11 @@ local function audited(self, ...)
   local lines = machine:take_log()
   table.move(lines, 1, #lines, #shared.log + 1, shared.log)
   local problem = machine:take_violation() or select(2, machine:check())
-  if problem then fail(problem) end
+  if problem then error(problem, 0) end
   if lines[1] and not shared.options.allow_faults then
     local before = shared.faults
     shared.faults = machine:stats(self.id).policy_faults
-    if shared.faults > before then fail(table.concat(lines, "\n")) end
+    if shared.faults > before then error(table.concat(lines, "\n"), 0) end
   end
   return ...
 end
@@ -101,7 +89,7 @@ end
 ---@param problem string?
 ---@return any
 local function must(self, result, problem)
-  return audited(self, result) or fail(problem)
+  return audited(self, result) or error(problem, 0)
 end
 
 ---@param body function
@@ -121,8 +109,7 @@ end
 ---@return moonpool.spec.Device ...
 function spec.devices(count, options)
   options = options or {}
-  local is_known, problem = pcall(strict.keys, "option", options, OPTIONS)
-  if not is_known then fail(problem) end
+  strict.keys("option", options, OPTIONS)
   local machine = native.machine({
     devices = count,
     capacity = bytes(options.capacity or "80GiB"),

@@ -114,7 +114,9 @@ def test_the_wheel_suits_any_python_and_has_the_licences_of_what_it_carries(whee
             text = archive.read(f"moonpool/_native/licenses/{notice}")
             assert author in text and b"Permission is hereby granted" in text
         metadata = archive.read(f"moonpool-{VERSION}.dist-info/METADATA")
-    assert b"Requires-Python: >=3.10" in metadata and b"Requires-Dist" not in metadata
+    assert b"Requires-Python: >=3.10" in metadata
+    extras = {line.partition(b"; extra == ")[2] for line in metadata.splitlines() if line.startswith(b"Requires-Dist")}
+    assert extras == {b"'composer'", b"'lightning'", b"'notebook'", b"'transformers'"}  # and none is required
 
 
 def test_the_fake_gpu_keeps_its_names(installed: Installed) -> None:

@@ -44,18 +44,6 @@ describe("moonpool spec", function()
     assert.matches("1 success / 0 failures", run("").out)
   end)
 
-  it("points at the spec's line for an error of the kit", function()
-    for options, message in pairs({
-      ['policy = "./absent.lua"'] = "absent.lua",
-      ['polcy = "default"'] = "polcy",
-      ['capacity = "big"'] = "big",
-    }) do
-      local source = 'it("fails", function()\n  require("moonpool.spec").device({ %s })\nend)'
-      shell.write(folder .. "/bad_spec.lua", source:format(options))
-      assert.matches("\nbad_spec.lua:2: [^\n]*" .. message, run("bad_spec.lua").out)
-    end
-  end)
-
   it("reads a spec in UTF-16, as a policy is read", function()
     local wide = ('it("passes", function() end)\r\n'):gsub(".", "%0\0")
     shell.write(folder .. "/wide_spec.lua", "\255\254" .. wide)
