@@ -34,13 +34,10 @@ $(BUILD)/torch-$(TORCH)/ready: bindings/python/tests/requirements.txt
 torch-environment: $(TORCH_READY)
 
 TORCH_TESTS ?= bindings/python/tests/test_*.py
-test-torch: all $(TORCH_READY)
+test-torch test-slow: all $(TORCH_READY)
 	@$(PACKAGES) drivers
 	@$(PACKAGES) busted
-	@$(TORCH_PYTHON) -m pytest -q -p no:cacheprovider $(TORCH_TESTS) $(PYTEST_FLAGS)
-
-test-slow:
-	@$(MAKE) -s test-torch TORCH_TESTS=bindings/python/tests/slow
+	@$(TORCH_PYTHON) -m pytest -q -p no:cacheprovider -m '$(if $(filter test-torch,$@),not )slow' $(TORCH_TESTS) $(PYTEST_FLAGS)
 
 # The binding reads CPython's own structs. These are the ends of each release that it knows, and one that has crashed it.
 PYTHONS ?= 3.10.0 3.10.22 3.11.0 3.11.17 3.12.0 3.12.15 3.13.0 3.13.16 3.13.0t 3.13.13t 3.14.0 3.14.8 3.14.0t 3.14.2t \

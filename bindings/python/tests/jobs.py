@@ -10,6 +10,7 @@ import ctypes
 import difflib
 import faulthandler
 import functools
+import gc
 import importlib
 import json
 import os
@@ -187,6 +188,7 @@ def serve():
         for name in getattr(importlib.import_module(order[0]), "SLOW_IMPORTS", ()):
             with contextlib.suppress(ModuleNotFoundError):  # The test that needs it is skipped, or says so.
                 importlib.import_module(name)
+        gc.freeze()  # Or else each collection in the job, and its exit, would copy all that was imported.
         child = os.fork()
         if not child:
             return be_job(*order)  # It ends as any program does, so its exit is tested too.

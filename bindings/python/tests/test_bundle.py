@@ -68,6 +68,7 @@ def test_the_probes_kernels_compile(made: Path, tmp_path: Path) -> None:
     assert (result.returncode, result.stderr.count("Compiling entry function")) == (0, 3), result.stderr
 
 
+@pytest.mark.slow
 def test_on_the_fake_every_job_runs_and_checks_of_values_are_skipped(bundle: Path) -> None:
     output, results = rehearse(bundle, status=0)
     passed, failed, skipped = (jobs_with(results, status) for status in ("passed", "failed", "skipped"))

@@ -87,6 +87,7 @@ def test_without_the_prefix_the_same_script_runs_natively_and_a_late_install_is_
     assert run(describe_a_job, None) == "native"
 
 
+@pytest.mark.slow
 def test_eight_ranks_that_start_at_once_compile_once(tmp_path):
     compiler = tmp_path / "cxx"
     compiler.write_text(f'#!/bin/sh\necho run >>{tmp_path}/runs\nexec c++ "$@" -O0 -Wall -Wextra -Werror '

@@ -87,7 +87,7 @@ def from_git(tmp_path_factory: pytest.TempPathFactory) -> Installed:
     return installed
 
 
-@pytest.fixture(params=["from_wheel", "from_git"])
+@pytest.fixture(params=["from_wheel", pytest.param("from_git", marks=pytest.mark.slow)])
 def installed(request: pytest.FixtureRequest) -> Installed:
     chosen: Installed = request.getfixturevalue(request.param)
     return chosen
