@@ -1,5 +1,5 @@
 # make soak      the model-based test, for 100 million operations from SEED on
-# make sweep     the fault sweep at every call, where `make test` takes a sample of Lua's allocations
+# make sweep     the fault sweep at every call, where `make test` takes samples
 # make sanitize  the cases in C and a short model run, under ASan with UBSan and under TSan
 # make mutants   plant faults in a copy of the tree, and see what catches each; MUTANTS=WORD picks some
 

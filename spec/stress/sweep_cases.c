@@ -15,8 +15,8 @@
 #include "spec/support/harness.h"
 #include "trial.h"
 
-/* Lua allocates tens of thousands of times, and a sanitizer slows the driver's sweeps to minutes. Unless SWEEP is
- * "all", only the first few of those calls and a sample of the rest fail. */
+/* The whole sweep takes minutes. Unless SWEEP is "all", only the first few and a sample of the rest fail, of Lua's
+ * allocations and of the driver's calls. The driver may still run out of memory at each, except under a sanitizer. */
 enum { FIRST_FEW = 24, SAMPLE = 60 };
 
 #define BY_DRIVER FAULT_KINDS
@@ -71,7 +71,7 @@ static void sweep_over(const char *what, void (*scenario)(void), int kind, mp_ou
   attempt(what, scenario, UINT64_MAX, 1);
   const char *extent = getenv("SWEEP");
   uint64_t calls = fault.calls, runs = 0;
-  bool is_long = kind == FAULT_LUA || (SANITIZED && kind == BY_DRIVER);
+  bool is_long = kind == FAULT_LUA || (kind == BY_DRIVER && (SANITIZED || outcome != MP_DRIVER_NO_MEMORY));
   uint64_t stride = !is_long || (extent && !strcmp(extent, "all")) ? 1 : calls / SAMPLE + 1;
   EXPECT(calls > 0);
   for (uint64_t skip = 0; skip < calls; skip += skip < FIRST_FEW ? 1 : stride, runs++) {
