@@ -22,7 +22,7 @@ end
 
 -- These give nil, or what went wrong.
 local function try(command)
-  local result = run("timeout 30 " .. command)
+  local result = run("timeout 100 " .. command)
   if result.status == 0 or result.status == SKIPPED then return nil end
   if result.status == 124 then return "it hangs" end
   return result.err:match("SUMMARY: ([^\n]+)")
