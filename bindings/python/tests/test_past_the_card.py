@@ -15,6 +15,7 @@ from torch.cuda import _memory_viz
 import moonpool
 
 SLOW_IMPORTS = ["transformers.models.gpt2.modeling_gpt2"]
+keeping_workspaces = on_moonpool(TORCH_CUBLAS_WORKSPACE_CACHE="1")  # as PyTorch 2.10 and 2.11 always do
 
 
 def train_gpt2(lengths):
@@ -116,7 +117,7 @@ def test_the_strict_fake_fails_a_copy_from_sleeping_memory():
         run(touch_what_sleeps, "default")
 
 
-@on_moonpool()
+@keeping_workspaces
 def test_nothing_that_pytorch_keeps_for_itself_sleeps():
     """The first product on each stream and thread makes workspaces, and the first graph a generator's state."""
     graph, x = torch.cuda.CUDAGraph(), torch.ones(64, 64, device="cuda", requires_grad=True)
@@ -135,7 +136,7 @@ def test_nothing_that_pytorch_keeps_for_itself_sleeps():
     graph.replay()
 
 
-@on_moonpool()
+@keeping_workspaces
 def test_a_workspace_that_a_graph_holds_outlives_pytorchs_hold_on_it():
     """torch.compile's graphs clear the workspaces after a capture."""
     graph, stream, x = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.ones(64, 64, device="cuda")
@@ -149,6 +150,22 @@ def test_a_workspace_that_a_graph_holds_outlives_pytorchs_hold_on_it():
         later = torch.empty(workspace["size"], dtype=torch.uint8, device="cuda")
     assert abs(later.data_ptr() - workspace["address"]) >= workspace["size"] > MIB
     assert any(0 <= workspace["address"] - s["address"] < s["total_size"] for s in torch.cuda.memory_snapshot())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this PyTorch keeps its workspaces")
+@on_moonpool()
+def test_a_workspace_that_lasts_for_one_product_is_its_graphs_own_and_sleeps():
+    x = torch.ones(64, 64, device="cuda")
+    outside = torch.cuda.memory_reserved()
+    graph = torch.cuda.CUDAGraph()
+    with moonpool.region("engine"), torch.cuda.graph(graph):
+        torch.addmm(x[0], x @ x, x)
+    moonpool.sleep("engine")
+    assert moonpool.stats()["asleep_bytes"] >= 20 * MIB
+    moonpool.wake("engine")
+    del graph
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == outside
 
 
 @on_moonpool()

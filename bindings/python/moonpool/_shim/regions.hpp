@@ -2,7 +2,10 @@
 // graph would fault. They are asked for like any tensor, so only the caller's name tells.
 #pragma once
 
+#include <dlfcn.h>
+
 #include <algorithm>
+#include <span>
 #include <string_view>
 
 #include "common.hpp"
@@ -28,10 +31,18 @@ class OutsideRegions {
   OutsideRegions &operator=(const OutsideRegions &) = delete;
 
  private:
+  // A PyTorch that has this switch, with it off, makes a workspace for each product. That one is like any tensor.
+  static bool keeps_blas_workspaces() {
+    void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void *is_on = library ? dlsym(library, "_ZN2at4cuda33isCUDABlasWorkspaceCachingEnabledEv") : nullptr;
+    return !is_on || reinterpret_cast<bool (*)()>(is_on)();
+  }
+
   // The workspaces of cuBLAS and cuBLASLt, and the seed and offset that a generator shares among graphs.
   static bool is_pytorchs_own() {
-    static constexpr std::string_view makers[] = {"getCurrentCUDABlasHandle", "getCUDABlasLtWorkspace",
-                                                  "register_graph", "CUDAGraph13capture_begin"};
+    static constexpr std::string_view all_makers[] = {"getCurrentCUDABlasHandle", "getCUDABlasLtWorkspace",
+                                                      "register_graph", "CUDAGraph13capture_begin"};
+    static const auto makers = std::span(all_makers).subspan(keeps_blas_workspaces() ? 0 : 1);
     moonpool_frame frames[24];
     size_t depth = moonpool_native_stack(nullptr, frames, std::size(frames));
     return std::any_of(frames, frames + depth, [](const moonpool_frame &frame) {
