@@ -265,6 +265,7 @@ def test_a_pool_is_reused_and_registered_in_the_order_of_creation_whatever_the_a
     if torch.__version__ >= "2.11":
         order = (ctypes.c_size_t * 5)()
         assert probe().registration_order(*map(ctypes.c_uint64, pool.id), order) == 5 and list(order) == first
+    del pool  # PyTorch 2.10 crashes if a pool outlives its allocator.
 
 
 @as_native()

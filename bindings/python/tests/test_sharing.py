@@ -6,6 +6,7 @@ import errno
 import multiprocessing
 import os
 import pickle
+import re
 import resource
 import signal
 import socket
@@ -209,7 +210,9 @@ if __name__ == "__main__":
     print(result.tolist())
 """
     result = launch(script, cwd=tmp_path, MOONPOOL_FAKE_BACKED="1")
-    assert result.stdout == "[7, 8]\n" and "Error" not in result.stderr
+    # Under its own allocator too, PyTorch 2.16 destroys a sent tensor's event after the runtime has gone.
+    errors = re.sub(r"destroyEvent\(\) ignoring error.*?\(function destroyEvent\)", "", result.stderr, flags=re.S)
+    assert result.stdout == "[7, 8]\n" and "Error" not in errors
 
 
 # ---- Containers and limits ----

@@ -12,6 +12,7 @@ from jobs import BUILD, TESTS, environment
 
 CHECKOUT = TESTS.parents[2]
 SIZE = r"(\d[\d,.]*) (?:B|KiB|MiB|GiB)\b"
+MOVING = r"(?<=llama.py:)\d+|\d+(?= requests)|[\d.]+(?= MiB of a request)"
 
 
 def sections(page):
@@ -27,7 +28,7 @@ def sections(page):
 def check_passage(passage, output):
     """Words must be the same and sizes near. What moves with a library's release, or with time, may differ."""
     is_timed = re.search(r"\d s,", passage)
-    loose = r"\d[\d,.]*(?<![,.])" if is_timed else rf"{SIZE}|(?<=llama.py:)\d+|\d+(?= requests)"
+    loose = r"\d[\d,.]*(?<![,.])" if is_timed else f"{MOVING}|{SIZE}"
     pattern, sizes, at = "", [], 0
     for number in re.finditer(loose, passage):
         is_size = not is_timed and number[1]
