@@ -29,12 +29,13 @@ LOOK = """
 import sys
 sys.path.insert(0, sys.argv[1])
 from browser import chromium
+from selenium.webdriver.support.wait import WebDriverWait
 driver = chromium()
 try:
     driver.get(sys.argv[2])
     print(driver.execute_script("return document.body.children.length + ' ' + getComputedStyle(document.body).margin"))
     driver.switch_to.frame(0)
-    print(driver.execute_script("return document.querySelector('canvas').width > 300"))
+    print(WebDriverWait(driver, 60).until(lambda _: driver.find_element("tag name", "canvas").rect["width"] > 300))
     print(driver.find_element("tag name", "body").text)
     print([entry for entry in driver.get_log("browser") if entry["level"] == "SEVERE"])
 finally:

@@ -12,6 +12,7 @@ from pathlib import Path
 from browser import chromium
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
+from selenium.webdriver.support.wait import WebDriverWait
 
 MIB = 1 << 20
 NASTY = "</script><img src=x onerror=alert(1)>]]>&\"'{{data}}<!--\x00\u2028é"
@@ -100,6 +101,14 @@ class Pages(unittest.TestCase):
             plot, panel = self.find("#plot").rect, self.find("aside").rect
             self.assertGreater(plot["width"], 560)
             self.assertGreaterEqual(panel["y"], plot["y"] + plot["height"] - 1)
+
+    def test_the_plot_follows_its_box_though_the_window_keeps_its_size(self):
+        for name in "trace_plot.html", "segment_plot.html":
+            self.open(name)
+            before = self.find("canvas").rect["width"]
+            self.browser.execute_script("document.querySelector('aside').remove()")
+            WebDriverWait(self.browser, 30).until(lambda _, was=before: self.find("canvas").rect["width"] > was + 300)
+            self.assertEqual(self.find("canvas").rect["width"], self.find("#plot").get_property("clientWidth"))
 
     def test_no_words_depend_on_where_things_stand(self):
         for name in "trace_plot.html", "segment_plot.html", "segment_flamegraph.svg", "memory_flamegraph.svg":

@@ -247,6 +247,9 @@ export function start(plot) {
   showDiagnosis();
   search("");
   plot.show(device());
-  addEventListener("resize", plot.draw);
+  // A notebook's frame may get its size only after this has run, and then with no resize event.
+  new ResizeObserver(([{ target }]) => {
+    if (canvas.clientWidth !== target.clientWidth || canvas.clientHeight !== target.clientHeight) plot.draw();
+  }).observe(byId("plot"), { box: "border-box" });
   document.body.dataset.readyMs = performance.now();
 }
