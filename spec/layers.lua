@@ -20,14 +20,15 @@ end
 local C_LAYERS = ranked(
   [[include support device history
     alloc/base alloc/blocks alloc/sync alloc/backing alloc/streams alloc/policy alloc/serve alloc/api alloc
-    script/vm script/policy script/writer script control process tools/fake tools/reader tools/module tools]],
+    script/vm script/policy script/writer script control process tools/fake tools/reader tools/tracer
+    tools/module tools]],
   "core"
 )
 C_LAYERS["bindings/fake_cuda"] = math.huge
 
 -- The two files that users require stand apart from the helpers beside them.
 local LUA_LAYERS =
-  ranked(". names snapshot report policy init.lua writer replay tune fit doctor live repl cli spec.lua", "lua/moonpool")
+  ranked(". names snapshot report policy init.lua writer replay tune overlay fit doctor live repl cli spec.lua", "lua/moonpool")
 
 ---In a job, C supplies the modules of these names.
 local SUPPLIED_BY_C = ranked("files.lua report/assets.lua report/oom_rules.lua", "lua/moonpool")

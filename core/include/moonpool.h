@@ -308,6 +308,8 @@ typedef struct {
   int64_t host_live_bytes, peak_host_live_bytes; /* of those, in live or pending blocks */
   int64_t asleep_bytes;                          /* reserved by regions that are asleep */
   int64_t num_spills;
+
+  int64_t max_live_bytes; /* the peak of active bytes; never reset */
 } moonpool_stats;
 
 int moonpool_get_stats(moonpool *, int device, moonpool_stats *stats);

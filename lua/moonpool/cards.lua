@@ -74,7 +74,14 @@ function cards.count(given, words)
 end
 
 ---What a person must know before a job starts on them.
-cards.WARNING = "no kernel runs, so all values are garbage. Files that the job writes are real: "
-  .. "a checkpoint that it saves holds garbage weights, and may overwrite a good one"
+---@param writes boolean?
+---@return string
+function cards.warning(writes)
+  return "no kernel runs, so all values are garbage. "
+    .. (
+      writes and "With --write, a checkpoint that the job saves holds garbage weights, and may overwrite a good one"
+      or "What the job writes goes to a scratch folder, and is not kept"
+    )
+end
 
 return cards

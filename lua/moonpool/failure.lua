@@ -22,4 +22,12 @@ function failure.message(problem)
   return getmetatable(problem) == METATABLE and problem.message or nil
 end
 
+---For xpcall. Any other error is a fault of moonpool's own.
+---@param problem any
+---@return any
+function failure.with_traceback(problem)
+  if failure.message(problem) or tostring(problem):find("^internal error: ") then return problem end
+  return debug.traceback("internal error: " .. tostring(problem), 2)
+end
+
 return failure

@@ -59,6 +59,27 @@ function launch.try_policy(policy)
   return problem, log
 end
 
+---@return string
+function launch.cache_home()
+  return setting("XDG_CACHE_HOME") or (setting("HOME") or "") .. "/.cache"
+end
+
+---Made-up figures must not reach a server. bindings/python/moonpool/_offline.py has what no variable turns off.
+local OFFLINE = {
+  MOONPOOL_FAKE_OFFLINE = "1",
+  WANDB_MODE = "disabled",
+  MLFLOW_TRACKING_URI = "",
+  COMET_MODE = "DISABLED",
+  COMET_START_ONLINE = "0",
+  NEPTUNE_MODE = "offline",
+  CLEARML_OFFLINE_MODE = "1",
+  SWANLAB_MODE = "disabled",
+  TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE = "0",
+  TORCHINDUCTOR_BUNDLED_AUTOTUNE_REMOTE_CACHE = "0",
+  TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE = "0",
+  TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE = "0",
+}
+
 ---@param variables table<string, string>
 ---@param count integer
 ---@param bytes integer Of each.
@@ -74,17 +95,24 @@ function launch.add_fake_gpus(variables, count, bytes)
   -- LD_PRELOAD cannot hold a space, so a path with one is left to the search.
   variables.LD_PRELOAD = launch.before("LD_PRELOAD", (folder:find(" ") and "" or folder .. "/") .. "libcuda.so.1")
   variables.TRITON_LIBCUDA_PATH = folder
-  -- What Inductor tunes by the fake's timings must not reach a real run.
+  -- What Inductor and Triton tune by the fake's timings must not reach a real run.
   local tuned = ("%s/torchinductor_%s"):format(setting("TMPDIR") or "/tmp", setting("USER") or setting("LOGNAME") or "")
   variables.TORCHINDUCTOR_CACHE_DIR = (setting("TORCHINDUCTOR_CACHE_DIR") or tuned) .. "/moonpool-fake"
+  local compiled = setting("TRITON_CACHE_DIR")
+  variables.TRITON_CACHE_DIR = compiled and compiled .. "/moonpool-fake" or variables.TORCHINDUCTOR_CACHE_DIR .. "/triton"
+  variables.HF_HUB_DISABLE_SHARED_BLOBS = "1" -- A download must lie in its repository's folder, to be kept.
+  for variable, value in pairs(OFFLINE) do
+    variables[variable] = value
+  end
 end
 
 ---@param prefix string
+---@param parent string? By default, the folder for temporary files.
 ---@return string? folder A new and private one.
 ---@return string? problem
-function launch.make_folder(prefix)
+function launch.make_folder(prefix, parent)
   local temporary = os.getenv("TMPDIR") or ""
-  temporary = temporary:find("^/[^:]*$") and temporary or "/tmp" -- The job may change its folder.
+  temporary = parent or temporary:find("^/[^:]*$") and temporary or "/tmp" -- The job may change its folder.
   local folder, problem = native.make_folder(("%s/%s"):format(temporary, prefix))
   return folder, problem and ("cannot make a folder in %s: %s"):format(temporary, problem)
 end

@@ -77,9 +77,50 @@
 
 ---A job that takes all its processes with it, when it ends, is stopped or is closed, or when this program ends.
 ---@class moonpool.KeptJob
----@field wait fun(self, seconds: number): integer? Its status, or -1 if it was stopped, once no process is left.
+---`wait` gives its status, or -1 if it was stopped, once no process is left; and what it has printed meanwhile.
+---@field wait fun(self, seconds: number): integer?, string
+---@field keeper_id fun(self): integer The process above all of the job's.
 ---@field stop fun(self)
 ---@field close fun(self) Removes its folder too.
+
+---The call at which a thread has stopped. Its arguments count from 1.
+---@class moonpool.Tracee
+---@field int fun(at: integer): integer
+---@field address fun(at: integer): integer
+---@field set fun(at: integer, value: integer) For the length of the call.
+---@field read fun(address: integer, size: integer?): string? With no size, up to a zero.
+---@field write fun(address: integer, bytes: string): boolean
+---@field push fun(bytes: string): integer Puts them and a zero below its stack, and gives their address.
+---@field patch fun(address: integer, bytes: string) Writes up to 16 once the call has succeeded.
+---@field seek fun(offset: integer, result: integer) The call only moves its file's offset, and gives that result.
+
+---They run in the tracer, which is a fork of this process.
+---@class moonpool.TraceHandlers
+---@field attached fun(job: integer, let_go_of_errors: fun())
+---@field call fun(thread: integer, name: string, tracee: moonpool.Tracee): integer? A result, in place of the kernel's.
+---@field started fun(thread: integer, parent: integer)
+---@field ended fun(thread: integer, status: integer) Before its parent hears of it.
+---@field finished fun() No process is left.
+
+---An integer result is 0, or a negative errno. Links are not followed.
+---@class moonpool.Disk
+---@field type fun(path: string): "file"|"folder"|"link"|"disk"|"other"|nil, integer?
+---@field status fun(path: string): {mode: integer, size: integer, seconds: integer, nanoseconds: integer}?
+---@field read_link fun(path: string): string?
+---@field list fun(folder: string): table<string, string> Each name's inode and type, as getdents64 has them.
+---@field copy fun(from: string, to: string, is_empty: boolean?): integer
+---@field make_folder fun(path: string, mode: integer): integer
+---@field make_link fun(target: string, path: string): integer
+---@field hard_link fun(from: string, to: string, follows: boolean?): integer
+---@field rename fun(from: string, to: string): integer
+---@field remove fun(path: string): integer
+---@field remove_tree fun(folder: string)
+---@field touch fun(path: string): integer
+---@field check_writable fun(path: string): integer
+---@field hold fun(path: string): integer A descriptor, which stays open.
+---@field free_bytes fun(path: string): number?
+---@field O_NOFOLLOW integer
+---@field O_TMPFILE integer
 
 ---@class moonpool.Native
 ---@field read_file fun(path: string): moonpool.Reader
@@ -94,7 +135,14 @@
 ---@field search_paths fun(): string, string What package.path and package.cpath would be under luajit.
 ---@field can_write_in fun(folder: string): boolean?, string?
 ---@field make_folder fun(prefix: string): string?, string? A new and private one.
----@field start_job fun(words: string[], variables: table, folder: string, log: string): moonpool.KeptJob?, string?
+---@field start_job fun(words: string[], variables: table, folder: string): moonpool.KeptJob?, string?
+---@field trace fun(handlers: moonpool.TraceHandlers): boolean, string? This process, and all that it starts.
+---@field is_traced fun(): boolean
+---@field TRACER_NAME string
+---@field disk moonpool.Disk
+---@field process_id fun(): integer
+---@field signal fun(process: integer, number: integer)
+---@field received_bytes fun(): table<integer, {bytes: number, port: integer, peer_port: integer}> TCP, by inode.
 ---@field shipped fun(): table<string, string>
 ---@field now fun(): number In seconds.
 ---@field is_terminal fun(descriptor: integer): boolean

@@ -59,6 +59,7 @@ class Stats(Structure):
         *_each(c_int64, "max_split_size capacity_bytes limit_bytes largest_free_block_bytes pending_bytes"),
         *_each(c_int64, "driver_calls driver_ns host_waits policy_faults is_mapping"),
         *_each(c_int64, "host_reserved_bytes host_live_bytes peak_host_live_bytes asleep_bytes num_spills"),
+        ("max_live_bytes", c_int64),
     ]
 
 

@@ -1,14 +1,18 @@
-"""A process's part in `moonpool fit`: it says when its peak has settled, and leaves snapshots.
+"""A process's part in `moonpool fit`: it reports what happens, and leaves snapshots. lua/moonpool/fit decides.
 
-All processes append their states to one file in the run's folder, and leave their last snapshots once a file named
-`stop` appears there. lua/moonpool/fit/job.lua is the other side.
+All processes append their reports to one file in the run's folder, and each takes orders from a pipe of its own there.
 """
 
 import atexit
+import ctypes
+import functools
 import json
 import os
+import select
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,16 +20,55 @@ from typing import Any, NoReturn
 import torch
 
 import moonpool
-from moonpool import _kinds
-from moonpool._activity import Activity
-from moonpool._settling import Reading, Settling
+from moonpool import _core, _kinds, _layout
 
-_CHECK_S, _LOOK_S = 0.05, 1
-_PATIENCE_S, _RECOVERY_S = 30, 10
+_GO_ON, _END = b"g", b"e"
+_CHECK_S, _TICK_S = 0.05, 1
 # NCCL's watchdog holds finished work, and so its tensors, until it next looks. A step here is too short for that.
 _WATCHDOG_S = 0.2
-_MOST_OOMS = 20
 _SETTINGS = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
+_TRACEBACK_CHARS = 8000
+
+_RING_EVENTS, _HISTORY_BYTES, _STACKS_OF_ALLOCATIONS = 1_000_000, 256 << 20, 2
+_REQUESTS_TO_KEEP = _RING_EVENTS // 6  # A request and its free take two events, or four beside another stream.
+
+_exit: Callable[[int], NoReturn] = os._exit
+_probe: "Probe | None" = None
+
+
+class _History(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        ("max_entries", ctypes.c_size_t),
+        ("max_bytes", ctypes.c_size_t),
+        ("stacks", ctypes.c_int),
+    )
+
+
+def _folder() -> Path:
+    return Path(os.environ["MOONPOOL_FIT_FOLDER"])
+
+
+def _give_up(error: Exception) -> NoReturn:
+    """Or the job would run on with nobody to stop it."""
+    print(f"moonpool: a process cannot report to `fit`: {error}", file=sys.stderr, flush=True)
+    _exit(1)
+
+
+def _send(folder: Path, event: str, **facts: object) -> None:
+    report = {"event": event, "pid": os.getpid()} | {key: value for key, value in facts.items() if value is not None}
+    try:
+        with open(folder / "reports", "a", encoding="utf-8", errors="replace") as reports:
+            reports.write(json.dumps(report, ensure_ascii=False) + "\n")
+    except OSError as error:
+        _give_up(error)
+
+
+def _described(error: BaseException | None) -> dict[str, object]:
+    if error is None:
+        return {}
+    text = "".join(traceback.format_exception(error))
+    return {"traceback": text[-_TRACEBACK_CHARS:], "is_oom": "OutOfMemoryError" in text}
 
 
 def _rank() -> int | None:
@@ -35,145 +78,186 @@ def _rank() -> int | None:
     return int(rank) if rank.isdecimal() else None
 
 
-def _read() -> Reading:
-    devices = [moonpool.stats(device) for device in range(torch.cuda.device_count())]
-    live, peak, total = (
-        sum(d[f"requested_bytes.all.{key}"] for d in devices) for key in ("current", "peak", "allocated")
-    )
-    return Reading(live, peak, total)
+def _devices() -> list[dict[str, int]]:
+    return [moonpool.stats(device) for device in range(torch.cuda.device_count())]
+
+
+class PeakKeeper:
+    """Tells when a device's highest peak so far has to be saved, since the ring would lose it."""
+
+    def __init__(self) -> None:
+        self._peak, self._requests = 0, 0
+        self._requests_since: int | None = None
+
+    def is_due(self, peak_bytes: int, requests: int) -> bool:
+        new = requests - self._requests if requests >= self._requests else requests  # A job may reset the count.
+        self._requests = requests
+        if peak_bytes > self._peak:
+            self._peak, self._requests_since = peak_bytes, 0
+        if self._requests_since is None:
+            return False
+        self._requests_since += new
+        if self._requests_since < _REQUESTS_TO_KEEP:
+            return False
+        self._requests_since = None
+        return True
 
 
 class Probe:
     """Made when CUDA starts."""
 
-    def __init__(self, folder: Path, steps: int | None) -> None:
-        self._folder, self._pid, self._rank = folder, os.getpid(), _rank()
-        self._settling = Settling(steps)
+    def __init__(self, core: _core.Core, take_census: Callable[[], None]) -> None:
+        self._folder, self._pid, self._rank = _folder(), os.getpid(), _rank()
+        self._take_census = take_census
         self._lock = threading.RLock()
-        self._activity = Activity()
-        self._ooms, self._step_of_oom, self._total_at_oom, self._time_of_oom = 0, -1, 0, 0.0
-        self._has_ended, self._waits = False, True
-        self._peak_saved = 0
-        self._states = os.open(folder / "states", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        self._peers_read = 0
-        self._peers: dict[int, dict[str, Any]] = {}
-        self._publish()
+        self._go_on = threading.Semaphore(0)
+        self._steps, self._replays, self._peak_saved = 0, 0, 0
+        self._has_ended, self._is_between_steps = False, False
+        self._thread_error: tuple[BaseException | None, object] = None, None
 
-        torch._C._cuda_attach_out_of_memory_observer(self._on_oom)  # type: ignore[attr-defined]
+        # Its calls keep the GIL, so that the job stands still while a snapshot is written.
+        self._library, self._allocator = ctypes.PyDLL(str(_layout.LIBRARY)), ctypes.c_void_p(core.address)
+        self._library.moonpool_last_error.restype = ctypes.c_char_p
+        history = _History(ctypes.sizeof(_History), _RING_EVENTS, _HISTORY_BYTES, _STACKS_OF_ALLOCATIONS)
+        try:
+            self._call("set_history", ctypes.byref(history))
+            os.mkfifo(orders := self._folder / f"{self._pid}.orders")
+            self._orders = os.open(orders, os.O_RDWR)
+        except OSError as error:
+            _give_up(error)
+        self._report("start")
+        self._watch_job()
+        threading.Thread(target=self._serve, name="moonpool fit", daemon=True).start()
+
+    def _watch_job(self) -> None:
+        replay, show_error = torch.cuda.CUDAGraph.replay, threading.excepthook
+
+        @functools.wraps(replay)
+        def counted(graph: torch.cuda.CUDAGraph) -> None:
+            self._replays += 1
+            replay(graph)
+
+        def on_thread_error(raised: threading.ExceptHookArgs) -> None:
+            is_awaited = raised.thread and not raised.thread.daemon and raised.exc_type is not SystemExit
+            if is_awaited and os.getpid() == self._pid:
+                self._thread_error = raised.exc_value, self._read()["total"]
+            show_error(raised)
+
+        def end_and_exit(status: int) -> NoReturn:
+            try:
+                self._end()
+            finally:
+                _exit(status)
+
+        torch.cuda.CUDAGraph.replay = counted  # type: ignore[assignment]
+        torch._C._cuda_attach_out_of_memory_observer(lambda *_: self._report("oom"))  # type: ignore[attr-defined]
+        threading.excepthook = on_thread_error
         atexit.register(self._end)
-        self._exit: Callable[[int], NoReturn] = os._exit
-        os._exit = self._end_and_exit  # That is how a forked worker ends.
-        threading.Thread(target=self._watch, name="moonpool fit", daemon=True).start()
+        os._exit = end_and_exit  # That is how a forked worker ends.
 
-    @property
-    def _is_out_of_memory(self) -> bool:
-        """A job has recovered if a step has ended since; or, with none to wait for, if it has gone on allocating."""
-        if self._step_of_oom != self._settling.steps:
-            return False
-        is_past = self._has_ended and not self._settling.outcome or time.monotonic() > self._time_of_oom + _RECOVERY_S
-        return not is_past or bool(_kinds.waiting_optimizers()) or _read().total == self._total_at_oom
+    def _call(self, name: str, argument: object) -> None:
+        if getattr(self._library, f"moonpool_{name}")(self._allocator, argument):
+            raise OSError(os.fsdecode(self._library.moonpool_last_error()))
 
-    def _publish(self) -> None:
+    def _read(self) -> dict[str, Any]:
+        """Bytes that were asked for: now, at most, and in all."""
+        devices = _devices()
+        keys = {"live": "current", "peak": "peak", "total": "allocated"}
+        return {name: sum(d[f"requested_bytes.all.{key}"] for d in devices) for name, key in keys.items()} | {
+            "replays": self._replays,
+            "has_optimizer": _kinds.has_had_optimizer,
+            "has_stepped": _kinds.has_stepped,
+            "awaits_optimizer": bool(_kinds.waiting_optimizers()),
+        }
+
+    def _report(self, event: str, **more: object) -> None:
+        """It takes no lock: in an OOM, the thread that holds that may be waiting for the allocator."""
         self._rank = _rank() if self._rank is None else self._rank
         local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        state = {
-            "pid": self._pid,
-            "rank": self._rank,
-            "local_ranks": int(local_ranks) if local_ranks.isdecimal() else None,
-            "steps": self._settling.steps,
-            "outcome": self._settling.outcome,
-            "growth_bytes": self._settling.growth_bytes,
-            "steps_differ": self._settling.steps_differ,
-            "ooms": self._ooms,
-            "out_of_memory": self._is_out_of_memory,
-            "ended": self._has_ended,
-            "awaits_optimizer": bool(_kinds.waiting_optimizers()),
-            "settings": [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ],
-        }
-        os.write(self._states, json.dumps({k: v for k, v in state.items() if v is not None}).encode() + b"\n")
+        more["local_ranks"] = int(local_ranks) if local_ranks.isdecimal() else None
+        more["settings"] = [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]
+        _send(self._folder, event, rank=self._rank, **self._read(), **more)
 
-    def _on_oom(self, *_: int) -> None:
-        # No lock: the watcher may hold it while it waits for the allocator.
-        self._ooms += 1
-        self._step_of_oom, self._total_at_oom, self._time_of_oom = self._settling.steps, _read().total, time.monotonic()
-        self._publish()
+    def _save(self, name: str) -> None:
+        self._take_census()
+        try:
+            self._call("save_snapshot", os.fsencode(self._folder / f"{self._pid}.{name}"))
+        except OSError as error:
+            _give_up(error)
+
+    def _save_step(self) -> None:
+        """Kinds are surest while the step of the peak has its gradients."""
+        if (peak := self._read()["peak"]) > self._peak_saved:
+            self._peak_saved = peak
+            self._save("step")
 
     def after_step(self) -> None:
         if self._rank is not None:
             time.sleep(_WATCHDOG_S)
         with self._lock:
-            reading = _read()
-            self._settling.add_step(reading, self._is_out_of_memory or bool(_kinds.waiting_optimizers()))
-            # Kinds are surest while the step of the peak has its gradients. A peak that keeps rising is saved seldom.
-            steps = self._settling.steps
-            if reading.peak > self._peak_saved and (steps <= 4 or steps.bit_count() == 1 or self._settling.outcome):
-                self._peak_saved = reading.peak
-                self._save("step")
-            self._publish()
-        if self._settling.outcome and self._waits:
-            self._await_peers()
+            self._steps += 1
+            if self._steps <= 4 or self._steps.bit_count() == 1:  # A peak that keeps rising is saved seldom.
+                self._save_step()
+            self._is_between_steps = True
+            self._report("step")
+        self._go_on.acquire()
+        self._is_between_steps = False
 
-    def _save(self, name: str) -> None:
-        saving = self._folder / f"{self._pid}.saving"
-        moonpool.snapshot(saving)
-        saving.replace(self._folder / f"{self._pid}.{name}")
+    def _serve(self) -> None:
+        keepers = [PeakKeeper() for _ in range(torch.cuda.device_count())]
+        ticked, reading = time.monotonic(), self._read()
+        while True:
+            order = os.read(self._orders, 1) if self._has_order() else None
+            if order == _GO_ON:
+                self._go_on.release()
+            elif order == _END:
+                self._end()
+            with self._lock:
+                if self._has_ended:
+                    continue
+                devices = enumerate(zip(keepers, _devices(), strict=True))
+                for device, (keeper, stats) in devices:
+                    if keeper.is_due(stats["max_live_bytes"], stats["allocation.all.allocated"]):
+                        self._save(f"peak{device}")
+                if time.monotonic() >= ticked + _TICK_S:
+                    ticked, before, reading = time.monotonic(), reading, self._read()
+                    if reading != before:
+                        self._report("tick")
 
-    def _peer_goes_on(self) -> bool:
-        with open(self._folder / "states", "rb") as states:
-            states.seek(self._peers_read)
-            lines = [line for line in states if line.endswith(b"\n")]
-        self._peers_read += sum(map(len, lines))
-        self._peers |= {state["pid"]: state for state in map(json.loads, lines)}
-        unsettled = [state for state in self._peers.values() if "outcome" not in state and not state["ended"]]
-        return any(state["steps"] >= self._settling.steps for state in unsettled)
-
-    def _await_peers(self) -> None:
-        """The job goes no further than it must, since what comes next may be a checkpoint."""
-        deadline = time.monotonic() + _PATIENCE_S
-        while (self._folder / "stop").exists() or not self._peer_goes_on():
-            if time.monotonic() > deadline and not (self._folder / "stop").exists():
-                self._waits = False  # A peer that is behind may be waiting for this process.
-                return
-            time.sleep(_CHECK_S)
-
-    def _watch(self) -> None:
-        looked = time.monotonic()
-        while not (self._folder / "stop").exists():
-            time.sleep(_CHECK_S)
-            if time.monotonic() >= looked + _LOOK_S:
-                looked = time.monotonic()
-                self._look()
-        self._end()
-
-    def _look(self) -> None:
-        with self._lock:
-            if self._has_ended or self._settling.outcome:
-                return
-            reading = _read()
-            activity = self._activity.since(_LOOK_S, reading.total)
-            # An optimiser's state is yet to come, unless the job only goes on running out.
-            is_stuck = self._is_out_of_memory and self._ooms > _MOST_OOMS
-            if is_stuck or not _kinds.waiting_optimizers() or self._settling.steps > 1:
-                self._settling.add_time(reading.peak, _LOOK_S, activity)
-            self._publish()
+    def _has_order(self) -> bool:
+        orders = select.poll()
+        orders.register(self._orders, select.POLLIN)
+        return bool(orders.poll(_CHECK_S * 1000))
 
     def _end(self) -> None:
         if os.getpid() != self._pid:
             return
         with self._lock:
-            if not self._has_ended:
-                self._save("last")
-                self._has_ended = True
-                self._publish()
+            if self._has_ended:
+                return
+            if self._is_between_steps:
+                self._save_step()
+            self._save("last")
+            self._has_ended = True
+            # A thread's error has ended the job's work if nothing has been allocated since.
+            error, total = self._thread_error
+            error = getattr(sys, "last_value", error if total == self._read()["total"] else None)
+            self._report("end", **_described(error))
 
-    def _end_and_exit(self, status: int) -> NoReturn:
-        try:
-            self._end()
-        finally:
-            self._exit(status)
+
+def watch_errors() -> None:
+    """A shell's pipe hides the status of a script that fails before it starts CUDA. One in -c is only asking."""
+    folder, pid = _folder(), os.getpid()
+
+    def at_exit() -> None:
+        if not _probe and os.getpid() == pid and hasattr(sys, "last_value") and sys.argv[:1] != ["-c"]:
+            _send(folder, "crash", **_described(sys.last_value))
+
+    atexit.register(at_exit)
 
 
-def start() -> Probe | None:
+def start(core: _core.Core, take_census: Callable[[], None]) -> Probe | None:
     """None unless the process runs under `moonpool fit`."""
-    folder, steps = os.environ.get("MOONPOOL_FIT_FOLDER"), os.environ.get("MOONPOOL_FIT_STEPS")
-    return Probe(Path(folder), int(steps) if steps else None) if folder else None
+    global _probe
+    _probe = Probe(core, take_census) if os.environ.get("MOONPOOL_FIT_FOLDER") else None
+    return _probe

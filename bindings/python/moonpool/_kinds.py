@@ -47,9 +47,14 @@ _optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.W
 _stepped: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
 
 
+has_had_optimizer = has_stepped = False  # These outlast the optimisers.
+
+
 def _note(known: weakref.WeakValueDictionary[int, Any], thing: object) -> None:
+    global has_had_optimizer
     if not torch.compiler.is_dynamo_compiling():
         known[id(thing)] = thing
+        has_had_optimizer |= known is _optimizers
 
 
 def _note_registration(module: nn.Module, _name: str, member: object) -> None:
@@ -87,7 +92,8 @@ def _alive(known: weakref.WeakValueDictionary[int, Any]) -> list[Any]:
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:
-    _stepped[id(optimizer)] = optimizer
+    global has_stepped
+    _stepped[id(optimizer)], has_stepped = optimizer, True
 
 
 def waiting_optimizers() -> list[torch.optim.Optimizer]:

@@ -120,7 +120,7 @@ class Session:
         self._neighbours.check()
         for name, arguments in self._deferred.items():
             self.core.call(name, *arguments)
-        self._probe = _fit.start()
+        self._probe = _fit.start(self.core, self.census.take)
         if "MOONPOOL_LAUNCH" in os.environ and os.environ.get("LOCAL_RANK", "0") == "0":
             policy = os.environ.get("MOONPOOL_POLICY") or "default"
             print(f"moonpool: PyTorch {torch.__version__} runs under the policy {policy}", file=sys.stderr, flush=True)

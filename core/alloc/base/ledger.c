@@ -9,8 +9,10 @@ static size_t recent_peak(const mp_ledger *ledger) {
 
 size_t mp_step_peak(const mp_ledger *ledger) { return mp_max(ledger->step_peak, recent_peak(ledger)); }
 
+size_t mp_peak_live(const mp_ledger *ledger) { return mp_max(ledger->peak_live, mp_step_peak(ledger)); }
+
 void mp_begin_step(mp_ledger *ledger) {
-  ledger->peak_live = mp_max(ledger->peak_live, mp_step_peak(ledger));
+  ledger->peak_live = mp_peak_live(ledger);
   ledger->tick_peak = mp_max(ledger->tick_peak, recent_peak(ledger));
   ledger->step_peak = 0;
   mp_stats_reset_step_peak(&ledger->stats);

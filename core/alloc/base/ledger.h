@@ -44,6 +44,7 @@ static inline size_t mp_reserved_bytes(const mp_ledger *ledger) {
 
 /* The most active bytes since the last step. */
 size_t mp_step_peak(const mp_ledger *ledger);
+size_t mp_peak_live(const mp_ledger *ledger); /* ever */
 void mp_begin_step(mp_ledger *ledger);
 
 /* Gives the same since the last tick. */

@@ -54,7 +54,7 @@ mp_memory mp_brief_usage(mp_policy_view *view) {
                       .pending = view->pools->streams->pending_bytes,
                       .host_live = mp_host_live_bytes(view->pools),
                       .asleep_live = mp_asleep_live_bytes(view->pools),
-                      .peak_live = mp_max(ledger->peak_live, mp_step_peak(ledger)),
+                      .peak_live = mp_peak_live(ledger),
                       .step_peak = mp_step_peak(ledger),
                       .allocated = (size_t)allocated[MP_BYTES],
                       .allocations = (size_t)allocated[MP_NUMBER],

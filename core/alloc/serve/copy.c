@@ -63,7 +63,7 @@ static void fill(const mp_device *device, mp_copy *copy) {
   copy->last_oom = device->cache.ledger.last_oom;
   copy->census = mp_copy_census_facts(&device->census);
   copy->steps = device->cache.ledger.steps;
-  copy->peak_live = mp_max(device->cache.ledger.peak_live, mp_step_peak(&device->cache.ledger));
+  copy->peak_live = mp_peak_live(&device->cache.ledger);
   copy->device = device->gpu.ordinal;
   copy->capacity = device->gpu.capacity;
   copy->host_limit = device->cache.ledger.host_limit;

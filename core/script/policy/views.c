@@ -38,7 +38,7 @@ void mp_push_stats(lua_State *L, const moonpool_stats *stats) {
   SCALAR(num_device_free), SCALAR(max_split_size), SCALAR(capacity_bytes), SCALAR(limit_bytes);
   SCALAR(largest_free_block_bytes), SCALAR(pending_bytes), SCALAR(driver_calls), SCALAR(driver_ns);
   SCALAR(host_waits), SCALAR(policy_faults), SCALAR(is_mapping), SCALAR(host_reserved_bytes), SCALAR(host_live_bytes);
-  SCALAR(peak_host_live_bytes), SCALAR(asleep_bytes), SCALAR(num_spills);
+  SCALAR(peak_host_live_bytes), SCALAR(asleep_bytes), SCALAR(num_spills), SCALAR(max_live_bytes);
 }
 
 void mp_set_memory(lua_State *L, const mp_memory *memory) {

@@ -14,6 +14,7 @@
 #include <zlib.h>
 
 #include "script/vm/encoding.h"
+#include "script/vm/own_files.h"
 #include "script/vm/program.h"
 #include "support/clock.h"
 
@@ -145,5 +146,8 @@ int mp_open_files(lua_State *L) {
                                        {NULL, NULL}};
   lua_newtable(L);
   luaL_setfuncs(L, functions, 0);
+  for (const luaL_Reg *each = functions; each->name; each++) {
+    if (each->func != mp_to_utf8) mp_mark_own_files(L, each->name);
+  }
   return 1;
 }

@@ -5,7 +5,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -18,25 +17,28 @@
 
 #include "support/clock.h"
 #include "tools/module/native.h"
+#include "tools/tracer/tracer.h"
 
 #define JOB_TYPE "moonpool.kept_job"
-enum { CHECK_MS = 20, STOPPED = -1, CANNOT_RUN = 127, BY_SIGNAL = 128 };
+enum { CHECK_MS = 20, STOPPED = -1, CANNOT_RUN = 127, BY_SIGNAL = 128, PIPE_BYTES = 65536 };
 
 typedef struct {
   pid_t keeper;
   int line; /* A byte asks the keeper to stop the job; it answers with the status; the line's end dismisses it. */
+  int output; /* the job's, through a pipe, so that it takes no room on a disk */
 } kept_job;
 
 /* ---- The keeper ---- */
 
-static pid_t parent_of(const char *process) {
+/* The tracer of the job's files is spared: it ends by itself after the job, and then says what the job wrote. */
+static bool is_child_to_kill(const char *process) {
   char path[300], text[512] = "";
   snprintf(path, sizeof path, "/proc/%s/stat", process);
   int file = open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0) return 0;
+  if (file < 0) return false;
   const char *name_end = read(file, text, sizeof text - 1) > 0 ? strrchr(text, ')') : NULL;
   close(file);
-  return name_end ? (pid_t)strtol(name_end + strlen(") S "), NULL, 10) : 0;
+  return name_end && strtol(name_end + strlen(") S "), NULL, 10) == getpid() && !strstr(text, "(" MP_TRACER_NAME ")");
 }
 
 /* Only children are signalled, since their ids cannot be reused before they are reaped. Their own children then become
@@ -47,7 +49,7 @@ static void kill_descendants(void) {
     if (!processes) return;
     for (const struct dirent *entry; (entry = readdir(processes));) {
       pid_t process = (pid_t)strtol(entry->d_name, NULL, 10);
-      if (process > 0 && parent_of(entry->d_name) == getpid()) kill(process, SIGKILL);
+      if (process > 0 && is_child_to_kill(entry->d_name)) kill(process, SIGKILL);
     }
     closedir(processes);
     while ((reaped = waitpid(-1, NULL, WNOHANG)) > 0) continue;
@@ -64,9 +66,8 @@ static int await_job(pid_t job, int line) {
   return STOPPED;
 }
 
-static _Noreturn void become_job(const char *const *words, const char *log, const sigset_t *signals) {
-  int input = open("/dev/null", O_RDONLY | O_CLOEXEC),
-      output = open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+static _Noreturn void become_job(const char *const *words, int output, const sigset_t *signals) {
+  int input = open("/dev/null", O_RDONLY | O_CLOEXEC);
   setsid();
   sigprocmask(SIG_SETMASK, signals, NULL);
   if (dup2(input, STDIN_FILENO) >= 0 && dup2(output, STDOUT_FILENO) >= 0 && dup2(output, STDERR_FILENO) >= 0)
@@ -75,35 +76,45 @@ static _Noreturn void become_job(const char *const *words, const char *log, cons
   _exit(CANNOT_RUN);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
-  remove(path);
-  return 0;
-}
-
-static _Noreturn void be_keeper(int line, const char *const *words, const char *folder, const char *log) {
+static _Noreturn void be_keeper(int line, const char *const *words, const char *folder, int output) {
   sigset_t all, before;
   sigfillset(&all);
   sigprocmask(SIG_SETMASK, &all, &before);
   signal(SIGCHLD, SIG_DFL);
   setsid();
   pid_t job = prctl(PR_SET_CHILD_SUBREAPER, 1) ? -1 : fork();
-  if (!job) become_job(words, log, &before);
+  if (!job) become_job(words, output, &before);
   int status = job < 0 ? CANNOT_RUN : await_job(job, line);
   kill_descendants();
   send(line, &status, sizeof status, MSG_NOSIGNAL);
   for (char byte; read(line, &byte, 1) > 0;) continue;
-  nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+  mp_remove_tree(folder);
   _exit(0);
 }
 
 /* ---- Lua's side ---- */
 
+/* Gives the status if there is one yet, and what the job has printed. All that comes before the status does. */
 static int wait_for_job(lua_State *L) {
   const kept_job *job = luaL_checkudata(L, 1, JOB_TYPE);
+  struct pollfd either[] = {{job->line, POLLIN}, {job->output, POLLIN}};
+  poll(either, MP_COUNT(either), (int)(luaL_checknumber(L, 2) * 1000));
+  char bytes[PIPE_BYTES];
+  ssize_t count = read(job->output, bytes, sizeof bytes);
   int status = CANNOT_RUN;
-  if (poll(&(struct pollfd){job->line, POLLIN}, 1, (int)(luaL_checknumber(L, 2) * 1000)) <= 0) return 0;
-  if (read(job->line, &status, sizeof status) != sizeof status) return luaL_error(L, "the job's keeper has died");
-  lua_pushinteger(L, status);
+  if (count > 0 || !either[0].revents) {
+    lua_pushnil(L);
+  } else if (read(job->line, &status, sizeof status) == sizeof status) {
+    lua_pushinteger(L, status);
+  } else {
+    return luaL_error(L, "the job's keeper has died");
+  }
+  lua_pushlstring(L, bytes, count > 0 ? (size_t)count : 0);
+  return 2;
+}
+
+static int keeper_id(lua_State *L) {
+  lua_pushinteger(L, ((const kept_job *)luaL_checkudata(L, 1, JOB_TYPE))->keeper);
   return 1;
 }
 
@@ -118,6 +129,7 @@ static int close_job(lua_State *L) {
   if (job->line < 0) return 0;
   shutdown(job->line, SHUT_RDWR); /* A later keeper has a copy. */
   close(job->line);
+  close(job->output);
   job->line = -1;
   waitpid(job->keeper, NULL, 0);
   return 0;
@@ -144,21 +156,23 @@ int mp_can_write_in(lua_State *L) {
   return 1;
 }
 
-/* start_job(words, variables, folder, log). The variables become this program's too. */
+/* start_job(words, variables, folder). The variables become this program's too. */
 int mp_start_job(lua_State *L) {
-  static const luaL_Reg methods[] = {{"wait", wait_for_job}, {"stop", stop_job}, {"close", close_job}, {NULL, NULL}};
-  const char *folder = luaL_checkstring(L, 3), *log = luaL_checkstring(L, 4);
+  static const luaL_Reg methods[] = {{"wait", wait_for_job}, {"stop", stop_job}, {"close", close_job}, {"keeper_id", keeper_id}, {NULL, NULL}};
+  const char *folder = luaL_checkstring(L, 3);
   if (!mp_set_variables(L, 2)) return push_failure(L);
   const char *const *words = mp_check_strings(L, 1);
   luaL_argcheck(L, words[0], 1, "a command expected");
   kept_job *job = lua_newuserdata(L, sizeof *job);
-  int ends[2];
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return push_failure(L);
+  int ends[2], output[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) || pipe2(output, O_CLOEXEC)) return push_failure(L);
+  fcntl(output[0], F_SETFL, O_NONBLOCK);
   fflush(NULL);
-  *job = (kept_job){fork(), ends[0]};
+  *job = (kept_job){fork(), ends[0], output[0]};
   if (job->keeper <= 0) close(ends[0]);
-  if (!job->keeper) be_keeper(ends[1], words, folder, log);
+  if (!job->keeper) be_keeper(ends[1], words, folder, output[1]);
   close(ends[1]);
+  close(output[1]);
   if (job->keeper < 0) return push_failure(L);
   if (luaL_newmetatable(L, JOB_TYPE)) {
     lua_newtable(L);

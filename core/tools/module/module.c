@@ -5,9 +5,11 @@
 #include "script/vm/embedded.h"
 #include "script/vm/files.h"
 #include "script/vm/oom_rules.h"
+#include "script/vm/own_files.h"
 #include "script/vm/tables.h"
 #include "support/clock.h"
 #include "tools/module/native.h"
+#include "tools/tracer/tracer.h"
 
 extern const mp_embedded mp_tool_modules[]; /* written by embed.lua */
 
@@ -37,6 +39,16 @@ static int now(lua_State *L) {
   return 1;
 }
 
+static int is_traced(lua_State *L) {
+  lua_pushboolean(L, mp_is_traced());
+  return 1;
+}
+
+static int process_id(lua_State *L) {
+  lua_pushinteger(L, getpid());
+  return 1;
+}
+
 static int is_terminal(lua_State *L) {
   lua_pushboolean(L, isatty((int)luaL_checkinteger(L, 1)));
   return 1;
@@ -50,6 +62,7 @@ int luaopen_moonpool_native(lua_State *L) {
                                        {"make_folder", mp_make_folder},
                                        {"can_write_in", mp_can_write_in},
                                        {"start_job", mp_start_job},
+{"trace", mp_trace},{"is_traced", is_traced},{"process_id", process_id},{"signal", mp_signal_process},{"received_bytes", mp_push_received_bytes},
                                        {"read_file", mp_read_file},
                                        {"read_bytes", mp_read_bytes},
                                        {"shipped", mp_push_shipped},
@@ -72,10 +85,13 @@ int luaopen_moonpool_native(lua_State *L) {
   luaL_setfuncs(L, functions, 0);
   mp_open_files(L);
   lua_setfield(L, -2, "files");
+  mp_push_disk(L);
+  lua_setfield(L, -2, "disk");
   mp_open_oom_rules(L);
   lua_setfield(L, -2, "oom_rules");
   mp_push_assets(L);
   lua_setfield(L, -2, "assets");
+  mp_set_string(L, "TRACER_NAME", MP_TRACER_NAME);
   mp_set_string(L, "version", MOONPOOL_VERSION);
   return 1;
 }

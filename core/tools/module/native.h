@@ -46,6 +46,8 @@ bool mp_set_variables(lua_State *L, int at);
 int mp_make_folder(lua_State *L);
 int mp_can_write_in(lua_State *L);
 int mp_start_job(lua_State *L);
+int mp_signal_process(lua_State *L);
+int mp_push_received_bytes(lua_State *L);
 
 /* Ends the program if any output has been lost. */
 void mp_flush_output(void);

@@ -3,9 +3,13 @@
 local arguments = require("moonpool.cli.arguments")
 local cards = require("moonpool.cards")
 local failure = require("moonpool.failure")
+local files = require("moonpool.files")
+local json = require("moonpool.json")
+local output = require("moonpool.fit.output")
 local present = require("moonpool.fit.present")
 local search = require("moonpool.fit.search")
 local size = require("moonpool.size")
+local summary = require("moonpool.overlay.summary")
 local terminal = require("moonpool.terminal")
 local trial = require("moonpool.fit.trial")
 
@@ -59,7 +63,7 @@ local function find_largest(what, range, room_bytes)
     for at, word in ipairs(what.words) do
       words[at] = word:gsub("{}", digits)
     end
-    local this = { words = words, devices = what.devices, steps = what.steps }
+    local this = { words = words, devices = what.devices, steps = what.steps, writes = what.writes }
     local made = trial.run(this, room_bytes, "the job with " .. digits, not is_likely_to_fit)
     local peak = made.exceeds_bytes and "over " .. size.format(made.exceeds_bytes) or size.format(made:peak_live())
     terminal.say(("%s %s: its live peak is %s"):format(digits, made:fits("default") and "fits" or "does not fit", peak))
@@ -75,6 +79,23 @@ local function find_largest(what, range, room_bytes)
     end, { unpack(tried) })
   end
   return trials[largest.default or range.low], largest
+end
+
+---A program that reads the JSON gets some, even when there is no verdict.
+---@param what moonpool.FitJob
+---@param flags table
+---@param room_bytes integer
+---@return moonpool.Trial
+---@return table<string, integer> largest By policy.
+local function judge(what, flags, room_bytes)
+  local ok, judged, largest = xpcall(function()
+    if flags.largest then return find_largest(what, flags.largest, room_bytes) end
+    return trial.run(what, room_bytes, "the job"), {}
+  end, failure.with_traceback)
+  if ok then return judged, largest end
+  local reason = failure.message(judged)
+  if reason and flags.json then terminal.print_json({ fits = json.null, reason = reason }) end
+  error(judged, 0)
 end
 
 ---@type moonpool.Command
@@ -93,6 +114,7 @@ return {
       help = "for the CUDA context and NCCL (768 MiB; 1,792 MiB with several cards)",
     },
     { name = "steps", value = "N", parse = parse_steps, help = "watch N steps (until the peak has settled)" },
+    { name = "write", help = "let the job write real files" },
     { name = "json", help = "print JSON" },
   },
   run = function(flags, ...)
@@ -101,20 +123,16 @@ return {
     if flags.largest and not table.concat(words, " "):find("{}", 1, true) then
       failure.raise("--largest needs {} in the command, where the number goes")
     end
-    local what = { words = words, devices = cards.count(card, words), steps = flags.steps }
+    local what = { words = words, devices = cards.count(card, words), steps = flags.steps, writes = flags.write }
     local overhead_bytes = flags.overhead or CONTEXT_BYTES + (what.devices > 1 and NCCL_BYTES or 0)
     local room_bytes = card.bytes - overhead_bytes
     if room_bytes < 2 * size.MiB then
       failure.raise("an --overhead of %s leaves nothing of the card", size.format(overhead_bytes))
     end
-    terminal.say("the job will run on a fake GPU: " .. cards.WARNING)
+    terminal.say("the job will run on a fake GPU: " .. cards.warning(flags.write))
 
-    local judged, largest
-    if flags.largest then
-      judged, largest = find_largest(what, flags.largest, room_bytes)
-    else
-      judged, largest = trial.run(what, room_bytes, "the job"), {}
-    end
+    local judged, largest = judge(what, flags, room_bytes)
+    if judged.rerun_fault then output.show(judged.rerun_fault.shown or "") end
     ---@type moonpool.FitAnswer
     local answer = {
       trial = judged,
@@ -129,6 +147,9 @@ return {
     else
       terminal.print(unpack(present.text(answer, terminal.width())))
     end
+    local sentences = judged.changes and summary.text(judged.changes, files.current_folder())
+    terminal.flush()
+    if sentences then terminal.say(sentences) end
     return judged:fits("default") and 0 or 1
   end,
 }

@@ -62,16 +62,10 @@ local function run(words)
   return 0
 end
 
----@param problem any
----@return any
-local function with_traceback(problem)
-  return failure.message(problem) and problem or debug.traceback("internal error: " .. tostring(problem), 2)
-end
-
 ---@param words string[]
 ---@return integer status
 function cli.main(words)
-  local ok, result = xpcall(run, with_traceback, words)
+  local ok, result = xpcall(run, failure.with_traceback, words)
   terminal.clear()
   if ok then return result end
   terminal.say(failure.message(result) or error(result, 0))

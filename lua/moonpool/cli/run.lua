@@ -5,7 +5,10 @@ local failure = require("moonpool.failure")
 local launch = require("moonpool.launch")
 local name = require("moonpool.policy.name")
 local native = require("moonpool.native")
+local overlay = require("moonpool.overlay")
+local reports = require("moonpool.fit.reports")
 local size = require("moonpool.size")
+local summary = require("moonpool.overlay.summary")
 local terminal = require("moonpool.terminal")
 
 local files, setting = native.files, launch.setting
@@ -61,14 +64,42 @@ local function isolating_flag(words)
   end
 end
 
+---`fit` kills a job, so even one that writes for real gets a /dev/shm of its own, where the tracer is allowed.
+---@param variables table<string, string>
+---@param writes boolean?
+local function protect_files(variables, writes)
+  local fit_folder, here = setting("MOONPOOL_FIT_FOLDER"), files.current_folder()
+  if writes and not fit_folder then return end
+  local problem = overlay.enter({
+    variables = variables,
+    parent = fit_folder,
+    only_shared_memory = writes,
+    keeps_own_files = not fit_folder,
+    on_failure = fit_folder and function(process, status)
+      reports.add_failure(fit_folder, process, status)
+    end,
+    on_end = function(changes)
+      if fit_folder then return reports.save_changes(fit_folder, changes) end
+      local sentences = summary.text(changes, here)
+      if sentences then terminal.say(sentences) end
+    end,
+  })
+  if problem and not writes then
+    failure.raise("the job was not started, since its writes cannot be kept from your files: %s. --write allows them", problem)
+  end
+end
+
 ---@param variables table<string, string>
 ---@param given moonpool.Cards
 ---@param words string[]
-local function add_fake(variables, given, words)
+---@param writes boolean?
+local function add_fake(variables, given, words, writes)
   local count = cards.count(given, words)
   launch.add_fake_gpus(variables, count, given.bytes)
+  protect_files(variables, writes)
+  if setting("MOONPOOL_FIT_FOLDER") then return end
   local these = count == 1 and "this is a fake GPU" or ("these are %d fake GPUs"):format(count)
-  terminal.say(("%s of %s: %s"):format(these, size.format(given.bytes), cards.WARNING))
+  terminal.say(("%s of %s: %s"):format(these, size.format(given.bytes), cards.warning(writes)))
 end
 
 ---@type moonpool.Command
@@ -81,6 +112,7 @@ return {
     { name = "policy", value = "POLICY", help = "a shipped name or a file; by default MOONPOOL_POLICY, or default" },
     { name = "run-name", value = "NAME", help = "for the names of files" },
     { name = "fake", value = "SIZE", parse = cards.parse, help = "run on fake GPUs, such as 24GiB, h100 or 8x80GiB" },
+    { name = "write", help = "with --fake, let the job write real files" },
   },
   run = function(flags, ...)
     local words = { ... }
@@ -88,6 +120,7 @@ return {
     if flag then
       failure.raise("with %s, Python would not load moonpool; leave it out, or call moonpool.install()", flag)
     end
+    if flags.write and not flags.fake then failure.raise("--write goes with --fake; on a real GPU a job writes anyway") end
     local out = setting("MOONPOOL_OUT")
     local variables = {
       MOONPOOL_POLICY = checked(flags.policy or setting("MOONPOOL_POLICY") or "default"),
@@ -98,7 +131,7 @@ return {
       NCCL_GRAPH_REGISTER = setting("NCCL_GRAPH_REGISTER") or "0",
       PYTHONPATH = launch.before("PYTHONPATH", launch.python_package() .. "/_boot"),
     }
-    if flags.fake then add_fake(variables, flags.fake, words) end
+    if flags.fake then add_fake(variables, flags.fake, words, flags.write) end
     -- `fit` has its own words for a job that never starts CUDA.
     local is_watched = not setting("MOONPOOL_FIT_FOLDER") and not REMOTE_LAUNCHERS[words[1]:match("([^/.]*)[^/]*$")]
     local cause = native.exec(words, variables, is_watched and NEVER_USED or nil, NEVER_STARTED)

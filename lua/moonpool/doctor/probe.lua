@@ -20,9 +20,8 @@ local KILL_S, LAST_LINES, BY_SIGNAL = 5, 3, 128
 ---@param result moonpool.Probe
 ---@return string[] others The lines that are no records, since the last one.
 local function read_records(log, result)
-  local file, others = io.open(log, "rb"), {}
-  if not file then return others end
-  for line in file:lines() do
+  local others = {}
+  for line in log:gmatch("[^\n]+") do
     local fields = {}
     for field in (line:match("^moonpool%-probe(\t.*)") or ""):gmatch("\t([^\t]*)") do
       fields[#fields + 1] = field
@@ -34,8 +33,19 @@ local function read_records(log, result)
       others[#others + 1] = line:match("%S.*"):sub(1, 300)
     end
   end
-  file:close()
   return others
+end
+
+---@param job moonpool.KeptJob
+---@param seconds number
+---@param printed string[]
+---@return integer? status
+local function await(job, seconds, printed)
+  local deadline, status = native.now() + seconds, nil
+  while not status and native.now() < deadline do
+    status, printed[#printed + 1] = job:wait(math.max(0, deadline - native.now()))
+  end
+  return status
 end
 
 ---@param words string[]
@@ -45,14 +55,15 @@ end
 function probe.run(words, variables, timeout_s)
   local folder, problem = launch.make_folder("moonpool-doctor-")
   if not folder then return { records = {}, fault = ("could not start (%s; set TMPDIR)"):format(problem) } end
-  local job, cause = native.start_job(words, variables, folder, folder .. "/log")
+  local job, cause = native.start_job(words, variables, folder)
   if not job then return { records = {}, fault = ("could not start (%s)"):format(cause) } end
-  local status = job:wait(timeout_s)
+  local printed = {}
+  local status = await(job, timeout_s, printed)
   if not status then job:stop() end
   ---@type moonpool.Probe
   local result = { records = {}, status = status }
-  local others = read_records(folder .. "/log", result)
-  if status or job:wait(KILL_S) then job:close() end -- A process that hangs in the kernel cannot be waited for.
+  local others = read_records(table.concat(printed), result)
+  if status or await(job, KILL_S, {}) then job:close() end -- A process that hangs in the kernel cannot be waited for.
   if status == 0 and (result.records[#result.records] or {})[1] == "done" then return result end
   result.fault = not status and ("gave no answer in %d s"):format(timeout_s)
     or status > BY_SIGNAL and ("died of signal %d"):format(status - BY_SIGNAL)

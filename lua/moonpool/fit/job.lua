@@ -1,69 +1,55 @@
--- Runs a job on fake GPUs until it has been seen for long enough. bindings/python/moonpool/_fit.py is the other side.
+-- Runs a job on fake GPUs until it has been seen for long enough, or until it is clear that it will not be.
 
-local cjson = require("cjson")
 local failure = require("moonpool.failure")
-local files = require("moonpool.files")
 local launch = require("moonpool.launch")
 local native = require("moonpool.native")
+local output = require("moonpool.fit.output")
+local process_of = require("moonpool.fit.process").new
+local reports = require("moonpool.fit.reports")
 local size = require("moonpool.size")
+local standstill = require("moonpool.fit.standstill")
 local terminal = require("moonpool.terminal")
-local text = require("moonpool.text")
 
-local job = {}
+local job = { STANDSTILL_S = 90 }
 
-local CHECK_S, PROGRESS_S, LOG_LINES, LOG_BYTES, STOPPED = 0.05, 15, 60, 65536, -1
+local CHECK_S, LOOK_S, PROGRESS_S, HOLD_S, STOPPED = 0.01, 2, 15, 30, -1
+local DYING_S = 5 -- for the rest of a job to end by itself, and say why
+local BY_SIGNAL, FULL_BYTES = 128, size.MiB
 
----A replay is exact only from the job's first allocation.
-local POLICY = [[
-local mp = require "moonpool"
-return mp.policy { on_start = function() mp.set_history { max_entries = 1000000, max_bytes = 256 * mp.MiB } end }
-]]
+---How parents end their helpers: by SIGKILL and SIGTERM.
+local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
 
----What a process that has started CUDA last said.
----@class moonpool.FitProcess
----@field pid integer
----@field rank integer?
----@field local_ranks integer?
----@field steps integer
----@field outcome "settled"|"counted"|"rising"|"timed"|"idle"|nil Why it needs no more watching.
----@field growth_bytes integer
----@field steps_differ boolean
----@field ooms integer
----@field out_of_memory boolean It has not recovered from its last OOM.
----@field awaits_optimizer boolean One has yet to step.
----@field settings string[] PyTorch's, as NAME=VALUE.
----@field ended boolean It has left its last snapshot.
+---Why a run shows nothing of what the job needs.
+---@class moonpool.FitFault
+---@field reason string
+---@field shown string? A traceback or a stack, in place of the job's last lines.
+---@field advice string?
+
+---@class moonpool.FitJob
+---@field words string[]
+---@field devices integer
+---@field steps integer? How many to watch.
+---@field writes boolean?
 
 ---@class moonpool.FitRun
+---@field what moonpool.FitJob
+---@field label string
 ---@field folder string
 ---@field kept moonpool.KeptJob
+---@field output moonpool.FitOutput
+---@field standstill moonpool.Standstill
+---@field take_reports fun(): moonpool.FitReport[]
 ---@field processes moonpool.FitProcess[]
+---@field by_pid table<integer, moonpool.FitProcess>
+---@field now_s number
 ---@field status integer? The job's own, unless it was stopped.
----@field read_bytes integer
+---@field fault moonpool.FitFault? The first.
+---@field stop_at_s number?
+---@field is_ending boolean? Its processes have been told to leave their last snapshots.
+---@field is_stopped boolean?
+---@field has_filled_disk boolean?
 local Run = {}
 Run.__index = Run
-
----@param path string
----@param from integer From the end, if negative.
----@return string
-local function read_from(path, from)
-  local file = io.open(path, "rb")
-  if not file then return "" end
-  file:seek("set", from < 0 and math.max(0, file:seek("end") + from) or from)
-  local contents = file:read("*a") or ""
-  file:close()
-  return contents
-end
-
-function Run:read_states()
-  for line in read_from(self.folder .. "/states", self.read_bytes):gmatch("[^\n]*\n") do
-    local state, at = cjson.decode(line), 1
-    while self.processes[at] and self.processes[at].pid ~= state.pid do
-      at = at + 1
-    end
-    self.processes[at], self.read_bytes = state, self.read_bytes + #line
-  end
-end
 
 ---@return integer
 function Run:steps()
@@ -74,89 +60,217 @@ function Run:steps()
   return most
 end
 
----A helper that neither has a rank nor ends steps is not waited for. Nor is a script that has ended.
+---@param fault moonpool.FitFault
+---@param within_s number
+function Run:give_up(fault, within_s)
+  self.fault, self.stop_at_s = self.fault or fault, math.min(self.stop_at_s or math.huge, self.now_s + within_s)
+end
+
+function Run:read_reports()
+  for _, report in ipairs(self.take_reports()) do
+    if report.event == "start" then
+      self.by_pid[report.pid] = process_of(report, self.what.steps)
+      table.insert(self.processes, self.by_pid[report.pid])
+    elseif report.event == "crash" then
+      self:give_up({ reason = self.label .. " failed before it started CUDA", shown = report.traceback }, DYING_S)
+    elseif self.by_pid[report.pid] and not (report.event == "failure" and self.is_stopped) then
+      self.by_pid[report.pid]:add(report, self.now_s)
+    end
+    self.standstill:add_sign(self.now_s)
+  end
+end
+
+---@param process moonpool.FitProcess
+---@return string
+local function name_of(process)
+  return process.last.rank and "rank " .. process.last.rank or "process " .. process.pid
+end
+
+---@param process moonpool.FitProcess One that has gone.
+---@return moonpool.FitFault?
+function Run:death_of(process)
+  local status, last = process.status, process.last
+  local is_helper = not process:trains() and (process.has_ended and last.total == 0 or DISMISSED[status])
+  if is_helper or process.has_ended and not status and not last.traceback then return nil end
+  local how = last.traceback and "failed"
+    or not status and "ended before it could leave its figures"
+    or status > BY_SIGNAL and "was killed by signal " .. status - BY_SIGNAL
+    or "ended with status " .. status
+  return { reason = ("%s of %s %s"):format(name_of(process), self.label, how), shown = last.traceback }
+end
+
+---The tracer reports a status before a process can be reaped, so reports are read between the two looks.
+function Run:notice_deaths()
+  local dead = {}
+  for _, process in ipairs(self.processes) do
+    local found = not process.is_gone and standstill.process(process.pid)
+    if found and found.is_zombie then process.zombie_at_s = process.zombie_at_s or self.now_s end
+    local is_dead = found == nil or found and self.now_s > (process.zombie_at_s or math.huge) + 1
+    dead[#dead + 1] = is_dead and process or nil
+  end
+  self:read_reports()
+  for _, process in ipairs(dead) do
+    process.is_gone = true
+    local fault = not self.is_stopped and self:death_of(process)
+    if fault then self:give_up(fault, DYING_S) end
+  end
+end
+
+---A helper is not waited for once any process has ended a step. Nor is a script that has ended.
 ---@return boolean
 function Run:is_seen_enough()
   local any_steps, settled, ranks, expected = self:steps() > 0, false, 0, 0
   for _, process in ipairs(self.processes) do
-    local matters = process.rank or process.steps > 0 or not any_steps
-    if matters and not process.outcome and not process.ended then return false end
+    local matters = process:trains() or not any_steps
+    if matters and not process.outcome and not process.is_gone then return false end
     settled = settled or matters and process.outcome ~= nil
-    ranks, expected = ranks + (process.rank and 1 or 0), math.max(expected, process.local_ranks or 0)
+    ranks, expected = ranks + (process.last.rank and 1 or 0), math.max(expected, process.last.local_ranks or 0)
   end
   return settled and ranks >= expected
 end
 
+---A process that has been seen goes no further than its peers need it to. One that is behind may be waiting for it.
+---@param process moonpool.FitProcess
 ---@return boolean
-function Run:all_have_ended()
-  for _, process in ipairs(self.processes) do
-    if not process.ended and files.exists("/proc/" .. process.pid) then return false end
+function Run:is_held(process)
+  if not process.outcome then return false end
+  for _, peer in ipairs(self.processes) do
+    if not peer.outcome and not peer.has_ended and peer.steps >= process.steps then return false end
   end
-  return true
+  process.held_at_s = process.held_at_s or self.now_s
+  return self.now_s < process.held_at_s + HOLD_S
 end
 
----@param label string
-function Run:watch(label)
-  local began, shown, stopping = native.now(), 0, false
-  local status
-  repeat
-    status = self.kept:wait(CHECK_S)
-    self:read_states()
-    if not stopping and self:is_seen_enough() then stopping = files.append(self.folder .. "/stop", "") end
-    if stopping and self:all_have_ended() then self.kept:stop() end
-    if not status and native.now() - began >= (shown + 1) * PROGRESS_S then
-      shown = shown + 1
-      local seen = self.processes[1] and size.counted(self:steps(), "step") or "CUDA has not started"
-      local awaited = (self.processes[1] or {}).awaits_optimizer and "; an optimiser has yet to step" or ""
-      terminal.say(("%s: %s after %d s%s"):format(label, seen, shown * PROGRESS_S, awaited))
+---@param reason string With a place for where it stands.
+---@param first moonpool.FitProcess[]
+---@param advice string?
+function Run:give_up_at_line(reason, first, advice)
+  local pids = {}
+  for _, process in ipairs(first) do
+    pids[#pids + 1] = not process.is_gone and process.pid or nil
+  end
+  local place, stack = self.standstill:where(self.folder, pids)
+  self:give_up({ reason = reason:format(place), shown = stack ~= "" and stack or nil, advice = advice }, 0)
+end
+
+function Run:give_orders()
+  if not self.is_ending and not self.fault and self:is_seen_enough() then
+    self.is_ending = true
+    for _, process in ipairs(self.processes) do
+      if process.outcome == "stalled" and not self.fault then
+        local reason = ("%s used the GPU for %d s without ending a step, and was %%s"):format(self.label, process.busy_s)
+        self:give_up_at_line(reason, { process }, not self.what.steps and "--steps N waits ten times as long" or nil)
+      end
     end
-  until status
-  self.status = status ~= STOPPED and status or nil
+  end
+  local have_ended = true
+  for _, process in ipairs(self.processes) do
+    if self.is_ending and not process.is_told then
+      process.is_told = true
+      reports.order(self.folder, process.pid, "e")
+    elseif not self.is_ending and process.owed > 0 and not self:is_held(process) then
+      process.owed = process.owed - 1
+      reports.order(self.folder, process.pid, "g")
+    end
+    have_ended = have_ended and (process.has_ended or process.is_gone)
+  end
+  if not self.is_stopped and (self.is_ending and have_ended or self.now_s >= (self.stop_at_s or math.huge)) then
+    self.is_stopped = true
+    self.kept:stop()
+  end
+end
+
+function Run:notice_standstill()
+  if self.fault or self.now_s < self.standstill.looked_s + LOOK_S then return end
+  self.standstill:look(self.now_s)
+  if self.now_s < self.standstill.worked_s + job.STANDSTILL_S then return end
+  local reason = ("%s has done nothing for %d s, and stands %%s"):format(self.label, job.STANDSTILL_S)
+  self:give_up_at_line(reason, self.processes)
+end
+
+---@param seconds number
+function Run:show_progress(seconds)
+  local first = self.processes[1]
+  local seen = first and size.counted(self:steps(), "step") or "CUDA has not started"
+  local awaited = first and first.last.awaits_optimizer and "; an optimiser has yet to step" or ""
+  terminal.say(("%s: %s after %d s%s"):format(self.label, seen, seconds, awaited))
+end
+
+function Run:watch()
+  local began_s, shown = self.now_s, 0
+  while true do
+    local status, printed = self.kept:wait(CHECK_S)
+    self.now_s = native.now()
+    self.output:add(printed)
+    self.has_filled_disk = self.has_filled_disk or (native.disk.free_bytes(self.folder) or math.huge) < FULL_BYTES
+    self:notice_deaths()
+    if status then
+      self.status = status ~= STOPPED and status or nil
+      return
+    end
+    self:notice_standstill()
+    self:give_orders()
+    if self.now_s - began_s >= (shown + 1) * PROGRESS_S then
+      shown = shown + 1
+      self:show_progress(shown * PROGRESS_S)
+    end
+  end
 end
 
 ---@return boolean
 function Run:ran_out()
+  local has_failed = (self.status or 0) ~= 0 or self.fault ~= nil
   for _, process in ipairs(self.processes) do
-    if process.out_of_memory or process.ooms > 0 and (self.status or 0) ~= 0 then return true end
+    if process:is_out_of_memory(self.now_s) or process.ooms > 0 and has_failed then return true end
   end
   return false
 end
 
----Shows the end of what the job printed, and raises a failure.
----@param problem string
-function Run:fail(problem)
-  local lines = {}
-  for line in read_from(self.folder .. "/log", -LOG_BYTES):gmatch("[^\r\n]+") do
-    lines[#lines + 1] = not line:find("^moonpool: the?i?se? %a+ %w+ fake GPU") and text.one_line(line) or nil
+---@return boolean
+function Run:was_stopped_by_oom()
+  for _, process in ipairs(self.processes) do
+    if process:was_stopped_by_oom() then return true end
   end
-  -- A launcher's report of its workers' deaths would push out the first one's traceback.
-  local first = math.max(1, #lines - LOG_LINES + 1)
-  for at = first, 1, -1 do
-    if lines[at] and lines[at]:find("^%[rank%d+%]: Traceback") then first = at end
-  end
-  terminal.clear()
-  for at = first, math.min(#lines, first + LOG_LINES - 1) do
-    io.stderr:write("  | ", lines[at], "\n")
-  end
-  local all = table.concat(lines)
-  local lacks_cards = all:find("invalid device ordinal") or all:find("Duplicate GPU") or all:find("as many fake GPUs")
-  failure.raise(
-    "%s, so there is no verdict%s",
-    problem,
-    lacks_cards and ". For more cards, write such as 8x80GiB" or ""
-  )
+  return false
 end
 
----@return string[] names The calls that the job made and the fake lacks.
-function Run:lacking()
-  local names, seen = {}, {}
-  for line in io.lines(self.folder .. "/log") do
-    local name = line:match("moonpool: the fake GPU lacks ([%w_ ]+)")
-    if name and not seen[name] then
-      names[#names + 1], seen[name] = name, true
-    end
+---An optimiser's state is made in its first step, and the next step runs beside that.
+---@return moonpool.FitFault?
+function Run:unstepped()
+  local has_optimizer, has_stepped, awaits = false, false, false
+  for _, process in ipairs(self.processes) do
+    has_optimizer, has_stepped = has_optimizer or process.last.has_optimizer, has_stepped or process.last.has_stepped
+    awaits = awaits or process.last.awaits_optimizer
   end
-  return names
+  if has_optimizer and not has_stepped then return { reason = ("the optimiser of %s never stepped"):format(self.label) } end
+  if not awaits or self.what.steps then return nil end
+  return {
+    reason = ("one optimiser of %s had not stepped after %s"):format(self.label, size.counted(self:steps(), "step")),
+    advice = "--steps N gives the verdict for N steps, without it",
+  }
+end
+
+---Why the run does not show that the job fits, apart from memory.
+---@return moonpool.FitFault?
+function Run:find_fault()
+  if self.fault then return self.fault end
+  if (self.status or 0) ~= 0 then return { reason = ("%s ended with status %d"):format(self.label, self.status) } end
+  return self:unstepped()
+end
+
+---@param fault moonpool.FitFault
+---@return moonpool.FitFault fault With what the job's output and its folder add.
+function Run:explain(fault)
+  local printed, explained = self.output, { reason = fault.reason, shown = fault.shown or self.output.tail }
+  explained.advice = fault.advice
+  if self.has_filled_disk or printed:mentions("No space left on device", "Disk quota exceeded") then
+    local where = self.has_filled_disk and "the disk of " .. self.folder:match("^(.*)/") or "a disk"
+    explained.reason = ("%s is full, and %s"):format(where, fault.reason)
+    explained.advice = "TMPDIR says where fit keeps its own files, and what the job writes"
+  elseif printed:mentions("invalid device ordinal", "Duplicate GPU", "as many fake GPUs") then
+    explained.advice = "For more cards, write such as 8x80GiB"
+  end
+  return explained
 end
 
 ---Removes the folder.
@@ -164,33 +278,34 @@ function Run:close()
   self.kept:close()
 end
 
----@class moonpool.FitJob
----@field words string[]
----@field devices integer
----@field steps integer? How many to watch.
-
 ---Returns when no process of the job is left. If a failure is raised, the folder goes as the program exits.
 ---@param what moonpool.FitJob
 ---@param capacity_bytes integer
----@param label string For progress.
+---@param label string For progress and faults.
 ---@return moonpool.FitRun
 function job.run(what, capacity_bytes, label)
   local folder, problem = launch.make_folder("moonpool-fit-")
   if not folder then return failure.raise("%s", problem) end
-  files.append(folder .. "/fit.lua", POLICY)
-  local words = { native.program_path(), "run", "--policy", folder .. "/fit.lua" }
-  table.move({ "--fake", ("%dx%.0f"):format(what.devices, capacity_bytes), "--" }, 1, 3, #words + 1, words)
+  local words = { native.program_path(), "run", "--policy=default", ("--fake=%dx%.0f"):format(what.devices, capacity_bytes) }
+  words[#words + 1] = what.writes and "--write" or nil
+  words[#words + 1] = "--"
   table.move(what.words, 1, #what.words, #words + 1, words)
-  local variables = {
-    MOONPOOL_FIT_FOLDER = folder,
-    MOONPOOL_FIT_STEPS = what.steps and ("%.0f"):format(what.steps) or "",
-    MOONPOOL_OUT = "none",
-    MOONPOOL_SOCKETS = "none",
-  }
-  local kept, cause = native.start_job(words, variables, folder, folder .. "/log")
+  local variables = { MOONPOOL_FIT_FOLDER = folder, MOONPOOL_OUT = "none", MOONPOOL_SOCKETS = "none" }
+  local kept, cause = native.start_job(words, variables, folder)
   if not kept then return failure.raise("cannot start the job: %s", cause) end
-  local run = setmetatable({ folder = folder, kept = kept, processes = {}, read_bytes = 0 }, Run)
-  run:watch(label)
+  local run = setmetatable({
+    what = what,
+    label = label,
+    folder = folder,
+    kept = kept,
+    output = output.new(),
+    standstill = standstill.new(kept:keeper_id(), native.now()),
+    take_reports = reports.reader(folder),
+    processes = {},
+    by_pid = {},
+    now_s = native.now(),
+  }, Run)
+  run:watch()
   return run
 end
 

@@ -34,9 +34,7 @@ local function watching(trial)
     outcomes[user.process.outcome or "none"] = true
   end
   if trial.steps == 0 then
-    local how = not trial.was_stopped and "ran to its end"
-      or outcomes.idle and "was stopped once it had been idle for a while"
-      or "was stopped once its peak had stood for a while"
+    local how = trial.was_stopped and "was stopped once its peak had stood for a while" or "ran to its end"
     return ("The job %s, and no step ended."):format(how)
   end
   if not trial.was_stopped then return ("The job ended after %s."):format(steps) end
@@ -58,7 +56,7 @@ end
 local function worst(trial)
   local first, last = trial.users[1], trial.users[#trial.users]
   if first == last then return nil end
-  local name = first.process.rank and first.process ~= last.process and "Rank " .. first.process.rank
+  local name = first.process.last.rank and first.process ~= last.process and "Rank " .. first.process.last.rank
     or "Device " .. first.demand.device
   local sentence = "%s is the worst of %d, and is shown; the lowest live peak is %s less."
   local spread = first.demand.peak_live - last.demand.peak_live
@@ -80,11 +78,12 @@ local function notes(answer)
   end
 
   for _, user in ipairs(trial.users) do
-    seen.ooms, seen.growth = seen.ooms + user.process.ooms, math.max(seen.growth, user.process.growth_bytes)
-    seen.idle, seen.waits = seen.idle or user.process.outcome == "idle", seen.waits or user.process.awaits_optimizer
+    seen.ooms, seen.growth = seen.ooms + user.process.ooms, math.max(seen.growth, user.process:growth_bytes())
+    seen.waits = seen.waits or user.process.last.awaits_optimizer
     seen.sleeps = seen.sleeps or user.demand.sleeps
-    seen.differ, seen.cut = seen.differ or user.process.steps_differ, seen.cut or not user.is_whole
+    seen.differ, seen.cut = seen.differ or user.process:steps_differ(), seen.cut or not user.is_whole
   end
+  if trial.rerun_fault then return { ("Its need is unknown: on a larger card, %s."):format(trial.rerun_fault.reason) } end
   if trial.exceeds_bytes then
     return { ("It also ran out on a card of %s."):format(size.format(trial.exceeds_bytes)) }
   end
@@ -98,7 +97,6 @@ local function notes(answer)
     seen.differ and trial.was_stopped and has_settled(trial),
     "Its steps differ, so a later one may need more. Put the longest batch first, or watch more with --steps."
   )
-  note(seen.idle, "It was waiting for something. If it is a server, what its requests need is not counted.")
   note(seen.waits, "One of its optimisers never stepped, so that one's state is not counted.")
   note(seen.ooms > 0, "It caught %s and went on, so it may adapt to its card.", size.counted(seen.ooms, "OOM"))
   note(
@@ -106,7 +104,7 @@ local function notes(answer)
     "It ran out on this card, though its trace from a larger one fits: it may limit or size itself by its card."
   )
   note(seen.sleeps, "PyTorch's allocator cannot sleep, so its need is with all regions awake.")
-  note(seen.cut, "Its trace was too long to keep whole, so the needs come from the latest part.")
+  note(seen.cut, "Its trace was too long to keep whole, so the needs come from the part with its peak, and the latest.")
   note(trial.lacking[1], "It went on without %s, which the fake GPU lacks.", table.concat(trial.lacking, ", "))
   note(
     not trial:fits("pytorch") and trial:fits(EXPANDABLE),
@@ -226,7 +224,8 @@ function present.json(answer)
   object.card_bytes, object.overhead_bytes = answer.card.bytes, answer.overhead_bytes
   object.spill_bytes = trial:spill_bytes() or json.null
   object.steps, object.settled = trial.steps, has_settled(trial)
-  object.rank = first and first.process.rank or json.null
+  object.rank = first and first.process.last.rank or json.null
+  object.files = trial.changes or json.null
   object.kinds = trial.kinds.at_peak or json.null
   object.kinds_after_step = trial.kinds.after_step or json.null
   return object

@@ -1,30 +1,40 @@
 -- Judges one command on one card: moonpool's verdict by running it there, and needs and PyTorch's verdict by replay.
 
 local demand_of = require("moonpool.replay.demand").of
+local failure = require("moonpool.failure")
 local files = require("moonpool.files")
 local job = require("moonpool.fit.job")
 local kinds = require("moonpool.fit.kinds")
+local output = require("moonpool.fit.output")
 local replay = require("moonpool.replay")
+local reports = require("moonpool.fit.reports")
 local size = require("moonpool.size")
 local snapshot = require("moonpool.snapshot")
 local terminal = require("moonpool.terminal")
 
 local trial = {}
 
+---Rounding makes the bytes of blocks more than those that were asked for, but not by this much.
+local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
+
 ---One device of one process.
 ---@class moonpool.FitUser
 ---@field process moonpool.FitProcess
----@field demand moonpool.Demand
+---@field demand moonpool.Demand The part of its trace that has the peak.
+---@field demands moonpool.Demand[] All the parts that were kept.
+---@field path string The snapshot with the peak.
 ---@field is_whole boolean The trace begins with the job's first allocation.
 
 ---@class moonpool.Trial
 ---@field room_bytes integer The card, less the overhead.
 ---@field ran_out boolean On a card of that size.
----@field exceeds_bytes integer? It ran out even on a card of this size, so its need is unknown.
+---@field exceeds_bytes integer? It ran out on a card of this size, and its need is unknown.
+---@field rerun_fault moonpool.FitFault? Why a larger card did not show it.
 ---@field users moonpool.FitUser[] The one with the highest live peak is first.
 ---@field steps integer
 ---@field was_stopped boolean
 ---@field lacking string[]
+---@field changes moonpool.FileChanges?
 ---@field kinds moonpool.FitKinds Of the first user.
 ---@field needs table<string, {bytes: integer, user: moonpool.FitUser}> By policy, once found.
 ---@field spill integer|false? Once found.
@@ -32,70 +42,109 @@ local Trial = {}
 Trial.__index = Trial
 
 ---@param run moonpool.FitRun
+---@param process moonpool.FitProcess
+---@param snap moonpool.Snapshot Its last.
+---@param device integer
+---@return moonpool.FitUser
+---@return moonpool.FitFault?
+local function user_of(run, process, snap, device)
+  local stem, latest, own = ("%s/%d"):format(run.folder, process.pid), demand_of(snap, device), snap.own[device]
+  ---@type moonpool.FitUser
+  local user =
+    { process = process, demand = latest, demands = { latest }, path = stem .. ".last", is_whole = own.dropped_events == 0 }
+  if user.is_whole then return user end
+  local path = stem .. ".peak" .. device
+  user.demands[2] = files.exists(path) and demand_of(snapshot.open(path), device) or nil
+  if user.demands[2] and user.demands[2].peak_live >= latest.peak_live then
+    user.demand, user.path = user.demands[2], path
+  end
+  local is_lost = not user.demand.sleeps and own.peak_live > user.demand.peak_live * MOST_ROUNDING + MOST_ROUNDING_BYTES
+  local reason = ("the trace of %s no longer held its peak of %s"):format(run.label, size.format(own.peak_live))
+  return user, is_lost and { reason = reason } or nil
+end
+
+---@param run moonpool.FitRun
 ---@return moonpool.FitUser[]
+---@return moonpool.FitFault?
 local function users_of(run)
-  local users = {}
+  local users, fault = {}, nil
   for _, process in ipairs(run.processes) do
-    if process.ended then
-      local snap = snapshot.open(("%s/%d.last"):format(run.folder, process.pid))
-      for _, device in ipairs(snap:devices()) do
-        local allocates = snap:trace(device):column("action")[1] ~= "snapshot" or snap:segments_of(device)[1]
-        local is_whole = snap.own[device].dropped_events == 0
-        users[#users + 1] = allocates and { process = process, demand = demand_of(snap, device), is_whole = is_whole }
-          or nil
+    local snap = process.has_ended and snapshot.open(("%s/%d.last"):format(run.folder, process.pid))
+    for _, device in ipairs(snap and snap:devices() or {}) do
+      ---@cast snap moonpool.Snapshot
+      if snap:trace(device):column("action")[1] ~= "snapshot" or snap:segments_of(device)[1] then
+        local user, loss = user_of(run, process, snap, device)
+        users[#users + 1], fault = user, fault or loss
       end
-    elseif (process.rank or process.steps > 0) and not run:ran_out() then
-      run:fail(("process %d of the job was killed before it could leave its figures"):format(process.pid))
     end
   end
   table.sort(users, function(a, b)
+    local a_rank, b_rank = a.process.last.rank or -1, b.process.last.rank or -1
     if a.demand.peak_live ~= b.demand.peak_live then return a.demand.peak_live > b.demand.peak_live end
-    if a.process.rank ~= b.process.rank then return (a.process.rank or -1) < (b.process.rank or -1) end
+    if a_rank ~= b_rank then return a_rank < b_rank end
     return a.demand.device < b.demand.device
   end)
-  return users
-end
-
----Takes all that is wanted from a run, and closes it.
----@param run moonpool.FitRun
----@param room_bytes integer
----@return moonpool.Trial
-local function from_run(run, room_bytes)
-  local users = users_of(run)
-  if not users[1] and not run:ran_out() then run:fail("the job allocated nothing on a GPU through PyTorch") end
-  local self = {
-    room_bytes = room_bytes,
-    ran_out = false,
-    users = users,
-    steps = run:steps(),
-    was_stopped = not run.status,
-    lacking = run:lacking(),
-    kinds = {},
-    needs = {},
-  }
-  if users[1] and not run:ran_out() then
-    local stem = ("%s/%d"):format(run.folder, users[1].process.pid)
-    self.kinds =
-      kinds.of(files.exists(stem .. ".step") and stem .. ".step" or nil, stem .. ".last", users[1].demand.device)
+  for _, process in ipairs(run.processes) do
+    if not process.has_ended and (not users[1] or process.last.peak > users[1].demand.peak_live) then
+      fault = { reason = ("process %d of %s was killed before it could leave its figures"):format(process.pid, run.label) }
+    end
   end
-  run:close()
-  return setmetatable(self, Trial)
+  local nothing = { reason = run.label .. " allocated nothing on a GPU through PyTorch" }
+  return users, fault or not users[1] and nothing or nil
 end
 
+---@param fault moonpool.FitFault
+---@return any never
+local function give_no_verdict(fault)
+  output.show(fault.shown or "")
+  local problem = ("%s, so there is no verdict%s"):format(fault.reason, fault.advice and ". " .. fault.advice or "")
+  return failure.raise("%s", problem)
+end
+
+---@class moonpool.FitSight
+---@field trial moonpool.Trial
+---@field fault moonpool.FitFault? Unless it ran out, or showed its need.
+---@field is_surely_short boolean Nothing but memory can have stopped it.
+
+---Takes all that is wanted from a run on a card of one size.
 ---@param what moonpool.FitJob
 ---@param capacity_bytes integer
+---@param room_bytes integer
 ---@param label string
----@return moonpool.FitRun
-local function run_on(what, capacity_bytes, label)
+---@return moonpool.FitSight
+local function see(what, capacity_bytes, room_bytes, label)
   local run = job.run(what, capacity_bytes, label)
-  if (run.status or 0) ~= 0 and not run:ran_out() then
-    run:fail(("%s ended with status %d, and not for lack of GPU memory"):format(label, run.status))
+  ---@type moonpool.Trial
+  local self = setmetatable({
+    room_bytes = room_bytes,
+    ran_out = capacity_bytes > room_bytes or run:ran_out(),
+    exceeds_bytes = run:ran_out() and capacity_bytes or nil,
+    users = {},
+    steps = run:steps(),
+    was_stopped = not run.status,
+    lacking = run.output.lacking,
+    changes = reports.changes(run.folder),
+    kinds = {},
+    needs = {},
+  }, Trial)
+  local fault = run:find_fault()
+  if not fault and not self.exceeds_bytes then
+    self.users, fault = users_of(run)
   end
-  return run
+  local worst = not fault and self.users[1]
+  if worst then
+    local step_path = ("%s/%d.step"):format(run.folder, worst.process.pid)
+    self.kinds = kinds.of(files.exists(step_path) and step_path or nil, worst.path, worst.demand.device)
+  end
+  local is_surely_short = run:ran_out() and (run:was_stopped_by_oom() or not fault)
+  fault = not is_surely_short and fault and run:explain(fault) or nil
+  run:close()
+  return { trial = self, fault = fault, is_surely_short = is_surely_short }
 end
 
 ---A job may size itself by its card or catch OOMs, so only a run on the true size shows that it fits. One that runs
----out is run on an ample card too. That gives its need, and shows that memory was what it lacked.
+---out is run on an ample card too. That gives its need; and if it caught its OOM and then failed, that shows whether
+---memory was what it lacked.
 ---@param what moonpool.FitJob
 ---@param room_bytes integer
 ---@param label string
@@ -103,23 +152,18 @@ end
 ---@return moonpool.Trial
 function trial.run(what, room_bytes, label, ample_first)
   local ample_bytes = math.max(size.TiB, 2 * room_bytes)
-
-  ---@return moonpool.Trial
-  local function on_ample_card()
-    local run = run_on(what, ample_bytes, label)
-    local exceeds_bytes = run:ran_out() and ample_bytes or nil
-    local self = from_run(run, room_bytes)
-    self.ran_out, self.exceeds_bytes = true, exceeds_bytes
-    return self
+  local ample = ample_first and see(what, ample_bytes, room_bytes, label) or nil
+  if ample and not ample.fault and (ample.is_surely_short or ample.trial:peak_live() > room_bytes) then return ample.trial end
+  local actual = see(what, room_bytes, room_bytes, label)
+  if not actual.trial.ran_out then return actual.fault and give_no_verdict(actual.fault) or actual.trial end
+  if not ample then
+    terminal.say(label .. " ran out of memory; running it on a larger card, to learn its need")
+    ample = see(what, ample_bytes, room_bytes, label)
   end
-
-  local ample = ample_first and on_ample_card()
-  if ample and (ample.exceeds_bytes or ample:peak_live() > room_bytes) then return ample end
-  local run = run_on(what, room_bytes, label)
-  if not run:ran_out() then return from_run(run, room_bytes) end
-  run:close()
-  if not ample then terminal.say(label .. " ran out of memory; running it on a larger card, to learn its need") end
-  return ample or on_ample_card()
+  if not ample.fault then return ample.trial end
+  if actual.fault then give_no_verdict(ample.fault) end
+  actual.trial.rerun_fault = ample.fault
+  return actual.trial
 end
 
 ---@return integer
@@ -133,7 +177,7 @@ function Trial:spill_bytes()
     local can_help = self.ran_out and not (self.exceeds_bytes or self:leaking_user() or self:depends_on_card())
     self.spill = can_help and self:peak_live() <= 2 * self.room_bytes and 0
     for _, user in ipairs(self.users) do
-      local options = { capacity = self.room_bytes, environment = user.process.settings }
+      local options = { capacity = self.room_bytes, environment = user.process.last.settings }
       local result = self.spill and replay.run(user.demand, "spill", options)
       self.spill = result and result.completed and math.max(self.spill --[[@as integer]], result.peak_host_bytes)
     end
@@ -144,7 +188,7 @@ end
 ---@return moonpool.FitUser? user One whose live memory was still rising by the step when it was stopped.
 function Trial:leaking_user()
   for _, user in ipairs(self.users) do
-    if user.process.outcome == "rising" and user.process.growth_bytes > 0 then return user end
+    if user.process.outcome == "rising" and user.process:growth_bytes() > 0 then return user end
   end
 end
 
@@ -153,9 +197,11 @@ end
 function Trial:replays_in_room(policy)
   if self.exceeds_bytes or self:peak_live() > self.room_bytes then return false end
   for _, user in ipairs(self.users) do
-    local options = { capacity = self.room_bytes, environment = user.process.settings }
+    local options = { capacity = self.room_bytes, environment = user.process.last.settings }
     options.progress = terminal.progress("replaying under " .. policy)
-    if not replay.run(user.demand, policy, options).completed then return false end
+    for _, demand in ipairs(user.demands) do
+      if not replay.run(demand, policy, options).completed then return false end
+    end
   end
   return true
 end
@@ -180,15 +226,17 @@ end
 ---@return integer bytes
 ---@return moonpool.FitUser? worst
 function Trial:need(policy)
-  if self.exceeds_bytes then return self.exceeds_bytes, self.users[1] end
+  if self.exceeds_bytes then return self.exceeds_bytes + size.MiB end
   if not self.needs[policy] then
     local found = { bytes = 0 }
     for _, user in ipairs(self.users) do
-      local options = { capacity = found.bytes, environment = user.process.settings }
-      if not found.user or not replay.run(user.demand, policy, options).completed then
-        local progress = terminal.progress("smallest card under " .. policy)
-        local bytes = replay.smallest_capacity(user.demand, policy, options, progress) or user.demand.peak_live
-        found = bytes > found.bytes and { bytes = bytes, user = user } or found
+      for _, demand in ipairs(user.demands) do
+        local options = { capacity = found.bytes, environment = user.process.last.settings }
+        if not found.user or not replay.run(demand, policy, options).completed then
+          local progress = terminal.progress("smallest card under " .. policy)
+          local bytes = replay.smallest_capacity(demand, policy, options, progress) or demand.peak_live
+          found = bytes > found.bytes and { bytes = bytes, user = user } or found
+        end
       end
     end
     if self:fits(policy) then

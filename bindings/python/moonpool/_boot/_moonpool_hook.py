@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _WATCHER = os.environ.get("MOONPOOL_WATCHER", "")
+_FIT_FOLDER, _STACK_SIGNAL = os.environ.get("MOONPOOL_FIT_FOLDER", ""), 61
 _LEAVE, _HOOKED, _FINISHED, _DELEGATED = b"\0", b"h", b"f", b"d"  # See core/control/started.h.
 
 _excused_faults = 0  # Those of children that are not the job's doing.
@@ -83,13 +84,40 @@ def _install() -> None:
         raise SystemExit(2) from None
 
 
+def _after_torch(_: "ModuleType") -> None:
+    _install()
+    if _FIT_FOLDER:
+        importlib.import_module("moonpool._fit").watch_errors()
+
+
+def _take_offline(module: "ModuleType") -> None:
+    importlib.import_module("moonpool._offline").PATCHES[module.__name__](module)
+
+
+_AFTER_IMPORT = {"torch": _after_torch}
+if os.environ.get("MOONPOOL_FAKE_OFFLINE") and sys.version_info >= (3, 10):  # noqa: UP036
+    for _name in "huggingface_hub.hf_api huggingface_hub.utils._http wandb mlflow.tracking._tracking_service.utils".split():
+        _AFTER_IMPORT[_name] = _take_offline
+
+
+def _show_stacks_on_request() -> None:
+    """For `fit`, when a job hangs. It needs no GIL. lua/moonpool/fit/standstill.lua sends the signal."""
+    try:
+        import faulthandler
+
+        stacks = os.open(os.path.join(_FIT_FOLDER, "stacks"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        faulthandler.register(_STACK_SIGNAL, stacks)
+    except (ImportError, OSError):
+        pass
+
+
 class MoonpoolFinder:
     """Also finds `moonpool` itself, so that the job gets the launcher's copy whatever its environment has."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name == "moonpool":
             return importlib.util.spec_from_file_location(name, os.path.join(_PACKAGE, "__init__.py"))
-        if name != "torch":
+        if name not in _AFTER_IMPORT:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
@@ -97,17 +125,17 @@ class MoonpoolFinder:
         if loader:
             execute = loader.exec_module
 
-            def execute_and_install(module: "ModuleType") -> None:
+            def execute_and_follow(module: "ModuleType") -> None:
                 global _excused_faults
-                if module.__name__ != "torch":  # A loader may serve other modules too.
+                if module.__name__ != name:  # A loader may serve other modules too.
                     execute(module)
                     return
                 before = _faults_of_children()
                 execute(module)
-                _install()
+                _AFTER_IMPORT[name](module)
                 _excused_faults += _faults_of_children() - before  # These run ldconfig and the compiler.
 
-            loader.exec_module = execute_and_install
+            loader.exec_module = execute_and_follow
         return spec
 
 
@@ -115,5 +143,7 @@ if not any(type(finder).__name__ == "MoonpoolFinder" for finder in sys.meta_path
     sys.meta_path.insert(0, MoonpoolFinder())
     if _WATCHER.startswith("moonpool-run-" + str(os.getpid()) + "-"):
         _report_as_job()
+    if _FIT_FOLDER:
+        _show_stacks_on_request()
     if "torch" in sys.modules:
-        _install()
+        _after_torch(sys.modules["torch"])

@@ -1,0 +1,93 @@
+-- The files through which a job's processes and their tracer report to `fit`. _fit.py writes the same lines.
+
+local buffer = require("string.buffer")
+local cjson = require("cjson")
+
+local reports = {}
+
+---Bytes are those that were asked for. A crash is that of a process that has not started CUDA.
+---@class moonpool.FitReport
+---@field event "start"|"step"|"tick"|"oom"|"end"|"crash"|"failure"
+---@field pid integer
+---@field rank integer?
+---@field local_ranks integer?
+---@field live integer
+---@field peak integer
+---@field total integer
+---@field replays integer
+---@field has_optimizer boolean It has had one.
+---@field has_stepped boolean One has.
+---@field awaits_optimizer boolean One has yet to step.
+---@field settings string[] PyTorch's, as NAME=VALUE.
+---@field traceback string? Of the error that it ends with.
+---@field is_oom boolean? That error is one.
+---@field status integer? Of a failure.
+
+---@param path string
+---@param from integer?
+---@return string
+function reports.read_from(path, from)
+  local file = io.open(path, "rb")
+  if not file then return "" end
+  file:seek("set", from or 0)
+  local contents = file:read("*a") or ""
+  file:close()
+  return contents
+end
+
+---@param path string
+---@param mode string
+---@param bytes string
+local function put(path, mode, bytes)
+  local file = io.open(path, mode)
+  if not file then return end
+  file:write(bytes)
+  file:close()
+end
+
+---@param folder string
+---@return fun(): moonpool.FitReport[] take Gives those that are new. A full disk may have cut one short.
+function reports.reader(folder)
+  local read_bytes = 0
+  return function()
+    local list = {}
+    for line in reports.read_from(folder .. "/reports", read_bytes):gmatch("[^\n]*\n") do
+      local is_whole, report = pcall(cjson.decode, line)
+      list[#list + 1], read_bytes = is_whole and report or nil, read_bytes + #line
+    end
+    return list
+  end
+end
+
+---@param folder string
+---@param process integer
+---@param order "g"|"e" To go on after a step, or to leave its last snapshot.
+function reports.order(folder, process, order)
+  put(("%s/%d.orders"):format(folder, process), "r+b", order) -- A pipe that is open both ways waits for no reader.
+end
+
+---Only a process that has started CUDA is of interest.
+---@param folder string
+---@param process integer
+---@param status integer
+function reports.add_failure(folder, process, status)
+  local orders = io.open(("%s/%d.orders"):format(folder, process), "r+b")
+  if not orders then return end
+  orders:close()
+  put(folder .. "/reports", "ab", cjson.encode({ event = "failure", pid = process, status = status }) .. "\n")
+end
+
+---@param folder string
+---@param changes moonpool.FileChanges
+function reports.save_changes(folder, changes)
+  put(folder .. "/changes", "wb", buffer.encode(changes))
+end
+
+---@param folder string
+---@return moonpool.FileChanges?
+function reports.changes(folder)
+  local is_whole, changes = pcall(buffer.decode, reports.read_from(folder .. "/changes"))
+  return is_whole and changes --[[@as moonpool.FileChanges]] or nil
+end
+
+return reports

@@ -1,0 +1,169 @@
+-- Tells a job that hangs from one that downloads, loads or compiles, and finds the line where it stands.
+
+local native = require("moonpool.native")
+local read = require("moonpool.fit.reports").read_from
+
+local standstill = {}
+
+local TICKS_PER_S, STACK_SIGNAL, STACK_WAIT_S, MOST_ASKED = 100, 61, 0.3, 8
+
+---Less than these is what launchers and monitors use while they wait: a share of a core in one process; bytes to or from
+---a disk or another program's socket; and bytes read in any way.
+local LEAST_CPU_SHARE, LEAST_MOVED_BYTES, LEAST_READ_BYTES = 0.1, 32 * 2 ^ 10, 8 * 2 ^ 20
+
+---@class moonpool.JobProcess
+---@field pid integer
+---@field parent integer
+---@field name string
+---@field is_zombie boolean
+---@field cpu_s number With that of the children that it has waited for.
+
+---@param pid integer|string
+---@return moonpool.JobProcess?
+function standstill.process(pid)
+  local name, rest = read("/proc/" .. pid .. "/stat"):match("%((.*)%) (.*)")
+  local fields = {}
+  for field in (rest or ""):gmatch("%S+") do
+    fields[#fields + 1] = tonumber(field) or field
+  end
+  if not fields[15] then return nil end
+  local cpu_s = (fields[12] + fields[13] + fields[14] + fields[15]) / TICKS_PER_S
+  return { pid = tonumber(pid), parent = fields[2], name = name, is_zombie = fields[1] == "Z", cpu_s = cpu_s }
+end
+
+---@param keeper integer
+---@return moonpool.JobProcess[] processes Parents come first.
+local function processes_under(keeper)
+  local children, found = {}, {}
+  for name in pairs(native.disk.list("/proc")) do
+    local each = name:find("^%d+$") and standstill.process(name)
+    if each then
+      children[each.parent] = children[each.parent] or {}
+      table.insert(children[each.parent], each)
+    end
+  end
+  local at, parent = 0, keeper
+  while parent do
+    local own = children[parent] or {}
+    table.move(own, 1, #own, #found + 1, found)
+    at, children[parent] = at + 1, nil
+    parent = found[at] and found[at].pid
+  end
+  return found
+end
+
+---What the job's processes say to each other does not count.
+---@param processes moonpool.JobProcess[]
+---@param counts table<string, number>
+local function count_received(processes, counts)
+  local all, own, ends = native.received_bytes(), {}, {}
+  for _, each in ipairs(processes) do
+    local folder = ("/proc/%d/fd/"):format(each.pid)
+    for descriptor in pairs(native.disk.list(folder)) do
+      local inode = tonumber((native.disk.read_link(folder .. descriptor) or ""):match("^socket:%[(%d+)"))
+      local socket = all[inode or 0]
+      if inode and socket then
+        own[inode], ends[socket.port .. " " .. socket.peer_port] = socket, true
+      end
+    end
+  end
+  for inode, socket in pairs(own) do
+    counts["socket " .. inode] = not ends[socket.peer_port .. " " .. socket.port] and socket.bytes or nil
+  end
+end
+
+---@class moonpool.Standstill
+---@field keeper integer
+---@field looked_s number
+---@field worked_s number The time of the last sign of work.
+---@field counts table<string, table<any, number>> At the last look.
+---@field moved_bytes number Since that sign.
+---@field read_bytes number
+local Standstill = {}
+Standstill.__index = Standstill
+
+---@param keeper integer The process above all of the job's.
+---@param now_s number
+---@return moonpool.Standstill
+function standstill.new(keeper, now_s)
+  local self = { keeper = keeper, looked_s = now_s, counts = { cpu = {}, moved = {}, read = {} } }
+  setmetatable(self, Standstill):add_sign(now_s)
+  return self
+end
+
+---@param now_s number
+function Standstill:add_sign(now_s)
+  self.worked_s, self.moved_bytes, self.read_bytes = now_s, 0, 0
+end
+
+---@param before table<any, number>
+---@param after table<any, number>
+---@return number sum
+---@return number most
+local function rises(before, after)
+  local sum, most = 0, 0
+  for key, count in pairs(after) do
+    local rise = math.max(0, count - (before[key] or 0))
+    sum, most = sum + rise, math.max(most, rise)
+  end
+  return sum, most
+end
+
+---@param now_s number
+function Standstill:look(now_s)
+  local processes, counts = processes_under(self.keeper), { cpu = {}, moved = {}, read = {} }
+  for _, each in ipairs(processes) do
+    local io_counts = "\n" .. read(("/proc/%d/io"):format(each.pid))
+    counts.cpu[each.pid], counts.read[each.pid] = each.cpu_s, tonumber(io_counts:match("\nrchar: (%d+)"))
+    counts.moved[each.pid] = (io_counts:match("\nread_bytes: (%d+)") or 0) + (io_counts:match("\nwrite_bytes: (%d+)") or 0)
+  end
+  count_received(processes, counts.moved)
+  self.moved_bytes = self.moved_bytes + rises(self.counts.moved, counts.moved)
+  self.read_bytes = self.read_bytes + rises(self.counts.read, counts.read)
+  local computes = select(2, rises(self.counts.cpu, counts.cpu)) >= LEAST_CPU_SHARE * (now_s - self.looked_s)
+  if computes or self.moved_bytes >= LEAST_MOVED_BYTES or self.read_bytes >= LEAST_READ_BYTES then self:add_sign(now_s) end
+  self.counts, self.looked_s = counts, now_s
+end
+
+---@param stacks string As faulthandler writes them, with the main thread last.
+---@return string? place The innermost line that is the user's, or else the innermost.
+---@return string stack
+local function main_thread(stacks)
+  local stack = stacks:match("^.*\n\n(.*)$") or stacks
+  local innermost, own
+  for file, line in stack:gmatch('File "([^\n]*)", line (%d+)') do
+    innermost = innermost or file .. ":" .. line
+    local is_library = file:find("%-packages/") or file:find("/lib%d*/python%d") or file:find("/moonpool/_") or file:find("^<frozen")
+    own = own or not is_library and file .. ":" .. line or nil
+  end
+  return own or innermost, stack
+end
+
+---@param pid integer
+---@return boolean
+local function shows_stacks(pid)
+  local caught = read(("/proc/%d/status"):format(pid)):match("\nSigCgt:%s*(%x)")
+  return caught ~= nil and bit.band(tonumber(caught, 16), 1) ~= 0 -- The first digit has signals 61 to 64.
+end
+
+---@param folder string The run's.
+---@param first integer[] The processes to ask first.
+---@return string place Such as "at train.py:12", or "in sleep".
+---@return string stack
+function Standstill:where(folder, first)
+  local processes, asked, fallback = processes_under(self.keeper), { unpack(first) }, nil
+  for _, each in ipairs(processes) do
+    asked[#asked + 1] = shows_stacks(each.pid) and each.pid or nil
+    fallback = each.name ~= native.TRACER_NAME and each.name or fallback
+  end
+  for at = 1, math.min(#asked, MOST_ASKED) do
+    local before = #read(folder .. "/stacks")
+    if shows_stacks(asked[at]) then native.signal(asked[at], STACK_SIGNAL) end
+    native.sleep(STACK_WAIT_S)
+    local place, stack = main_thread(read(folder .. "/stacks", before))
+    if place then return "at " .. place, stack end
+  end
+  return "in " .. (fallback or "no process"), ""
+end
+
+return standstill
