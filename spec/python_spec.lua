@@ -1,4 +1,4 @@
--- Runs the cases that drive a browser or a terminal. They are in Python, for Debian's Selenium and pexpect.
+-- Runs the cases that are in Python, for its file calls or for Debian's Selenium and pexpect.
 
 local shell = require("spec.support.shell")
 
@@ -26,3 +26,4 @@ cases(
 )
 cases("on a terminal or a failing output,", "spec/lua/cli/test_terminal.py", PYTHON .. " -c 'import pexpect'")
 cases("on a live job,", "spec/lua/live/test_live.py", PYTHON .. " -c 'import pexpect'")
+cases("a job on the fake", "spec/lua/overlay/test_overlay.py", "test -f " .. shell.BUILD .. "/lib/moonpool/fake_cuda/libcuda.so.1")

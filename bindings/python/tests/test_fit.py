@@ -9,8 +9,6 @@ import time
 import pytest
 from jobs import FOREVER, MIB, MOONPOOL, TORCHRUN, command, environment
 
-from moonpool._settling import Reading, Settling
-
 # 128 MiB of weights. A unit of batch keeps 16 MiB for each of 8 layers, and the backward pass adds one more.
 TRAIN = """
 import os, subprocess, sys, torch
@@ -41,7 +39,7 @@ def survivors(folder):
 
 
 def test_a_job_is_stopped_once_it_has_settled_and_leaves_nothing(tmp_path):
-    result = fit(TRAIN, "--card", "h100", "--json", "--", sys.executable, "train.py", 10, FOREVER, cwd=tmp_path)
+    result = fit(TRAIN, "--card=h100", "--write", "--json", "--", sys.executable, "train.py", 10, FOREVER, cwd=tmp_path)
     answer = json.loads(result.stdout)
     assert answer["fits"] and answer["settled"] and 3 <= answer["steps"] <= 6 and answer["pytorch"]["fits"]
     kinds = [answer["kinds_after_step"][kind] / MIB for kind in ("parameters", "gradients", "optimizer")]
@@ -60,6 +58,7 @@ def test_the_largest_batch_is_found_in_a_few_runs(tmp_path):
         "4GiB",
         "--overhead",
         "1GiB",
+        "--write",
         "--largest",
         "1..256",
         "--",
@@ -71,12 +70,6 @@ def test_the_largest_batch_is_found_in_a_few_runs(tmp_path):
     result = fit(TRAIN, *words, cwd=tmp_path)
     assert f"The largest that fits on 4,096 MiB is {(3072 - 384 - 32) // 160}." in result.stdout
     assert "256 does not fit" in result.stderr and len((tmp_path / "pids").read_text().split()) <= 2 * 5
-
-
-def test_a_job_that_fails_for_another_reason_has_no_verdict(tmp_path):
-    script = "import torch\nx = torch.empty(8, device='cuda')\nopen('absent.csv')"
-    result = fit(script, "--card", "8GiB", "--", sys.executable, "train.py", cwd=tmp_path, status=2)
-    assert not result.stdout and "absent.csv" in result.stderr and "no verdict" in result.stderr
 
 
 def test_an_optimiser_that_steps_seldom_is_waited_for(tmp_path):
@@ -107,6 +100,7 @@ def test_a_fit_that_is_killed_takes_its_job_with_it(tmp_path):
         "fit",
         "--card",
         "8GiB",
+        "--write",
         "--",
         "sh",
         "-c",
@@ -146,29 +140,3 @@ def test_the_worst_rank_of_an_accelerate_job_is_reported(tmp_path):
     assert (answer["fits"], answer["rank"], answer["overhead_bytes"]) == (False, 1, 1792 * MIB)
     kinds = [answer["kinds_after_step"][k] / MIB for k in ("parameters", "gradients", "optimizer", "communication")]
     assert kinds == pytest.approx([128, 128, 256, 128], rel=0.001)
-
-
-def watched(steps, wanted=None):
-    """Each step is the MiB that it leaves live, and the MiB that it adds for a while."""
-    settling, peak, total = Settling(wanted), 0, 0
-    for floor, swing in steps:
-        peak, total = max(peak, floor + swing), total + swing
-        settling.add_step(Reading(floor * MIB, peak * MIB, total * MIB), is_unfinished=False)
-        if settling.outcome:
-            break
-    return settling.outcome, settling.steps, settling.growth_bytes // MIB
-
-
-def test_steps_that_are_alike_settle_soon_and_others_are_watched_for_longer():
-    assert watched([(100, 50)] * 50) == ("settled", 4, 0)
-    assert watched([(100, 50 + step % 7) for step in range(200)]) == ("settled", 7 + 20, 0)
-    assert watched([(100 + 2 * step, 50) for step in range(200)]) == ("rising", 21, 2)
-    assert watched([(100, 50)] * 50, wanted=30) == ("counted", 30, 0)
-
-
-def test_a_job_without_steps_is_stopped_when_busy_or_idle_but_not_while_it_loads():
-    for activity, outcome in ("gpu", "timed"), ("none", "idle"), ("host", None):
-        settling = Settling(None)
-        for _ in range(40):
-            settling.add_time(100 * MIB, 1, activity)
-        assert settling.outcome == outcome

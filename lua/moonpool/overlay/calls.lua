@@ -140,6 +140,7 @@ local function opens(path, flags_at)
     local found = r:find(path, follow, true)
     local entry = found.entry
     if not entry then return found.problem end
+    if found.names_folder and has(flags, O_CREAT) then return errno.EISDIR end
     if not entry.type then return r:send_to(path, has(flags, O_CREAT) and r.changes:add(entry, "file") or errno.ENOENT) end
     if is_exclusive then return errno.EEXIST end
     if entry.type == "disk" then return errno.EACCES end

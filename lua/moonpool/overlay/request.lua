@@ -54,6 +54,7 @@ function Request:find_path(path, descriptor, follows, to_change)
   local names_folder = path:find("/$") ~= nil
   local whole = folder == "" and path or folder .. "/" .. path
   local found = self.view:find(whole, self.thread, follows or names_folder and not to_change, to_change)
+  found.names_folder = names_folder
   if names_folder and found.entry and (found.entry.type or "folder") ~= "folder" then
     found.entry, found.problem = nil, errno.ENOTDIR
   end

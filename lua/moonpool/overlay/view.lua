@@ -134,6 +134,7 @@ end
 ---@field entry moonpool.OverlayEntry? Nil after a problem. Its last name need not exist.
 ---@field problem integer?
 ---@field path string With links followed as far as they could be.
+---@field names_folder boolean? It ends in a slash.
 ---@field is_diverted boolean The kernel would come to another answer by itself.
 
 ---@param path string A whole one.
