@@ -7,7 +7,7 @@ local suggest = require("moonpool.suggest")
 
 local summary = {}
 
-local MOST_NAMED = 5
+local MOST_NAMED, OF_CACHES = 5, { ["__pycache__"] = true, ["CACHEDIR.TAG"] = true }
 
 ---Whole paths. A folder that stands for all that it holds ends in a slash.
 ---@alias moonpool.FileChanges {changed: string[], made: string[], deleted: string[]}
@@ -31,7 +31,7 @@ local function gather(view, folder, ignored, found)
   for _, name in ipairs(suggest.names(names)) do
     local entry, node = view:child(folder, name), folder.node and folder.node.children[name] or {}
     local real_type, list = disk.type(entry.path), nil
-    if ignored[entry.path] or name == "__pycache__" or node.is_unlisted then
+    if ignored[entry.path] or OF_CACHES[name] or node.is_unlisted then
       list = nil
     elseif not entry.type then
       list = real_type and found.deleted
