@@ -30,7 +30,7 @@ local LUA_LAYERS =
   ranked(". names snapshot report policy init.lua writer replay tune fit doctor live repl cli spec.lua", "lua/moonpool")
 
 ---In a job, C supplies the modules of these names.
-local SUPPLIED_BY_C = ranked("files.lua report/assets.lua report/oom_rules.lua", "lua/moonpool")
+local SUPPLIED_BY_C = ranked("files.lua report/assets.lua report/oom_rules.lua snapshot/pickle.lua", "lua/moonpool")
 
 ---@type string[]
 local problems = {}

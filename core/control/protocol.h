@@ -7,7 +7,7 @@
 
 #include "support/base.h"
 
-enum { MP_PROTOCOL = 1, MP_HEADER_CHARS = 64, MP_MOST_ARGUMENT_BYTES = 4096 };
+enum { MP_PROTOCOL = 2, MP_HEADER_CHARS = 64, MP_MOST_ARGUMENT_BYTES = 4096 };
 #define MP_MOST_REPLY_BYTES (2000 * MP_MIB)
 
 typedef struct {

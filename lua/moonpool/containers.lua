@@ -1,4 +1,4 @@
--- Walking nested tables, for the JSON and pickle writers. A table with a metatable is a list, and any other a dict.
+-- Walking nested tables, for the JSON writer. A table with a metatable is a list, and any other a dict.
 
 local containers = {}
 

@@ -88,6 +88,7 @@
 ---@field machine fun(options: moonpool.MachineOptions): moonpool.Machine
 ---@field files table
 ---@field oom_rules table
+---@field pickle table
 ---@field program_path fun(): string
 ---@field environment fun(): string[] Each is NAME=VALUE.
 ---@field exec fun(words: string[], variables: table, warning: string?, note: string?): string Returns only why not.

@@ -36,7 +36,7 @@ def names() -> list[bytes]:
 
 
 def requests() -> list[bytes]:
-    return [f"moonpool 1 {word} {len(arguments)}\n{arguments}".encode() for word, arguments in REQUESTS]
+    return [f"moonpool 2 {word} {len(arguments)}\n{arguments}".encode() for word, arguments in REQUESTS]
 
 
 SEEDS = {"pickle": snapshots, "snapshot": snapshots, "names": names, "protocol": requests}

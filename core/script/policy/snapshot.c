@@ -38,12 +38,26 @@ size_t mp_count_items(const mp_snapshot *snapshot) {
   return count;
 }
 
-void mp_push_snapshot(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator) {
+void mp_push_snapshot(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator, mp_trace_form form) {
   lua_newtable(L);
   for (size_t i = 0; i < snapshot->count; i++) {
-    mp_push_copy(L, &snapshot->copies[i], allocator);
+    mp_push_copy(L, &snapshot->copies[i], allocator, form);
     lua_rawseti(L, -2, (int)i + 1);
   }
   lua_pushinteger(L, snapshot->device_count);
   lua_setfield(L, -2, "device_count");
+}
+
+static int read_snapshot(lua_State *L) {
+  bool is_for_pickle = lua_toboolean(L, 1);
+  if (is_for_pickle) lua_gc(L, LUA_GCSTOP, 0); /* Nearly all that is made is needed until the state is closed. */
+  mp_push_snapshot(L, lua_touserdata(L, lua_upvalueindex(1)), lua_touserdata(L, lua_upvalueindex(2)),
+                   is_for_pickle ? MP_TRACE_IN_CORE : MP_TRACE_AS_COLUMNS);
+  return 1;
+}
+
+void mp_push_snapshot_reader(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator) {
+  lua_pushlightuserdata(L, (void *)snapshot);
+  lua_pushlightuserdata(L, (void *)allocator);
+  lua_pushcclosure(L, read_snapshot, 2);
 }

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "alloc/host.h"
+#include "script/policy/trace_view.h"
 
 /* Copies of the open devices, shared by whoever has a reference. */
 typedef struct mp_snapshot {
@@ -22,4 +23,8 @@ void mp_drop_snapshot(mp_snapshot *snapshot);
 size_t mp_count_items(const mp_snapshot *snapshot);
 
 /* A list of its copies, with device_count. */
-void mp_push_snapshot(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator);
+void mp_push_snapshot(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator, mp_trace_form form);
+
+/* A function that gives that list; with the argument true, only to be pickled. The state must be closed afterwards, and
+ * before the snapshot is dropped. */
+void mp_push_snapshot_reader(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator);

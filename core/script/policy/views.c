@@ -2,6 +2,7 @@
 #include "script/policy/views.h"
 
 #include <errno.h>
+#include <lauxlib.h>
 #include <unistd.h>
 
 #include "script/vm/holding_rules.h"
@@ -121,26 +122,6 @@ static void push_segments(lua_State *L, const mp_copy *copy, const moonpool *all
   }
 }
 
-void mp_push_stack(lua_State *L, const mp_stacks *stacks, const mp_stack *stack) {
-  lua_createtable(L, (int)stack->depth, 0);
-  for (uint32_t depth = 0; depth < stack->depth; depth++) {
-    const moonpool_frame *frame = &stacks->frames.items[stack->first + depth];
-    lua_createtable(L, 0, 3);
-    mp_set_string(L, "filename", frame->filename ? frame->filename : "??");
-    mp_set_string(L, "name", frame->name ? frame->name : "??");
-    MP_SET_NUMBER(L, "line", frame->line);
-    lua_rawseti(L, -2, (int)depth + 1);
-  }
-}
-
-static void push_stacks(lua_State *L, const mp_stacks *stacks) {
-  lua_createtable(L, (int)stacks->list.count, 0);
-  for (size_t i = 0; i < stacks->list.count; i++) {
-    mp_push_stack(L, stacks, &stacks->list.items[i]);
-    lua_rawseti(L, -2, (int)i + 1);
-  }
-}
-
 #define FIGURE(name) MP_SET_NUMBER(L, #name, oom->name)
 
 static void set_last_oom(lua_State *L, const mp_oom_info *oom) {
@@ -166,46 +147,8 @@ static void set_census(lua_State *L, const mp_census_facts *census) {
   lua_setfield(L, -2, "census");
 }
 
-static void push_value(lua_State *L, const mp_event *event, const moonpool *allocator) {
-  if (event->action == MP_EVENT_PHASE || event->action == MP_EVENT_TAG || event->action >= MP_EVENT_REGION) {
-    const char *label = mp_label_name(allocator, (uint32_t)event->size);
-    lua_pushstring(L, label ? label : "");
-  } else {
-    lua_pushnumber(L, event->size == SIZE_MAX ? -1 : (lua_Number)event->size);
-  }
-}
-
-static void push_events(lua_State *L, const mp_copy *copy, const moonpool *allocator) {
-  static const char *const columns[] = {"action", "address", "size", "stream", "time_us", "stack"};
-  static const char *const actions[] = {"alloc",          "free",          "free_requested",
-                                        "free_completed", "segment_alloc", "segment_free",
-                                        "segment_map",    "segment_unmap", "oom",
-                                        "snapshot",       "alias_map",     "alias_unmap",
-                                        "pool",           "tag",           "record_stream",
-                                        "step",           "phase",         "capture_begin",
-                                        "capture_end",    "pool_retain",   "pool_release",
-                                        "pool_configure", "empty_cache",   "fence",
-                                        "limit",          "require_plain", "on_host",
-                                        "region",         "sleep",         "wake"};
-  _Static_assert(MP_COUNT(actions) == MP_EVENT_WAKE + 1, "one name for each action");
-  int count = (int)MP_COUNT(columns), first = lua_gettop(L) + 2;
-  lua_newtable(L);
-  for (int column = 0; column < count; column++) lua_createtable(L, (int)copy->event_count, 0);
-  for (size_t i = 0; i < copy->event_count; i++) {
-    const mp_event *event = &copy->events[i];
-    lua_pushstring(L, actions[event->action]);
-    lua_pushnumber(L, (lua_Number)event->address);
-    push_value(L, event, allocator);
-    lua_pushnumber(L, (lua_Number)copy->streams[event->stream]);
-    lua_pushnumber(L, (lua_Number)event->ticks);
-    lua_pushnumber(L, event->stack);
-    for (int column = count; column--;) lua_rawseti(L, first + column, (int)i + 1);
-  }
-  for (int column = count; column--;) lua_setfield(L, first - 1, columns[column]);
-}
-
-void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator) {
-  lua_checkstack(L, LUA_MINSTACK);
+void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator, mp_trace_form form) {
+  luaL_checkstack(L, LUA_MINSTACK, "for a snapshot");
   lua_newtable(L);
   MP_SET_NUMBER(L, "device", copy->device);
   MP_SET_NUMBER(L, "capacity", copy->capacity);
@@ -215,15 +158,7 @@ void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator) 
   if (copy->census.taken) set_census(L, &copy->census);
   mp_set_steps(L, &copy->steps);
   MP_SET_NUMBER(L, "peak_live", copy->peak_live);
-  lua_newtable(L);
-  if (copy->host_limit != SIZE_MAX) MP_SET_NUMBER(L, "limit", copy->host_limit);
-  if (copy->plain) MP_SET_NUMBER(L, "require_plain", 1);
-  mp_set_string(L, "phase", mp_label_name(allocator, copy->phase));
-  lua_setfield(L, -2, "lasting");
   push_segments(L, copy, allocator);
   lua_setfield(L, -2, "segments");
-  push_stacks(L, &copy->stacks);
-  lua_setfield(L, -2, "stacks");
-  push_events(L, copy, allocator);
-  lua_setfield(L, -2, "events");
+  mp_set_history_of(L, copy, allocator, form);
 }

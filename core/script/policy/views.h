@@ -4,6 +4,7 @@
 #include <lua.h>
 
 #include "alloc/host.h"
+#include "script/policy/trace_view.h"
 
 void mp_push_stats(lua_State *L, const moonpool_stats *stats);
 
@@ -13,8 +14,6 @@ void mp_set_memory(lua_State *L, const mp_memory *memory);
 /* What is known of the run and the process. */
 void mp_push_run(lua_State *L, moonpool *allocator);
 
-void mp_push_stack(lua_State *L, const mp_stacks *stacks, const mp_stack *stack);
-
-/* A table with device, capacity, limit, dropped, last_oom, census, steps, peak_live, segments, stacks, and events by
- * column. `allocator` names labels. */
-void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator);
+/* A table with device, capacity, limit, dropped, last_oom, census, steps, peak_live, segments, stacks, trace and marks.
+ * `allocator` names labels. */
+void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator, mp_trace_form form);

@@ -31,7 +31,7 @@ static int save_protected(lua_State *L) {
   lua_call(L, 1, 1);
   lua_getfield(L, -1, job->written ? "save_named_for_host" : "save_for_host");
   lua_pushstring(L, job->path);
-  mp_push_snapshot(L, job->snapshot, job->allocator);
+  mp_push_snapshot_reader(L, job->snapshot, job->allocator);
   mp_push_run(L, job->allocator);
   lua_pushstring(L, job->policy);
   lua_pushlightuserdata(L, job->allocator);

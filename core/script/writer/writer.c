@@ -137,7 +137,7 @@ static int perform_protected(lua_State *L) {
   static const luaL_Reg services[] = {
       {"report", lua_report}, {"upload", lua_upload}, {"claim", lua_claim}, {"writing", lua_writing}, {0}};
   luaL_setfuncs(L, services, 2);
-  if (t->running->snapshot) mp_push_snapshot(L, t->running->snapshot, t->own->writer->allocator);
+  if (t->running->snapshot) mp_push_snapshot_reader(L, t->running->snapshot, t->own->writer->allocator);
   lua_call(L, t->running->snapshot ? 3 : 2, 0);
   return 0;
 }

@@ -21,7 +21,7 @@ static int pending_bytes(lua_State *L) {
 }
 
 static int push_protected(lua_State *L) {
-  mp_push_copy(L, lua_touserdata(L, 1), lua_touserdata(L, 2));
+  mp_push_copy(L, lua_touserdata(L, 1), lua_touserdata(L, 2), MP_TRACE_AS_COLUMNS);
   return 1;
 }
 

@@ -5,6 +5,7 @@
 #include "script/vm/embedded.h"
 #include "script/vm/files.h"
 #include "script/vm/oom_rules.h"
+#include "script/vm/pickle.h"
 #include "script/vm/tables.h"
 #include "support/clock.h"
 #include "tools/module/native.h"
@@ -74,6 +75,8 @@ int luaopen_moonpool_native(lua_State *L) {
   lua_setfield(L, -2, "files");
   mp_open_oom_rules(L);
   lua_setfield(L, -2, "oom_rules");
+  mp_open_pickle(L);
+  lua_setfield(L, -2, "pickle");
   mp_push_assets(L);
   lua_setfield(L, -2, "assets");
   mp_set_string(L, "version", MOONPOOL_VERSION);

@@ -2,7 +2,6 @@
 
 local cjson = require("cjson")
 local kinds = require("moonpool.snapshot.kinds")
-local suggest = require("moonpool.suggest")
 local traces = require("moonpool.snapshot.trace")
 
 local export = { FORMAT = 1 }
@@ -10,13 +9,6 @@ local export = { FORMAT = 1 }
 local list = kinds.list
 
 local STATES = { live = "active_allocated", pending = "active_pending_free", idle = "inactive" }
-local ALIASES = { alias_map = "segment_map", alias_unmap = "segment_unmap" }
-local OF_REQUEST = { pool = true, tag = true, region = true, on_host = true }
-local TRACED = { oom = true, snapshot = true, alias_map = true, alias_unmap = true }
-local PYTORCH_ACTIONS = "alloc free_requested free_completed segment_alloc segment_free segment_map segment_unmap"
-for action in PYTORCH_ACTIONS:gmatch("%S+") do
-  TRACED[action] = true
-end
 
 ---@param copy table
 ---@return table<integer, table[]>
@@ -95,63 +87,16 @@ end
 
 ---@param copy table
 ---@param stacks table<integer, table[]>
----@return moonpool.Trace trace
----@return table[] marks Each has `at`: the number of trace entries before it, or before the entry that it describes.
+---@return moonpool.Trace|moonpool.CoreTrace
 local function trace_of(copy, stacks)
-  local events, trace, marks, requests = copy.events, traces.new(), list({}), {}
-
-  ---@param index integer
-  ---@param action string
-  local function add_entry(index, action)
-    if ALIASES[action] then marks[#marks + 1] = { at = trace.count, kind = "alias" } end
-    if action == "alloc" or action == "oom" then
-      requests[action == "oom" and 0 or events.address[index]] = trace.count
-    end
-    local is_snapshot = action == "snapshot" -- PyTorch's is on stream 0, and has no "frames" key.
-    trace:add({
-      action = ALIASES[action] or action,
-      [action == "oom" and "device_free" or "addr"] = events.address[index],
-      size = events.size[index],
-      stream = is_snapshot and 0 or events.stream[index],
-      time_us = events.time_us[index],
-      frames = not is_snapshot and stacks[events.stack[index]] or nil,
-    })
+  local source, trace = copy.trace.source, traces.new()
+  if source then return traces.in_core(source, stacks, 0, copy.trace.count) end
+  trace.count, trace.columns = copy.trace.count, copy.trace.columns
+  local frames = trace.columns.frames
+  for index = 1, trace.count do
+    frames[index] = stacks[frames[index]]
   end
-
-  local unmarked = {}
-  for kind, value in pairs(copy.lasting) do
-    unmarked[kind] = value
-  end
-  for _, action in ipairs(events.action) do
-    unmarked[action] = nil
-  end
-  for _, kind in ipairs(suggest.names(unmarked)) do -- They were set before the trace begins.
-    marks[#marks + 1] = { at = 0, kind = kind, value = unmarked[kind] }
-  end
-
-  for index, action in ipairs(events.action) do
-    if action == "free" then
-      add_entry(index, "free_requested")
-      add_entry(index, "free_completed")
-    elseif TRACED[action] then
-      add_entry(index, action)
-    elseif OF_REQUEST[action] then
-      local at = requests[events.address[index]]
-      marks[#marks + 1] = at and { at = at, kind = action, value = events.size[index] }
-    else
-      local mark = { at = trace.count, kind = action, value = events.size[index], time_us = events.time_us[index] }
-      if action == "record_stream" then
-        mark.addr, mark.value = events.address[index], events.stream[index]
-      elseif action == "sleep" or action == "wake" then
-        mark.size = events.address[index]
-      elseif action == "pool_configure" then
-        local bits = events.address[index]
-        mark.no_split, mark.lend_on_oom, mark.mapped = bits % 2 == 1, bits % 4 >= 2, bits >= 4
-      end
-      marks[#marks + 1] = mark
-    end
-  end
-  return trace, marks
+  return trace
 end
 
 ---@param copy table
@@ -174,15 +119,14 @@ local function code_of(json)
   return is_json and type(code) == "table" and code or nil
 end
 
----One device's trace and marks.
+---One device's trace. The copy is used up.
 ---@param copy table
----@return moonpool.Trace trace
----@return table[] marks
+---@return moonpool.Trace
 function export.trace(copy)
-  return trace_of(copy, stacks_of(copy))
+  return trace_of(copy, stacks_of(copy)) --[[@as moonpool.Trace]]
 end
 
----@param copies table A list, with device_count.
+---@param copies table A list, with device_count. They are used up.
 ---@param run table<string, any>
 ---@param policy string
 ---@return table tree
@@ -197,15 +141,14 @@ function export.tree(copies, run, policy)
   end
   for index, copy in ipairs(copies) do
     local stacks = stacks_of(copy)
-    local trace, marks = trace_of(copy, stacks)
     local regions = add_segments(copy, stacks, tree.segments)
-    tree.device_traces[copy.device + 1] = trace
+    tree.device_traces[copy.device + 1] = trace_of(copy, stacks)
     own.devices[index] = {
       device = copy.device,
       capacity = copy.capacity,
       limit = copy.limit,
       dropped_events = copy.dropped,
-      marks = marks,
+      marks = list(copy.marks),
       last_oom = copy.last_oom,
       peak_live = copy.peak_live,
       steps = copy.steps and list(copy.steps),

@@ -1,6 +1,6 @@
 -- How Lua tables stand for Python's containers: lists, tuples and traces have these metatables, and a dict none.
 
-local kinds = { LIST = {}, TUPLE = {}, TRACE = {} }
+local kinds = { LIST = {}, TUPLE = {}, TRACE = {}, CORE_TRACE = {} }
 
 ---@generic T: table
 ---@param items T

@@ -99,4 +99,29 @@ function Trace:slice(first, last)
   return part
 end
 
+---A trace whose entries have not left the core. It can only be cut and pickled.
+---@class moonpool.CoreTrace
+---@field source lightuserdata
+---@field stacks table<integer, table[]>
+---@field skipped integer The source's entries before its first.
+---@field count integer
+local CoreTrace = {}
+kinds.CORE_TRACE.__index = CoreTrace
+
+---@param source lightuserdata
+---@param stacks table<integer, table[]>
+---@param skipped integer
+---@param count integer
+---@return moonpool.CoreTrace
+function trace.in_core(source, stacks, skipped, count)
+  return setmetatable({ source = source, stacks = stacks, skipped = skipped, count = count }, kinds.CORE_TRACE)
+end
+
+---@param first integer
+---@param last integer
+---@return moonpool.CoreTrace
+function CoreTrace:slice(first, last)
+  return trace.in_core(self.source, self.stacks, self.skipped + first - 1, last - first + 1)
+end
+
 return trace

@@ -98,13 +98,13 @@ end
 local KINDS = {}
 
 function KINDS.save(task, queues, copies)
-  local written, problem = store.write(task.path, encode.for_path(tree_for(task, copies), task.path), task.overwrite)
+  local written, problem = store.write(task.path, encode.for_path(tree_for(task, copies(encode.is_pickle(task.path))), task.path), task.overwrite)
   log(written and "saved " .. task.path or problem)
   if written then queue_upload(task, queues, task.path, false) end
 end
 
 function KINDS.dump(task, queues, copies)
-  local tree, has_trace = tree_for(task, copies), false
+  local tree, has_trace = tree_for(task, copies(true)), false
   for _, trace in ipairs(tree.device_traces) do
     has_trace = has_trace or trace.count > 0
   end
@@ -119,7 +119,7 @@ function KINDS.reports(task, queues, copies)
   core.run = function()
     return buffer.decode(buffer.encode(task.run)) --[[@as table]]
   end
-  write_reports(task, queues, tree_for(task, copies), task.path)
+  write_reports(task, queues, tree_for(task, copies(false)), task.path)
 end
 
 local complained = {}
@@ -161,7 +161,7 @@ end
 ---@param run_info table<string, any>
 ---@param policy string
 function writer.save_for_host(path, copies, run_info, policy)
-  local tree = export.tree(copies, run.complete(run_info, core.getenv), policy)
+  local tree = export.tree(copies(encode.is_pickle(path)), run.complete(run_info, core.getenv), policy)
   local written, problem = store.write(path, encode.for_path(tree, path), true)
   if not written then error(problem, 0) end
 end
@@ -180,7 +180,7 @@ function writer.save_named_for_host(name, copies, run_info, policy, next_sequenc
     return name
   end
   local values = run.complete(run_info, core.getenv)
-  local tree = export.tree(copies, values, policy)
+  local tree = export.tree(copies(encode.is_pickle(name)), values, policy)
   values.device, values.seq = tree.segments[1] and tree.segments[1].device, name:find("{seq") and next_sequence()
   local path = fill(values)
   local bytes, number = encode.for_path(tree, path), 0

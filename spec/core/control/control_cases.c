@@ -62,13 +62,13 @@ static void expect_refusal(const char *request, size_t size, const char *words) 
 CASE("the socket refuses what is no request, is too long, or is of another version") {
   begin();
   REFUSED("GET / HTTP/1.1\r\n", "not a request");
-  REFUSED("moonpool 1 status 0 and then much more, with no end of the line in sight at all", "not a request");
-  REFUSED("moonpool 2 status 0\n", "another protocol");
-  REFUSED("moonpool 1 reload 4097\n", "too long");
-  REFUSED("moonpool 1 dance 0\n", "no command dance");
-  REFUSED("moonpool 1 reload 3\nabc", "arguments of reload are wrong");
-  REFUSED("moonpool 1 trim 4\n-1\0\0", "arguments of trim are wrong");
-  REFUSED("moonpool 1 trim 3\n\0007\0", "not used that device");
+  REFUSED("moonpool 2 status 0 and then much more, with no end of the line in sight at all", "not a request");
+  REFUSED("moonpool 3 status 0\n", "another protocol");
+  REFUSED("moonpool 2 reload 4097\n", "too long");
+  REFUSED("moonpool 2 dance 0\n", "no command dance");
+  REFUSED("moonpool 2 reload 3\nabc", "arguments of reload are wrong");
+  REFUSED("moonpool 2 trim 4\n-1\0\0", "arguments of trim are wrong");
+  REFUSED("moonpool 2 trim 3\n\0007\0", "not used that device");
   EXPECT(ask("status", "", 0));
   end();
 }
@@ -76,7 +76,7 @@ CASE("the socket refuses what is no request, is too long, or is of another versi
 CASE("clients that are silent, slow or gone hold up nobody") {
   begin();
   for (int i = 0; i < 20000; i++) OK(moonpool_free(bed.allocator, must_alloc(bed.allocator, 0, 512, NULL)));
-  static const char snapshot[] = "moonpool 1 snapshot 0\n"; /* Its reply is more than a socket holds. */
+  static const char snapshot[] = "moonpool 2 snapshot 0\n"; /* Its reply is more than a socket holds. */
   int sockets[120];
   for (size_t i = 0; i < MP_COUNT(sockets); i++) {
     sockets[i] = say(snapshot, i % 3 == 0 ? 0 : i % 3 == 1 ? 5 : strlen(snapshot));
@@ -91,7 +91,7 @@ CASE("a trim that waits for the GPU holds up neither the job nor other clients")
   begin();
   OK(moonpool_free(bed.allocator, must_alloc(bed.allocator, 0, 100 * MIB, NULL)));
   mp_fake_hold(bed.fake, MP_CALL_UNMAP, true);
-  int trimming = say("moonpool 1 trim 2\n\0", 20);
+  int trimming = say("moonpool 2 trim 2\n\0", 20);
   EXPECT(mp_fake_await_blocked(bed.fake));
   OK(moonpool_free(bed.allocator, must_alloc(bed.allocator, 0, 1, NULL)));
   EXPECT(ask("status", "", 0) && ask("snapshot", "", 0));
@@ -177,7 +177,7 @@ CASE("another user is turned away") {
   if (!child) {
     int connection = socket(AF_UNIX, SOCK_STREAM, 0);
     if (setuid(65534) || connect(connection, (struct sockaddr *)&address, sizeof address)) _exit(2);
-    send(connection, "moonpool 1 status 0\n", 20, MSG_NOSIGNAL);
+    send(connection, "moonpool 2 status 0\n", 20, MSG_NOSIGNAL);
     _exit(recv(connection, &(char){0}, 1, 0) > 0);
   }
   int status;

@@ -161,7 +161,7 @@ class Live(unittest.TestCase):
         self.assertIn("it is stopped", self.command("reload", self.pid, "pytorch", status=2))
         with socket.socket(socket.AF_UNIX) as client:
             client.connect(f"{self.folder}/sockets/{self.pid}.sock")
-            client.sendall(b"moonpool 1 limit 11\n536870912\0\0")
+            client.sendall(b"moonpool 2 limit 11\n536870912\0\0")
         self.job.send_signal(signal.SIGCONT)
         self.assertIn("now runs default", self.command("reload", self.pid))
         self.assertIn("no limit", self.command("repl", self.pid, "-e", "trim()"))
