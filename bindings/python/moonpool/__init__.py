@@ -100,10 +100,15 @@ _phase: str | None = None
 _tags = threading.local()
 
 
+def _encoded(name: str) -> bytes:
+    """A name may come from a path that is not UTF-8."""
+    return name.encode(errors="backslashreplace")
+
+
 def _set_phase(name: str | None) -> str | None:
     global _phase
     if session := _installed():
-        session.call_or_defer("set_phase", name.encode() if name else None)
+        session.call_or_defer("set_phase", _encoded(name) if name else None)
     before, _phase = _phase, name
     return before
 
@@ -111,7 +116,7 @@ def _set_phase(name: str | None) -> str | None:
 def _set_tag(name: str | None) -> str | None:
     if (session := _installed()) and session.can_start:
         # A tag is the thread's, so it cannot wait for CUDA.
-        _started().core.call("set_tag", name.encode() if name else None)
+        _started().core.call("set_tag", _encoded(name) if name else None)
     before: str | None = getattr(_tags, "name", None)
     _tags.name = name
     return before
@@ -147,7 +152,7 @@ def _region_name(name: str) -> bytes:
         raise TypeError(f"a region's name is a string, not {type(name).__name__}")
     if not name or "\0" in name:
         raise ValueError(f"{name!r} is no name for a region")
-    return name.encode()
+    return _encoded(name)
 
 
 @contextlib.contextmanager
