@@ -1,5 +1,6 @@
 -- oom_observer: when memory runs out, leaves a snapshot, its plots and the policy's reports on disk. It is part of
--- default; use it yourself to give it options. Libraries catch OOMs on purpose, so dumps are rate-limited.
+-- default; use it yourself to give it options. Libraries catch OOMs on purpose, so only the first few dumps and
+-- the latest are kept.
 
 local mp = require("moonpool")
 
@@ -14,9 +15,9 @@ local options = mp.options({
   require_empty = false,
   max_entries = { type = "integer", default = 100000, min = 0, max = 2 ^ 40 },
   reports = { type = "string" }, -- names with commas between; by default all
-  burst = { type = "integer", default = 3, min = 1 },
-  interval = { default = 60, min = 0 }, -- seconds for each dump after the burst
-  wait = false, -- hold the error back until the snapshot is on disk
+  burst = { type = "integer", default = 3, min = 1 }, -- the first dumps, which stay
+  interval = { default = 60, min = 0 }, -- the least seconds between the reports, uploads and log lines of later ones
+  wait = true, -- hold the error back until the snapshot is on disk
 })
 
 if options.require_empty and mp.has_files(options.folder) then
@@ -28,18 +29,21 @@ for name in (options.reports or ""):gmatch("[^,%s]+") do
   table.insert(reports --[[@as table]], name)
 end
 
-local allowance, last_clock = options.burst, nil
+local count, logged_clock = 0, -math.huge
 
 ---@param device integer
----@param when "soon"|"exit"
-local function dump(device, when)
+---@param is_latest boolean
+local function dump(device, is_latest)
   -- The Python package sets this once Composer's own observer is attached, which would write over the usual names.
   local is_composers = options.filename == COMPOSERS_NAME and mp.env("_MOONPOOL_BESIDE_COMPOSER")
   local filename = options.filename .. (is_composers and "_moonpool" or "")
   local snapshot = mp.snapshot(device)
   snapshot:dump((options.folder == "" and "." or options.folder) .. "/" .. filename, {
-    when = when,
+    when = not options.wait and "soon" or nil,
     urgent = options.wait,
+    latest = is_latest,
+    device = is_latest and device or nil, -- With eight, a caught OOM would cost eight times as much.
+    interval_s = options.interval,
     reports = reports,
     remote = options.remote,
     timeout_s = options.timeout,
@@ -61,11 +65,11 @@ return mp.policy({
 
   on_oom = function(oom)
     if not mp.writes_files() then return end
-    local earned = options.interval == 0 and 1 or (oom.clock - (last_clock or oom.clock)) / options.interval
-    allowance, last_clock = math.min(options.burst, allowance + earned), oom.clock
-    if allowance < 1 then return dump(oom.device, "exit") end -- The job may die of this one.
-    allowance = allowance - 1
-    mp.log(oom.message)
-    dump(oom.device, "soon")
+    count = count + 1
+    if count <= options.burst or oom.clock - logged_clock >= options.interval then
+      logged_clock = oom.clock
+      mp.log(oom.message)
+    end
+    dump(oom.device, count > options.burst)
   end,
 })

@@ -102,7 +102,7 @@ static int answer_protected(lua_State *L) {
   }
   lua_setfield(L, -2, "devices");
   if (job->snapshot) {
-    mp_push_snapshot(L, job->snapshot, allocator, MP_TRACE_AS_COLUMNS);
+    mp_push_snapshot(L, job->snapshot, allocator);
     lua_setfield(L, -2, "copies");
   }
   lua_call(L, 1, 1);

@@ -62,4 +62,5 @@ typedef struct {
   size_t foreign;   /* what other processes and CUDA hold */
 } mp_diagnosis;
 
-mp_diagnosis mp_diagnose(const mp_oom_info *oom, size_t capacity);
+/* `step_need` is the most that the whole step would have had live on the device, or 0 if that is unknown. */
+mp_diagnosis mp_diagnose(const mp_oom_info *oom, size_t capacity, size_t step_need);

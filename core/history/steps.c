@@ -52,8 +52,3 @@ mp_trend mp_trend_of(const mp_step_record *records, size_t count, size_t needed,
   if (trend.growth > mp_max(spike, noise) && has_risen(records, count, noise)) trend.pattern = MP_PATTERN_GROWTH;
   return trend;
 }
-
-size_t mp_trend_bytes(const mp_trend *trend) {
-  if (trend->pattern == MP_PATTERN_SPIKE) return mp_excess(trend->swing, trend->earlier_swing);
-  return trend->pattern == MP_PATTERN_GROWTH ? trend->growth : 0;
-}

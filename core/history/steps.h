@@ -37,6 +37,3 @@ typedef struct {
 /* `needed` is what this step wants in all. `made_once` is what a first step adds to the floor for good, and
  * `later_state` what other optimisers have added since, which is no growth. */
 mp_trend mp_trend_of(const mp_step_record *records, size_t count, size_t needed, size_t made_once, size_t later_state);
-
-/* The bytes that a growth or a spike accounts for, and otherwise 0. */
-size_t mp_trend_bytes(const mp_trend *trend);

@@ -51,7 +51,8 @@ int moonpool_record_stream(moonpool *, void *ptr, int device, void *stream);
 /* Waits for pending frees and gives all idle segments and pages back to the driver. Does nothing during a capture. */
 int moonpool_empty_cache(moonpool *, int device);
 
-/* Why a call failed. It is valid until this thread's next call. */
+/* Why a call failed, in UTF-8, with "?" for any other byte of a path or a name. It is valid until this thread's next
+ * call. */
 const char *moonpool_last_error(void);
 
 /* That of the library, which may be later than the MOONPOOL_VERSION that a program was built with. */
@@ -111,6 +112,8 @@ typedef struct {
   /* A request has run out of memory, and its message is about to be written: it may call moonpool_set_census. It runs
    * under no lock. */
   void (*take_census)(void);
+
+  const char *name; /* what an OOM's message calls it, such as "PyTorch". It is not copied. */
 } moonpool_host;
 
 /* Call it once, before any device is used. From then on PyTorch's expandable_segments setting is the host's to read,
@@ -248,8 +251,8 @@ int moonpool_save_snapshot(moonpool *, const char *path);
  * number. What is no such name is taken as a path. `path` gets the one that was written, and has room for PATH_MAX. */
 int moonpool_save_named_snapshot(moonpool *, const char *name, char *path);
 
-/* Waits up to 120 s for the policy's files, the dump of the last OOM included. exit() does so by itself, so call it
- * before _exit() or exec(), or to read a dump. A file that fails is only logged. */
+/* Waits up to 120 s for the policy's files, such as the plots and uploads of an OOM's dump. exit() does so by itself,
+ * so call it before _exit() or exec(), or to read those files. A file that fails is only logged. */
 int moonpool_flush_files(moonpool *);
 
 /* Observers run under no lock, before the error is returned. One that is detached may still be running. */

@@ -7,7 +7,6 @@
 #include "control/server.h"
 #include "control/sockets.h"
 #include "control/started.h"
-#include "process/signals.h"
 #include "support/error.h"
 #include "support/host_memory.h"
 
@@ -65,7 +64,6 @@ moonpool *moonpool_default(void) {
   if (!instance) {
     mp_tell_watcher(); /* If the start fails, its error says why. */
     instance = start();
-    if (instance) mp_writer_of(instance)->on_urgent = mp_guard_against_signals;
     if (instance) open_socket();
     if (instance && !mp_start_ticks(instance)) fputs("moonpool: no thread can be started for on_tick\n", stderr);
     if (instance) atexit(at_exit);

@@ -1,7 +1,8 @@
 -- Files, their encodings, and programs. In a job's states C supplies this module; elsewhere this file finds it.
 
+---`write` packs a file whose name ends in .gz.
 ---@class moonpool.Files
----@field write fun(path: string, bytes: string, overwrite: boolean, temporary: string): boolean, string? Packs a .gz.
+---@field write fun(path: string, bytes: string, overwrite: boolean, temporary: string, no_sync: any): boolean, string?
 ---@field append fun(path: string, bytes: string): boolean, string?
 ---@field make_folder_for fun(path: string): boolean, string?
 ---@field exists fun(path: string): boolean

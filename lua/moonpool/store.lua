@@ -22,13 +22,14 @@ end
 ---@param path string
 ---@param bytes string
 ---@param overwrite boolean?
+---@param no_sync boolean? The kernel takes it to the disk in its own time, or never if it is soon removed.
 ---@return boolean written
 ---@return string? problem It names the file.
-function store.write(path, bytes, overwrite)
+function store.write(path, bytes, overwrite, no_sync)
   local refusal = store.refusal(path)
   if refusal then return false, refusal end
   local temporary = store.hidden_beside(path)
-  local written, cause = files.write(path, bytes, overwrite or false, temporary)
+  local written, cause = files.write(path, bytes, overwrite or false, temporary, no_sync)
   if written then return true end
   local clash = not overwrite and files.exists(path)
   return false, ("cannot write %s: %s"):format(path, clash and "it exists, and overwrite is off" or cause)

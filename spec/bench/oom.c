@@ -1,4 +1,4 @@
-/* How long an OOM holds the thread that fails, and how long its dump then takes. */
+/* How long an OOM holds the thread that fails, which waits for its dump. */
 #include <unistd.h>
 
 #include "quantile.h"
@@ -16,11 +16,13 @@ static void fill_ring(moonpool *allocator, int device, int events) {
   }
 }
 
-static size_t one_of_200_stacks(void *unused, moonpool_frame *frames, size_t room) {
+enum { STACKS = 2000, STACK_DEPTH = 40 };
+
+static size_t one_of_many_stacks(void *unused, moonpool_frame *frames, size_t room) {
   static int calls;
-  int line = calls++ % 200;
-  for (int i = 0; i < 20; i++) frames[i] = (moonpool_frame){"train.py", "step", i ? i : line};
-  return 20;
+  int line = calls++ % STACKS;
+  for (int i = 0; i < STACK_DEPTH; i++) frames[i] = (moonpool_frame){"train.py", "step", i ? i : line};
+  return STACK_DEPTH;
 }
 
 static double time_an_oom(moonpool *allocator) {
@@ -32,33 +34,31 @@ static double time_an_oom(moonpool *allocator) {
 
 static void drop_line(void *unused, const char *line) {}
 
-/* Each job's first OOM is dumped, and its second is passed over. */
+/* Each job's first dump stays, its second is the latest, and its third replaces that. */
 static void report(int devices, int events) {
-  double dumped_ms[JOBS], passed_over_ms[JOBS], on_disk_ms[JOBS];
+  double first_ms[JOBS], later_ms[JOBS];
   for (int job = 0; job < JOBS; job++) {
     testbed bed = open_bed((mp_fake_options){.devices = devices}, NULL);
     OK(mp_load_script(bed.allocator, &(mp_script_options){"oom_observer:folder=,filename=oom,burst=1,reports=",
                                                           .out = ".", .log = drop_line}));
-    OK(moonpool_set_stack_source(bed.allocator, one_of_200_stacks, NULL));
+    OK(moonpool_set_stack_source(bed.allocator, one_of_many_stacks, NULL));
     for (int device = 0; device < devices; device++) fill_ring(bed.allocator, device, events);
-    int64_t began_ns = mp_now_ns();
-    dumped_ms[job] = time_an_oom(bed.allocator);
-    OK(moonpool_flush_files(bed.allocator));
-    on_disk_ms[job] = ms_since(began_ns);
-    passed_over_ms[job] = time_an_oom(bed.allocator);
+    first_ms[job] = time_an_oom(bed.allocator);
+    time_an_oom(bed.allocator);
+    later_ms[job] = time_an_oom(bed.allocator);
     close_bed(bed);
-    OK(unlink("oom_snapshot.pickle"));
+    OK(unlink("oom_snapshot.pickle") || unlink("oom_3_snapshot.pickle"));
   }
-  double dumped = quantile(dumped_ms, JOBS, 0.5), passed_over = quantile(passed_over_ms, JOBS, 0.5);
-  printf("| %d | %s | %.1f (%.1f) | %.1f (%.1f) | %.2f |\n", devices, events > FULL_RING ? "full" : "small", dumped,
-         dumped_ms[JOBS - 1], passed_over, passed_over_ms[JOBS - 1], quantile(on_disk_ms, JOBS, 0.5) / 1000);
+  double first = quantile(first_ms, JOBS, 0.5), later = quantile(later_ms, JOBS, 0.5);
+  printf("| %d | %s | %.0f (%.0f) | %.0f (%.0f) |\n", devices, events > FULL_RING ? "full" : "small", first,
+         first_ms[JOBS - 1], later, later_ms[JOBS - 1]);
 }
 
 CASE("oom") {
   char folder[] = "/tmp/moonpool-bench-XXXXXX";
   EXPECT(mkdtemp(folder) && !chdir(folder));
   printf("\nAn OOM holds its thread for this long: the median of %d jobs, and the longest.\n\n", JOBS);
-  puts("| Devices | Rings | Dumped, ms | Passed over, ms | On disk after, s |\n| --- | --- | --- | --- | --- |");
+  puts("| Devices | Rings | One of the first, ms | A later one, ms |\n| --- | --- | --- | --- |");
   report(1, SMALL_RING);
   report(1, 2 * FULL_RING);
   report(8, 2 * FULL_RING);

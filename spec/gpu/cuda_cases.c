@@ -325,7 +325,7 @@ static void run_out_of_memory(void) {
   EXPECT(moonpool_alloc(allocator, 0, (size_t)1 << 45, NULL, &block) == MOONPOOL_ERROR_OOM);
 }
 
-CASE("an OOM's snapshot is on disk before the error, and one that was passed over is by exit") {
+CASE("an OOM's snapshot is on disk before the error") {
   char folder[] = "/tmp/moonpool-XXXXXX";
   EXPECT(mkdtemp(folder) && !chdir(folder));
   pid_t child = fork();
@@ -337,7 +337,7 @@ CASE("an OOM's snapshot is on disk before the error, and one that was passed ove
     run_out_of_memory();
     EXPECT(!chdir(folder) && !access("oom_snapshot.pickle", F_OK));
     run_out_of_memory();
-    EXPECT(access("oom_2_snapshot.pickle", F_OK));
+    EXPECT(!access("oom_2_snapshot.pickle", F_OK));
     exit(0);
   }
   expect_clean_exit(child);

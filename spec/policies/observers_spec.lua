@@ -68,8 +68,8 @@ describe("watching a job", function()
     local pool = gpu:pool()
     gpu:alloc("30MiB")
     assert.equal(
-      "CUDA out of memory. Tried to allocate 90.00 MiB. GPU 0 has a capacity of 100.00 MiB, of which 60.00 MiB "
-        .. "is free. 30.00 MiB is live, 0 bytes is pending on other streams, and 10.00 MiB is reserved "
+      "CUDA out of memory. Tried to allocate 90.00 MiB. GPU 0 has a total capacity of 100.00 MiB of which 60.00 MiB "
+        .. "is free. Of the allocated memory 30.00 MiB is allocated by moonpool, and 10.00 MiB is reserved by moonpool "
         .. "but unallocated. The cause is live memory: the job needs at least 20.00 MiB more.",
       (select(2, gpu:try_alloc("90MiB")))
     )
@@ -77,7 +77,20 @@ describe("watching a job", function()
       gpu:alloc("5MiB")
     end)
     local message = select(2, gpu:try_alloc("90MiB"))
-    assert.matches("private pools (e.g., CUDA Graphs) hold 5.00 MiB live and 15.00 MiB idle.", message, 1, true)
+    assert.matches("Private pools (e.g., CUDA Graphs) hold 5.00 MiB live and 15.00 MiB idle.", message, 1, true)
+  end)
+
+  it("gives sizes as PyTorch does, whose units change above 1,024 and end at GiB", function()
+    local gpu = spec.device({ capacity = "1GiB" })
+    for size, shown in pairs({ [GiB + 1] = "1.00 GiB", [2 ^ 41] = "2048.00 GiB", [2 ^ 50] = "1048576.00 GiB" }) do
+      local words = "allocate %s. GPU 0 has a total capacity of 1024.00 MiB of which 1024.00 MiB is free."
+      assert.matches(words:format(shown), select(2, gpu:try_alloc(size)), 1, true)
+    end
+  end)
+
+  it("gives an error as UTF-8, whatever its path holds", function()
+    local gpu = spec.device(settings({ out = folder .. "/caf\195\169/donn\233es" }))
+    assert.matches("/caf\195\169/donn?es/run/", select(2, gpu:try_alloc("200MiB")), 1, true)
   end)
 
   describe("by oom_observer", function()
@@ -102,15 +115,72 @@ describe("watching a job", function()
       )
     end)
 
-    it("replaces nothing, limits its rate, and writes the last OOM at exit", function()
+    -- Gives the path that the error names.
+    local function run_out(gpu, mib, device)
+      local path = select(2, gpu:try_alloc(mib * MiB)):match("`moonpool why` on (.*)$")
+      assert.equal(mib * MiB, snapshot.open(path).own[device or 0].last_oom.size)
+      return path
+    end
+
+    it("has each OOM on disk before its error, and keeps the first three and the latest", function()
       local gpu = spec.device(settings({ policy = "oom_observer:folder=,filename=oom" }))
-      for mib = 201, 206 do
-        gpu:try_alloc(mib * MiB)
+      for mib = 201, 230 do
+        run_out(gpu, mib)
       end
-      assert.equal("oom_2_snapshot.pickle oom_3_snapshot.pickle oom_snapshot.pickle", written())
+      assert.equal("oom_2_snapshot.pickle oom_30_snapshot.pickle oom_3_snapshot.pickle oom_snapshot.pickle", written())
       gpu:exit()
-      local trace = snapshot.open(folder .. "/oom_4_snapshot.pickle"):events()
-      assert.equal(206 * MiB, trace[#trace].size)
+      assert.equal("20 5\n", shell.must(("cd %s; echo $(ls -A | wc -l) $(ls oom_30_* | wc -l)"):format(folder)))
+      -- The first three, and of the rest at most the one that began the interval and the last.
+      assert.equal(3, select(2, logged(gpu):gsub("CUDA out of memory", "")))
+      assert.is_true(select(2, logged(gpu):gsub("saved ", "")) <= 5)
+    end)
+
+    it("removes a replaced dump's reports, but no file that another has written or changed", function()
+      local gpu = spec.device(settings({ policy = "oom_observer:folder=,filename=oom,burst=1" }))
+      local other = spec.device(settings({ policy = "oom_observer:folder=,filename=oom,burst=1,reports=" }))
+      run_out(gpu, 201)
+      shell.write(run_out(gpu, 202), "mine now")
+      gpu.machine:await_files()
+      shell.write(folder .. "/oom_2_trace_plot.html", "mine too")
+      shell.write(folder .. "/oom_2_notes.txt", "notes")
+      run_out(other, 301)
+      local others_latest = run_out(other, 302)
+      run_out(gpu, 203)
+      run_out(gpu, 204)
+      assert.equal(
+        "oom_2_notes.txt oom_2_snapshot.pickle oom_2_trace_plot.html\n",
+        shell.must(("cd %s; echo oom_2_*"):format(folder))
+      )
+      assert.equal(302 * MiB, snapshot.open(others_latest).own[0].last_oom.size)
+      assert.equal(
+        "oom_2_notes.txt oom_2_snapshot.pickle oom_3_snapshot.pickle oom_4_snapshot.pickle oom_6_snapshot.pickle "
+          .. "oom_snapshot.pickle",
+        written()
+      )
+    end)
+
+    it("keeps as few if each has a name of its own, or if the error does not wait", function()
+      for options, last in pairs({ ["filename={seq}"] = "9", ["filename=a,wait=false"] = "a_10" }) do
+        shell.must(("rm -f %s/*"):format(folder))
+        local gpu = spec.device(settings({ policy = "oom_observer:folder=,reports=,burst=1," .. options }))
+        for mib = 201, 210 do
+          gpu:try_alloc(mib * MiB)
+        end
+        gpu:exit()
+        assert.equal(2, select(2, written():gsub("%.pickle", "")))
+        assert.equal(210 * MiB, snapshot.open(("%s/%s_snapshot.pickle"):format(folder, last)).own[0].last_oom.size)
+      end
+    end)
+
+    it("keeps its latest dump if the next cannot be written, and the error then names none", function()
+      local gpu = spec.device(settings({ policy = "oom_observer:folder={seq},filename=oom,burst=1,reports=" }))
+      shell.write(folder .. "/2", "a file in the way")
+      run_out(gpu, 201)
+      run_out(gpu, 202)
+      assert.not_matches("moonpool why", select(2, gpu:try_alloc("203MiB")))
+      gpu:exit()
+      assert.equal("0/oom_snapshot.pickle 1/oom_snapshot.pickle 2", written())
+      assert.matches("cannot write .*/2/oom_snapshot.pickle: Not a directory", logged(gpu))
     end)
 
     it("overwrites when told to, and saves the segments when there is no trace", function()
@@ -120,7 +190,7 @@ describe("watching a job", function()
         gpu:try_alloc("60MiB")
       end
       assert.equal(DUMP .. "_snapshot.pickle", written())
-      assert.equal(5, select(2, logged(gpu):gsub("with segments but no trace", "")))
+      assert.matches("with segments but no trace", logged(gpu))
     end)
 
     it("can require an empty folder", function()

@@ -101,7 +101,7 @@ describe("spill", function()
     device:alloc("260MiB")
     local message = refusal(device, "42MiB")
     assert.matches(
-      "200.00 MiB is live.*Another 60.00 MiB is live in host pages. The spill budget of 100.00 MiB",
+      "200.00 MiB is allocated.*Another 60.00 MiB is live in host pages. The spill budget of 100.00 MiB",
       message
     )
     assert.matches("needs at least 42.00 MiB more", message)

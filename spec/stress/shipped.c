@@ -20,7 +20,7 @@ static const struct {
     {"on_host", {"tag=cache", "budget=60MiB"}},
     {"oom_observer",
      {"folder=dumps", "filename=oom{seq}", "remote=copies", "timeout=1", "overwrite=true", "require_empty=true",
-      "max_entries=10", "reports=[trace_plot.html]", "burst=1", "interval=0", "wait=true"}},
+      "max_entries=10", "reports=[trace_plot.html]", "burst=1", "interval=0", "wait=false"}},
     {"prometheus", {"file=gpu.prom", "seconds=2"}},
     {"pytorch",
      {"max_split_size_mb=20", "max_split_size_mb=48", "max_non_split_rounding_mb=64",

@@ -73,7 +73,6 @@ def flatten(struct: Structure, prefix: str = "") -> Iterator[tuple[str, int]]:
 
 _PARAMETERS: dict[str, list[type]] = {
     "step": [],
-    "flush_files": [],
     "load_policy": [c_char_p],
     "set_phase": [c_char_p],
     "set_tag": [c_char_p],
@@ -121,6 +120,4 @@ class Core:
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, f"moonpool_{name}")(self.address, *arguments):
-            raise (NoRoomError if status == _ERROR_OOM else Error)(
-                self._library.moonpool_last_error().decode(errors="replace")
-            )
+            raise (NoRoomError if status == _ERROR_OOM else Error)(self._library.moonpool_last_error().decode())

@@ -32,7 +32,9 @@ class Page(str):
 
 
 def _run(*words: str, folder: str) -> str:
-    done = subprocess.run([_layout.PROGRAM, *words], cwd=folder, capture_output=True, encoding="utf-8", check=False)
+    done = subprocess.run(
+        [_layout.PROGRAM, *words], cwd=folder, capture_output=True, encoding="utf-8", errors="replace"
+    )
     if done.returncode:
         raise Error(done.stderr.strip().removeprefix("moonpool: ") or f"{words[0]} ended with {done.returncode}")
     return done.stdout

@@ -13,7 +13,6 @@ from moonpool import (
     _captures,
     _compiler,
     _core,
-    _exits,
     _fake_objects,
     _fit,
     _garbage,
@@ -76,7 +75,6 @@ class Session:
         torch.cuda._lazy_call(self._on_start)
         os.register_at_fork(after_in_child=self._on_fork)
         atexit.register(self._on_exit)
-        _exits.flush_before(self.core)
 
     @property
     def running(self) -> bool:

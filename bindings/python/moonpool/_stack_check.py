@@ -25,7 +25,7 @@ def reader(library: str) -> Callable[[], tuple[Stack, Stack]]:
         theirs = []
         frame: FrameType | None = sys._getframe(1)
         while frame:
-            filename = "".join("\ufffd" if "\ud800" <= c < "\ue000" else c for c in frame.f_code.co_filename)
+            filename = frame.f_code.co_filename.encode(errors="replace").decode()
             theirs.append((filename, frame.f_code.co_name, frame.f_lineno or 0))
             frame = frame.f_back
         return ours, theirs[: ROOM - 1]

@@ -1,10 +1,15 @@
-"""The dump of the OOM that a job dies of, however the job ends."""
+"""The dump and the message of the OOM that a job dies of, however and wherever the job ends."""
 
+import os
 import pickle
+import re
 import signal
+import threading
+from pathlib import Path
 
 import pytest
-from jobs import MIB, launch
+import torch
+from jobs import MIB, alloc, as_native, launch, on_moonpool
 
 PROBING = """
 import contextlib, os, signal, sys, time, torch
@@ -13,17 +18,17 @@ def alloc(mib):
     return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
 
 def probe_and_fail():
-    for _ in range(20000):  # The dump takes a while.
+    for _ in range(70000):  # It fills the ring.
         alloc(1)
-    for mib in range(5000, 5006):
+    for mib in range(5000, 5020):
         with contextlib.suppress(torch.OutOfMemoryError):
             alloc(mib)
 """
 
 
-def dumped_mib(folder):
-    traces = [pickle.loads(path.read_bytes())["device_traces"][0] for path in folder.rglob("*_snapshot.pickle")]
-    return sorted([event for event in trace if event["action"] == "oom"][-1]["size"] // MIB for trace in traces)
+def failed_mib(path):
+    trace = pickle.loads(path.read_bytes())["device_traces"][0]
+    return [event for event in trace if event["action"] == "oom"][-1]["size"] // MIB
 
 
 @pytest.mark.parametrize(
@@ -31,45 +36,81 @@ def dumped_mib(folder):
     [
         ("probe_and_fail()", 0),
         ("probe_and_fail(); os._exit(3)", 3),
-        ("probe_and_fail(); raise KeyboardInterrupt", -signal.SIGINT),
-        ("probe_and_fail(); os.abort()", -signal.SIGABRT),
-        ("probe_and_fail(); os.kill(os.getpid(), signal.SIGTERM); time.sleep(100)", -signal.SIGTERM),
-        ("signal.signal(15, lambda *_: sys.exit(7)); probe_and_fail(); os.kill(os.getpid(), 15); time.sleep(100)", 7),
+        ("probe_and_fail(); os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL),
         ("worker = torch.multiprocessing.get_context('fork').Process(target=probe_and_fail); worker.start()", 0),
     ],
-    ids=["exit", "os._exit", "interrupt", "abort", "sigterm", "own_handler", "forked_worker"],
+    ids=["exit", "os._exit", "sigkill", "forked_worker"],
 )
-def test_the_last_oom_is_on_disk_after_rate_limited_ones(tmp_path, ending, status):
+def test_the_first_ooms_and_the_last_are_on_disk(tmp_path, ending, status):
     launch(PROBING + ending, "--policy", "oom_observer:reports=", cwd=tmp_path, status=status)
-    assert dumped_mib(tmp_path) == [5000, 5001, 5002, 5005]
-    assert not list(tmp_path.rglob("*.claim"))
+    assert sorted(map(failed_mib, tmp_path.rglob("*_snapshot.pickle"))) == [5000, 5001, 5002, 5019]
 
 
-def test_with_wait_even_sigkill_loses_none(tmp_path):
-    script = PROBING + "probe_and_fail(); os.kill(os.getpid(), signal.SIGKILL)"
-    policy = "oom_observer:reports=,wait=true,interval=0"
-    launch(script, "--policy", policy, cwd=tmp_path, status=-signal.SIGKILL)
-    assert dumped_mib(tmp_path) == list(range(5000, 5006))
+def caught_signals():
+    return re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())[1]
 
 
-def test_the_jobs_own_files_are_closed_before_the_wait_at_its_end(tmp_path):
-    script = """
-import atexit
-atexit.register(lambda: print(len(glob.glob("*/*/*_snapshot.pickle"))))  # It runs after moonpool's.
+@on_moonpool()
+def test_an_oom_leaves_signals_and_os_exit_as_they_were():
+    alloc(1)
+    threading.Thread().start()  # The C library takes a signal for itself with the first thread.
+    before = caught_signals()
+    for _ in range(5):
+        pytest.raises(torch.OutOfMemoryError, alloc, 2000)
+    assert caught_signals() == before and os._exit.__module__ == "posix"
+
+
+@as_native(card_mib=1024, MOONPOOL_OUT="none")
+def test_the_message_has_the_words_and_sizes_that_programs_match():
+    kept = [alloc(200)]
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    message = str(pytest.raises(torch.OutOfMemoryError, alloc, 2000).value)
+    patterns = (
+        r"^CUDA out of memory\. Tried to allocate (\S+ \w+)\. GPU 0 has a total capacity of (\S+ \w+) of which ",
+        r"of which (\S+ \w+) is free\. ",
+        r" (\S+ \w+) allowed; Of the allocated memory (\S+ \w+) is allocated by PyTorch, and (\S+ \w+) is reserved by "
+        r"PyTorch but unallocated\.",
+    )
+    return len(kept), [re.search(pattern, message).groups() for pattern in patterns]
+
+
+IN_LATIN_1 = r"""
+import glob, os, pickle, torch, moonpool
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        kept = torch.empty(100 << 20, dtype=torch.uint8, device="cuda")
+        return kept, torch.empty(2 << 30, device="cuda")
+
+def message_of(kind, function, *arguments):
+    try:
+        function(*arguments)
+    except kind as error:
+        return str(error), moonpool.why(), moonpool.report()
+
+odd = os.fsdecode(b"caf\xe9")
+moonpool.phase(odd), moonpool.tag(odd)
+torch.cuda.memory._set_memory_metadata("x" + "\u00e9" * 200)  # It is cut within a character.
+with moonpool.region(odd):
+    net = Net(8, 8, device="cuda")
+message, why, page = message_of(torch.OutOfMemoryError, net, None)
+[path] = glob.glob(message.partition("`moonpool why` on ")[2])  # A shell, too, takes "?" for any byte.
+tree = pickle.load(open(path, "rb"))
+oom = [entry for entry in tree["device_traces"][0] if entry["action"] == "oom"][0]
+assert oom["frames"][0]["filename"].endswith("donn?es/train.py") and tree["moonpool"]["run"]["run_name"] == "r?n"
+assert "Net" in why.partition("Modules that hold the most")[2], why
+assert "donn?es/none.lua" in message_of(moonpool.Error, moonpool.install, "none.lua")[0]
 """
-    result = launch("import glob" + script + PROBING + "probe_and_fail()", cwd=tmp_path)
-    assert int(result.stdout) < 4 == len(dumped_mib(tmp_path))
 
 
-def test_the_default_action_is_back_once_the_dump_is_written(tmp_path):
-    script = """
-def is_caught():
-    return int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16) >> (signal.SIGTERM - 1) & 1
+def test_bytes_that_are_not_utf8_spoil_no_error_and_no_snapshot(tmp_path):
+    folder = tmp_path / os.fsdecode(b"donn\xe9es")
+    folder.mkdir()
+    launch(IN_LATIN_1, cwd=folder, MOONPOOL_RUN_NAME=os.fsdecode(b"r\xe9n"))
 
-with contextlib.suppress(torch.OutOfMemoryError):
-    alloc(5000)
-while is_caught():
-    time.sleep(0.05)
-"""
-    launch(PROBING + script, "--policy", "oom_observer:reports=", cwd=tmp_path)
-    assert dumped_mib(tmp_path) == [5000]
+
+def test_a_policy_that_fails_in_such_a_folder_says_so(tmp_path):
+    folder = tmp_path / os.fsdecode(b"donn\xe9es")
+    folder.mkdir()
+    script = "import moonpool, torch\nmoonpool.install('none.lua')\ntorch.cuda.init()"
+    assert re.search(r"RuntimeError: moonpool cannot start: .*donn\?es", launch(script, cwd=folder, status=1).stderr)

@@ -146,8 +146,8 @@ typedef struct {
   size_t metrics_size;
   char *regions; /* the same: each is an mp_region_order as a digit, and a name */
   size_t regions_size;
-  mp_file_wait wait;
-  char dump_path[MP_ERROR_CHARS]; /* where the last urgent dump goes, or empty */
+  bool has_urgent_files;
+  mp_file_receipt receipt; /* of those that the job waits for */
 } mp_deferred_work;
 
 /* Each hook is called under the policy lock, with the core's own answer in its last argument, and overwrites that if it

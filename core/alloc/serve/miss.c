@@ -143,8 +143,13 @@ int mp_refuse_absurd(mp_device *device, size_t size) {
   device->cache.ledger.counts.ooms += !status;
   mp_unlock(&device->cache);
   if (status) return status;
-  return MP_FAIL(MOONPOOL_ERROR_OOM, "CUDA out of memory. Tried to allocate %s. GPU %d has a capacity of %s.",
-                 mp_format_size(size).text, device->gpu.ordinal, mp_format_size(device->gpu.capacity).text);
+  size_t free_bytes;
+  mp_lock_slow_path(&device->slow_path);
+  if (MP_DRIVE(&device->gpu, available, &free_bytes)) free_bytes = 0;
+  mp_unlock_slow_path(&device->slow_path);
+  char message[MP_ERROR_CHARS];
+  mp_describe_refusal(size, device->gpu.ordinal, device->gpu.capacity, free_bytes, message, sizeof message);
+  return MP_FAIL(MOONPOOL_ERROR_OOM, "%s", message);
 }
 
 /* With the slow-path lock. Growth and remedies alternate, and the cache is searched again after each remedy. */

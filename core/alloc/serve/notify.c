@@ -1,9 +1,9 @@
 /* Telling those who watch, and then doing the work that they defer. */
 #include "alloc/serve/notify.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "alloc/policy/observers.h"
 #include "alloc/serve/collect.h"
@@ -28,8 +28,8 @@ static void change_regions(moonpool *allocator, const mp_deferred_work *deferred
   }
 }
 
-/* Gives whether urgent files are known to be done with, for better or worse. */
-static bool do_work(moonpool *allocator, const mp_deferred_work *deferred) {
+/* `dump_path` gets that of a dump that was waited for, if it was written. */
+static void do_work(moonpool *allocator, const mp_deferred_work *deferred, char dump_path[PATH_MAX]) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   if (deferred->history.struct_size) mp_set_history_bounds(allocator, deferred->history);
   MP_EACH_DEVICE (device, allocator) {
@@ -40,39 +40,42 @@ static bool do_work(moonpool *allocator, const mp_deferred_work *deferred) {
   if (deferred->metrics) deliver_metrics(allocator, deferred);
   free(deferred->metrics);
   mp_file_writer *writer = allocator->file_writer;
-  return deferred->wait && writer->await_urgent(writer, deferred->wait);
+  if (deferred->has_urgent_files) writer->await_urgent(writer, deferred->receipt, dump_path);
 }
 
-void mp_do_deferred_work(moonpool *allocator, const mp_deferred_work *deferred) { do_work(allocator, deferred); }
+void mp_do_deferred_work(moonpool *allocator, const mp_deferred_work *deferred) {
+  char dump_path[PATH_MAX];
+  do_work(allocator, deferred, dump_path);
+}
 
-static bool notify(moonpool *allocator, const mp_notice *notice, mp_deferred_work *deferred) {
+static void notify(moonpool *allocator, const mp_notice *notice, char dump_path[PATH_MAX]) {
   char error[MP_ERROR_CHARS];
   snprintf(error, sizeof error, "%s", moonpool_last_error());
-  mp_tell_policy(&allocator->policy, notice, deferred);
-  bool files_done = do_work(allocator, deferred);
+  mp_deferred_work deferred;
+  mp_tell_policy(&allocator->policy, notice, &deferred);
+  do_work(allocator, &deferred, dump_path);
   mp_set_error("%s", error);
-  return files_done;
 }
 
 void mp_notify(moonpool *allocator, const mp_notice *notice) {
-  mp_deferred_work deferred;
-  notify(allocator, notice, &deferred);
+  char dump_path[PATH_MAX];
+  notify(allocator, notice, dump_path);
 }
 
 static void announce_oom(moonpool *allocator, const mp_memory *memory, const mp_oom_report *oom) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
-  char message[MP_ERROR_CHARS];
-  mp_describe_oom(oom, memory, message, sizeof message);
-  mp_deferred_work done;
-  bool files_done = notify(allocator, &(mp_notice){MP_ON_OOM, memory, &oom->request, oom->info.free, message}, &done);
-  bool names_dump = done.dump_path[0] && (!files_done || !access(done.dump_path, F_OK));
+  char message[MP_ERROR_CHARS], dump_path[PATH_MAX] = "";
+  mp_describe_oom(oom, memory, allocator->host.name, message, sizeof message);
+  notify(allocator, &(mp_notice){MP_ON_OOM, memory, &oom->request, oom->info.free, message}, dump_path);
 
   mp_callbacks host = mp_copy_callbacks(&allocator->policy);
   size_t bound = memory->limit == SIZE_MAX ? memory->capacity : memory->limit;
   for (const mp_oom_observer *observer = host.oom_observers; observer < host.oom_observers + host.oom_observer_count;
        observer++)
     observer->call(observer->context, memory->device, oom->request.size, bound, oom->info.free);
-  mp_set_error(names_dump ? "%s For more, run `moonpool why` on %s" : "%s", message, done.dump_path);
+  static const char hint[] = " For more, run `moonpool why` on ";
+  bool names_dump = dump_path[0] && strlen(message) + sizeof hint + strlen(dump_path) <= MP_ERROR_CHARS;
+  mp_set_error(names_dump ? "%s%s%s" : "%s", message, hint, dump_path);
 }
 
 void mp_announce(moonpool *allocator, const mp_miss_report *report) {

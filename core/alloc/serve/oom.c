@@ -78,18 +78,21 @@ static void name_cause(const mp_oom_info *oom, size_t capacity, char *text, size
                 [MP_CAUSE_LIVE] = {"live memory"},
                 [MP_CAUSE_LIMIT] = {"the limit"},
                 [MP_CAUSE_FOREIGN] = {"memory outside the allocator"}};
-  mp_diagnosis found = mp_diagnose(oom, capacity);
+  mp_diagnosis found = mp_diagnose(oom, capacity, 0);
   const char *name = causes[found.cause].name;
+  /* The rest of a pass through a model might not have fitted either. `why` finds that from the trace. */
+  bool is_in_pass = oom->origin == MP_IN_FORWARD || oom->origin == MP_IN_BACKWARD;
+  const char *idle = is_in_pass ? "likely cause" : "cause";
   if (found.cause == MP_CAUSE_FOREIGN) {
-    snprintf(text, room, "%s: other processes and CUDA hold %s", name, SIZE(found.foreign));
+    snprintf(text, room, "cause is %s: other processes and CUDA hold %s", name, SIZE(found.foreign));
   } else if (found.shortfall) {
-    snprintf(text, room, "%s: the job needs at least %s more", name, SIZE(found.shortfall));
+    snprintf(text, room, "cause is %s: the job needs at least %s more", name, SIZE(found.shortfall));
   } else if (found.cause == MP_CAUSE_LIVE) {
-    snprintf(text, room, "%s", name);
+    snprintf(text, room, "cause is %s", name);
   } else if (oom->parts[MP_PART_RELEASABLE] > found.largest_idle_bytes) {
-    snprintf(text, room, "%s, beside %s that was not released", name, SIZE(oom->parts[MP_PART_RELEASABLE]));
+    snprintf(text, room, "%s is %s, beside %s that was not released", idle, name, SIZE(oom->parts[MP_PART_RELEASABLE]));
   } else {
-    snprintf(text, room, "%s: %s is %s", name, SIZE(found.largest_idle_bytes), causes[found.cause].where);
+    snprintf(text, room, "%s is %s: %s is %s", idle, name, SIZE(found.largest_idle_bytes), causes[found.cause].where);
   }
 }
 
@@ -106,7 +109,8 @@ static void name_step(const mp_oom_info *oom, char *text, size_t room) {
     snprintf(pattern, sizeof pattern, "; what stays live between steps has grown by %s since step %lld",
              SIZE(trend->growth), (long long)trend->first_step);
   } else if (trend->pattern == MP_PATTERN_SPIKE) {
-    snprintf(pattern, sizeof pattern, ", which wants %s more than any before it", SIZE(mp_trend_bytes(trend)));
+    snprintf(pattern, sizeof pattern, ", which wants %s more than any before it",
+             SIZE(mp_excess(trend->swing, trend->earlier_swing)));
   }
   if (oom->step) snprintf(text, room, " It ran out%s in step %lld%s.", place, (long long)oom->step + 1, pattern);
   if (!oom->step && oom->has_kinds) snprintf(text, room, " It ran out%s before any step had ended.", place);
@@ -146,22 +150,38 @@ static void name_away(const mp_oom_report *oom, char *text, size_t room) {
   }
 }
 
-void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *message, size_t room) {
-  char limit[64] = "", pools[160] = "", away[256] = "", cause[160], step[224] = "", kinds[MP_HOLDING_KINDS * 48];
-  name_away(oom, away, sizeof away);
-  name_step(&oom->info, step, sizeof step);
-  name_kinds(oom->info, kinds, sizeof kinds);
-  name_cause(&oom->info, memory->capacity, cause, sizeof cause);
-  if (memory->limit != SIZE_MAX) snprintf(limit, sizeof limit, "; the limit is %s", SIZE(memory->limit));
+void mp_describe_refusal(size_t size, int device, size_t capacity, size_t free_bytes, char *text, size_t room) {
+  snprintf(text, room,
+           "CUDA out of memory. Tried to allocate %s. GPU %d has a total capacity of %s of which %s is free.",
+           SIZE(size), device, SIZE(capacity), SIZE(free_bytes));
+}
+
+/* Its first sentence is PyTorch's too. */
+static void name_usage(const mp_oom_report *oom, const mp_memory *memory, const char *host, char *text, size_t room) {
+  size_t used = 0;
+  if (memory->limit != SIZE_MAX) used += (size_t)snprintf(text, room, " %s allowed;", SIZE(memory->limit));
+  used += (size_t)snprintf(
+      text + used, room - used,
+      " Of the allocated memory %s is allocated by %.40s, and %s is reserved by %.40s but unallocated.",
+      SIZE(mp_excess(memory->live, oom->info.host_live + oom->info.asleep_live)), host,
+      SIZE(memory->idle + memory->pending), host);
+  if (memory->pending)
+    used +=
+        (size_t)snprintf(text + used, room - used, " Of that, %s is pending on other streams.", SIZE(memory->pending));
   if (oom->pools_live || oom->pools_idle) {
-    snprintf(pools, sizeof pools, " Of that, private pools (e.g., CUDA Graphs) hold %s live and %s idle.",
+    snprintf(text + used, room - used, " Private pools (e.g., CUDA Graphs) hold %s live and %s idle.",
              SIZE(oom->pools_live), SIZE(oom->pools_idle));
   }
-  snprintf(message, room,
-           "CUDA out of memory. Tried to allocate %s. GPU %d has a capacity of %s, of which %s is free%s. "
-           "%s is live, %s is pending on other streams, and %s is reserved but unallocated.%s%s The cause is %s.%s%s%s",
-           SIZE(oom->request.size), memory->device, SIZE(memory->capacity), SIZE(oom->info.free), limit,
-           SIZE(mp_excess(memory->live, oom->info.host_live + oom->info.asleep_live)), SIZE(memory->pending),
-           SIZE(memory->idle), pools, away, cause,
+}
+
+void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, const char *host, char *message, size_t room) {
+  char refusal[192], usage[512], away[256] = "", cause[192], step[224] = "", kinds[MP_HOLDING_KINDS * 48];
+  mp_describe_refusal(oom->request.size, memory->device, memory->capacity, oom->info.free, refusal, sizeof refusal);
+  name_usage(oom, memory, host ? host : "moonpool", usage, sizeof usage);
+  name_away(oom, away, sizeof away);
+  name_cause(&oom->info, memory->capacity, cause, sizeof cause);
+  name_step(&oom->info, step, sizeof step);
+  name_kinds(oom->info, kinds, sizeof kinds);
+  snprintf(message, room, "%s%s%s The %s.%s%s%s", refusal, usage, away, cause,
            oom->info.capturing ? " Nothing can be released during a graph capture." : "", step, kinds);
 }

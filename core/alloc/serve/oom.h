@@ -18,7 +18,11 @@ mp_oom_report mp_gather_oom(const mp_pools *pools, const mp_oom_question *questi
 /* Hold no lock. Asks the host for a census, and adds the kinds and the trend. The request must have its stack. */
 void mp_explain_oom(mp_device *device, mp_oom_info *oom);
 
-void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, char *message, size_t room);
+/* `host` is its name, or NULL. */
+void mp_describe_oom(const mp_oom_report *oom, const mp_memory *memory, const char *host, char *message, size_t room);
+
+/* The first sentences alone. Programs match them, so they are PyTorch's to the letter. */
+void mp_describe_refusal(size_t size, int device, size_t capacity, size_t free_bytes, char *text, size_t room);
 
 /* What a miss has to tell, gathered at one moment and told when it holds no lock. */
 typedef struct {

@@ -1,12 +1,9 @@
 /* What the core offers a policy: limits, figures, snapshots, the writer, and work that is deferred. */
 #include "script/policy/services.h"
 
-#include <errno.h>
 #include <lauxlib.h>
-#include <stdio.h>
 #include <stdlib.h>
 
-#include "script/policy/claim.h"
 #include "script/policy/live_stacks.h"
 #include "script/policy/snapshot.h"
 #include "script/policy/views.h"
@@ -16,7 +13,6 @@
 #define HANDLE "moonpool.snapshot"
 
 /* Lua's budget cannot see a copy's memory, so their number has a bound of its own. */
-enum { SMALL_SNAPSHOT_ITEMS = 1 << 15 };
 enum { MOST_HANDLES = 8, SHIPPED_HANDLES = 4, MOST_LIST_BYTES = 1 << 20 };
 
 static mp_script *script_of(lua_State *L) { return lua_touserdata(L, lua_upvalueindex(1)); }
@@ -136,15 +132,7 @@ static bool read_flag(lua_State *L, int at, const char *name) {
   return flag;
 }
 
-/* A small snapshot is soon written, and a script that provokes an OOM may then read its dump at once. */
-static mp_file_wait wait_for(const mp_file_task *task, bool waits) {
-  if (!task->urgent || task->at_exit) return MP_NO_WAIT;
-  if (waits) return MP_WAIT_FOR_FILES;
-  return task->snapshot && mp_count_items(task->snapshot) <= SMALL_SNAPSHOT_ITEMS ? MP_WAIT_BRIEFLY : MP_WAIT_FOR_ROOM;
-}
-
-/* submit(task, handle or nil, moonpool.Sending, path or nil). The path is that of a dump, for an OOM's message to name.
- * Gives whether the task was taken, and whether it was refused since that path is another's. */
+/* submit(task, handle or nil, moonpool.Sending) gives whether the task was taken. */
 static int submit(lua_State *L) {
   mp_script *script = script_of(L);
   mp_deferred_work *deferred = &script->policy.deferred;
@@ -152,24 +140,14 @@ static int submit(lua_State *L) {
   task.text = luaL_checklstring(L, 1, &task.size);
   task.snapshot = lua_isnoneornil(L, 2) ? NULL : *(mp_snapshot **)luaL_checkudata(L, 2, HANDLE);
   task.urgent = read_flag(L, 3, "urgent");
-  task.overwrites = read_flag(L, 3, "overwrites");
   task.supersedes = read_flag(L, 3, "supersedes");
   task.at_exit = read_flag(L, 3, "at_exit");
-  bool waits = read_flag(L, 3, "waits");
-  const char *path = luaL_optstring(L, 4, NULL);
-
-  /* Lua may raise no error from here on, or the claim would stay. */
-  int error = path && !task.overwrites ? mp_claim_path(path) : 0;
-  task.claimed_path = error || task.overwrites ? NULL : path;
+  task.receipt = read_flag(L, 3, "waits") ? &deferred->receipt : NULL;
   mp_file_writer *writer = mp_writer_of(script->allocator);
-  bool taken = error != EEXIST && writer->submit(writer, &task);
-  if (!taken && task.claimed_path) mp_unclaim_path(task.claimed_path);
-  if (taken && path && !error) snprintf(deferred->dump_path, sizeof deferred->dump_path, "%s", path);
-  mp_file_wait wait = taken ? wait_for(&task, waits) : MP_NO_WAIT;
-  if (wait > deferred->wait) deferred->wait = wait;
+  bool taken = writer->submit(writer, &task);
+  deferred->has_urgent_files |= taken && task.urgent && !task.at_exit;
   lua_pushboolean(L, taken);
-  lua_pushboolean(L, error == EEXIST);
-  return 2;
+  return 1;
 }
 
 /* trim(bytes, device or nil) */

@@ -1,6 +1,7 @@
 /* Taking and sharing copies of every open device. */
 #include "script/policy/snapshot.h"
 
+#include <lauxlib.h>
 #include <stdlib.h>
 
 #include "script/policy/views.h"
@@ -29,30 +30,28 @@ void mp_drop_snapshot(mp_snapshot *snapshot) {
   free(snapshot);
 }
 
-size_t mp_count_items(const mp_snapshot *snapshot) {
-  size_t count = 0;
-  for (const mp_copy *copy = snapshot->copies; copy < snapshot->copies + snapshot->count; copy++) {
-    count += copy->event_count + copy->stacks.list.count;
-    for (size_t i = 0; i < copy->segment_count; i++) count += copy->segments[i].block_count;
-  }
-  return count;
-}
-
-void mp_push_snapshot(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator, mp_trace_form form) {
+/* `device` is -1 for all. */
+static void push_copies(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator, mp_trace_form form,
+                        lua_Number device) {
   lua_newtable(L);
   for (size_t i = 0; i < snapshot->count; i++) {
+    if (device >= 0 && device != snapshot->copies[i].device) continue;
     mp_push_copy(L, &snapshot->copies[i], allocator, form);
-    lua_rawseti(L, -2, (int)i + 1);
+    lua_rawseti(L, -2, (int)lua_objlen(L, -2) + 1);
   }
   lua_pushinteger(L, snapshot->device_count);
   lua_setfield(L, -2, "device_count");
 }
 
+void mp_push_snapshot(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator) {
+  push_copies(L, snapshot, allocator, MP_TRACE_AS_COLUMNS, -1);
+}
+
 static int read_snapshot(lua_State *L) {
   bool is_for_pickle = lua_toboolean(L, 1);
   if (is_for_pickle) lua_gc(L, LUA_GCSTOP, 0); /* Nearly all that is made is needed until the state is closed. */
-  mp_push_snapshot(L, lua_touserdata(L, lua_upvalueindex(1)), lua_touserdata(L, lua_upvalueindex(2)),
-                   is_for_pickle ? MP_TRACE_IN_CORE : MP_TRACE_AS_COLUMNS);
+  push_copies(L, lua_touserdata(L, lua_upvalueindex(1)), lua_touserdata(L, lua_upvalueindex(2)),
+              is_for_pickle ? MP_TRACE_IN_CORE : MP_TRACE_AS_COLUMNS, luaL_optnumber(L, 2, -1));
   return 1;
 }
 

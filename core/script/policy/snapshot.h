@@ -5,7 +5,6 @@
 #include <stdatomic.h>
 
 #include "alloc/host.h"
-#include "script/policy/trace_view.h"
 
 /* Copies of the open devices, shared by whoever has a reference. */
 typedef struct mp_snapshot {
@@ -19,12 +18,9 @@ typedef struct mp_snapshot {
 mp_snapshot *mp_take_snapshot(moonpool *allocator);
 void mp_drop_snapshot(mp_snapshot *snapshot);
 
-/* Its events, blocks and stacks: a measure of the work of writing it. */
-size_t mp_count_items(const mp_snapshot *snapshot);
-
 /* A list of its copies, with device_count. */
-void mp_push_snapshot(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator, mp_trace_form form);
+void mp_push_snapshot(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator);
 
-/* A function that gives that list; with the argument true, only to be pickled. The state must be closed afterwards, and
- * before the snapshot is dropped. */
+/* A function of (only_to_pickle, device or nil) that gives such a list. The state must be closed afterwards, before
+ * the snapshot is dropped. */
 void mp_push_snapshot_reader(lua_State *L, const mp_snapshot *snapshot, const moonpool *allocator);

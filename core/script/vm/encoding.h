@@ -1,4 +1,4 @@
-/* Turning bytes into UTF-8, through the C library's iconv. */
+/* Turning a Lua string into UTF-8. */
 #pragma once
 
 #include <lua.h>

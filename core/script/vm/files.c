@@ -65,7 +65,7 @@ static int publish(const char *temporary, const char *path, bool overwrite) {
   return rename(temporary, path) ? errno : 0;
 }
 
-/* write(path, bytes, overwrite, temporary_path) */
+/* write(path, bytes, overwrite, temporary_path, no_sync) */
 static int write_file(lua_State *L) {
   size_t size, length;
   const char *path = luaL_checklstring(L, 1, &length), *bytes = luaL_checklstring(L, 2, &size);
@@ -75,7 +75,7 @@ static int write_file(lua_State *L) {
   if (file < 0) return push_outcome(L, error ? error : errno);
   bool gzip = length > 3 && !strcasecmp(path + length - 3, ".gz");
   error = gzip ? write_gzip(file, bytes, size) : write_all(file, bytes, size);
-  if (!error && fsync(file) && errno != EINVAL) error = errno;
+  if (!error && !lua_toboolean(L, 5) && fsync(file) && errno != EINVAL) error = errno;
   if (close(file) && !error) error = errno;
   if (!error) error = publish(temporary, path, lua_toboolean(L, 3));
   unlink(temporary);
@@ -93,6 +93,19 @@ static int append(lua_State *L) {
   if (error && end >= 0 && ftruncate(file, end)) error = errno;
   close(file);
   return push_outcome(L, error);
+}
+
+bool mp_stamp_file(const char *path, mp_file_stamp *stamp) {
+  struct stat status;
+  if (lstat(path, &status)) return false;
+  *stamp = (mp_file_stamp){status.st_ino, (uint64_t)status.st_size,
+                           status.st_mtim.tv_sec * INT64_C(1000000000) + status.st_mtim.tv_nsec};
+  return true;
+}
+
+void mp_remove_unchanged_file(const char *path, const mp_file_stamp *stamp) {
+  mp_file_stamp now;
+  if (mp_stamp_file(path, &now) && !memcmp(&now, stamp, sizeof now)) unlink(path);
 }
 
 static int make_folder_for(lua_State *L) { return push_outcome(L, make_parents(luaL_checkstring(L, 1))); }

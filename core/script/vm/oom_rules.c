@@ -49,7 +49,7 @@ static int split_up(lua_State *L) {
   return 1;
 }
 
-/* (parts, {size, free, limit, capacity, update_need}, trend or nil) */
+/* (parts, {size, free, limit, capacity, update_need, step_need}, trend or nil) */
 static int diagnose(lua_State *L) {
   mp_oom_info oom = {.size = mp_size_field(L, 2, "size", 0),
                      .free = mp_size_field(L, 2, "free", 0),
@@ -57,7 +57,8 @@ static int diagnose(lua_State *L) {
                      .update_need = mp_size_field(L, 2, "update_need", 0),
                      .trend = lua_istable(L, 3) ? mp_to_trend(L, 3) : (mp_trend){0}};
   for (mp_part part = 0; part < MP_PARTS; part++) oom.parts[part] = mp_size_field(L, 1, mp_part_names[part], 0);
-  mp_diagnosis found = mp_diagnose(&oom, mp_size_field(L, 2, "capacity", SIZE_MAX));
+  mp_diagnosis found =
+      mp_diagnose(&oom, mp_size_field(L, 2, "capacity", SIZE_MAX), mp_size_field(L, 2, "step_need", 0));
   lua_newtable(L);
   mp_set_string(L, "cause", mp_cause_names[found.cause]);
   MP_SET_NUMBER(L, "largest_idle_bytes", found.largest_idle_bytes);

@@ -2,6 +2,7 @@
  * frames are written once. An OOM's error waits for this, so a device's events are read where they lie. */
 #include "script/vm/pickle.h"
 
+#include <endian.h>
 #include <lauxlib.h>
 #include <stdlib.h>
 
@@ -11,10 +12,27 @@
 #include "support/array.h"
 
 enum {
-  PROTO = 0x80, STOP = '.', MARK = '(', NONE = 'N', NEWTRUE = 0x88, NEWFALSE = 0x89,
-  BININT1 = 'K', BININT = 'J', LONG1 = 0x8a, BINFLOAT = 'G', SHORT_BINUNICODE = 0x8c, BINUNICODE = 'X',
-  EMPTY_LIST = ']', APPENDS = 'e', EMPTY_DICT = '}', SETITEMS = 'u', TUPLE = 't', TUPLE2 = 0x86,
-  MEMOIZE = 0x94, BINGET = 'h', LONG_BINGET = 'j',
+  PROTO = 0x80,
+  STOP = '.',
+  MARK = '(',
+  NONE = 'N',
+  NEWTRUE = 0x88,
+  NEWFALSE = 0x89,
+  BININT1 = 'K',
+  BININT = 'J',
+  LONG1 = 0x8a,
+  BINFLOAT = 'G',
+  SHORT_BINUNICODE = 0x8c,
+  BINUNICODE = 'X',
+  EMPTY_LIST = ']',
+  APPENDS = 'e',
+  EMPTY_DICT = '}',
+  SETITEMS = 'u',
+  TUPLE = 't',
+  TUPLE2 = 0x86,
+  MEMOIZE = 0x94,
+  BINGET = 'h',
+  LONG_BINGET = 'j',
 };
 
 enum {
@@ -35,18 +53,25 @@ typedef struct {
 
 /* ---- Bytes ---- */
 
-MP_HOT uint8_t *extend(pickler *p, size_t size) {
+static void enlarge(pickler *p, size_t size) {
   if (p->out.count + size > MOST_BYTES) luaL_error(p->L, "the result would pass 2 GiB; keep fewer events");
   if (!MP_MAKE_ROOM(&p->out, size)) luaL_error(p->L, "out of host memory");
-  p->out.count += size;
-  return p->out.items + p->out.count - size;
+  p->out.room = mp_min(p->out.room, MOST_BYTES);
+}
+
+/* Gives the end of the output, with room for so many more bytes. */
+MP_HOT uint8_t *make_room(pickler *p, size_t size) {
+  if (p->out.count + size > p->out.room) enlarge(p, size);
+  return p->out.items + p->out.count;
 }
 
 /* The argument's low byte comes first. */
 MP_HOT void put(pickler *p, uint8_t opcode, uint64_t argument, size_t argument_size) {
-  uint8_t *at = extend(p, 1 + argument_size);
-  *at++ = opcode;
-  for (size_t i = 0; i < argument_size; i++) *at++ = (uint8_t)(argument >> 8 * i);
+  uint8_t *end = make_room(p, 1 + sizeof argument);
+  p->out.count += 1 + argument_size;
+  *end = opcode;
+  argument = htole64(argument);
+  if (argument_size) memcpy(end + 1, &argument, sizeof argument);
 }
 
 MP_HOT void put_opcode(pickler *p, uint8_t opcode) { put(p, opcode, 0, 0); }
@@ -74,7 +99,7 @@ static void put_number(pickler *p, double number) {
     unsigned __int128 bits = (unsigned __int128)(__int128)number;
     put_opcode(p, LONG1);
     put(p, 9, (uint64_t)bits, 8);
-    *extend(p, 1) = (uint8_t)(bits >> 64);
+    put_opcode(p, (uint8_t)(bits >> 64));
   } else {
     uint64_t bits;
     memcpy(&bits, &number, sizeof bits);
@@ -126,7 +151,8 @@ static void write_string(pickler *p) {
   size_t size;
   const char *text = lua_tolstring(L, -1, &size);
   size < 256 ? put(p, SHORT_BINUNICODE, size, 1) : put(p, BINUNICODE, size, 4);
-  memcpy(extend(p, size), text, size);
+  memcpy(make_room(p, size), text, size);
+  p->out.count += size;
   lua_pop(L, 1);
   memoize(p);
 }
@@ -180,7 +206,7 @@ static void write_pairs(pickler *p, bool is_shared, int depth) {
     lua_pop(L, 1);
   }
   for (lua_pushnil(L); lua_next(L, -2);)
-    is_root && is_key(L, p->traces_key) ? lua_pop(L, 1) : write_pair(p, count++, is_shared, depth);
+    is_root &&is_key(L, p->traces_key) ? lua_pop(L, 1) : write_pair(p, count++, is_shared, depth);
   end_items(p, count, SETITEMS);
 }
 

@@ -3,7 +3,7 @@
 ---@alias moonpool.LiveStack {key: number, size: integer, count: integer, frames: table?, site: string?}
 
 ---The flags of core/alloc/policy/file_writer.h, and whether the job waits for the file.
----@alias moonpool.Sending table<"urgent"|"overwrites"|"supersedes"|"at_exit"|"waits", boolean?>
+---@alias moonpool.Sending table<"urgent"|"supersedes"|"at_exit"|"waits", boolean?>
 
 ---@class moonpool.Core
 ---@field guard fun(instructions: number, extra_bytes: number, f: function, ...): boolean, any, any, any, any
@@ -25,7 +25,7 @@
 ---@field live_stacks fun(device: integer, known: table, on_host: boolean): moonpool.LiveStack[]
 ---@field snapshot fun(for_shipped_layer: boolean): userdata
 ---@field close_snapshot fun(handle: userdata)
----@field submit fun(task: string, handle: userdata?, how: moonpool.Sending, dump_path: string?): boolean, boolean
+---@field submit fun(task: string, handle: userdata?, how: moonpool.Sending): boolean
 ---@field trim fun(bytes: number, device: integer?)
 ---@field set_history fun(max_entries: number, max_bytes: number, stacks: integer)
 ---@field change_region fun(order_and_name: string)

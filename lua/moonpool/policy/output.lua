@@ -162,42 +162,30 @@ local function check_saving(options)
   return checked
 end
 
----Where the last urgent dump went, so that a job with thousands does not look at each again.
+---Where the last urgent dump went, so that a job with thousands neither looks at each again nor uses a name twice.
 local last_dump = { base = "", number = 0 }
 
----An OOM's message names an urgent dump before it is written, so its prefix is settled here, and claimed.
 ---@param task table
----@param handle userdata
----@param how moonpool.Sending
----@return boolean taken
-local function submit_named_dump(task, handle, how)
-  if task.overwrite then return (core.submit(buffer.encode(task), handle, how, task.path .. prefixes.PICKLE)) end
+local function choose_prefix(task)
   if last_dump.base ~= task.path then last_dump = { base = task.path, number = 0 } end
   task.base = task.path
-  while true do
-    task.path, last_dump.number = prefixes.next_free(task.base, task.reports, last_dump.number)
-    local taken, is_anothers = core.submit(buffer.encode(task), handle, how, task.path .. prefixes.PICKLE)
-    if not is_anothers then return taken end
-  end
+  task.path, task.number = prefixes.next_free(task.base, task.reports, last_dump.number)
+  last_dump.number = task.number
 end
 
 ---@param task table
 ---@param handle userdata
 ---@return boolean taken
 local function submit(task, handle)
-  local at_exit = task.when == "exit"
   ---@type moonpool.Sending
   local how = {
     urgent = task.urgent or task.when ~= nil,
     waits = task.urgent,
-    overwrites = task.overwrite,
     supersedes = task.when ~= nil,
-    at_exit = at_exit,
+    at_exit = task.when == "exit",
   }
-  if task.kind == "dump" and how.urgent and not at_exit and files.make_folder_for(task.path) then
-    return submit_named_dump(task, handle, how)
-  end
-  return (core.submit(buffer.encode(task), handle, how))
+  if task.kind == "dump" and how.urgent and not how.at_exit and not task.overwrite then choose_prefix(task) end
+  return core.submit(buffer.encode(task), handle, how)
 end
 
 ---@param self table

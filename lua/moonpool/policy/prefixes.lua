@@ -15,7 +15,7 @@ local function is_taken(prefix, reports)
   return taken
 end
 
----The first prefix after number `last` that no file has. Another process may take it at any time, so claim it.
+---The first prefix after number `last` that no file has. Another process may take it at any time.
 ---@param base string
 ---@param reports string[]
 ---@param last integer 0 for none.

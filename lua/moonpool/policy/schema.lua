@@ -322,6 +322,16 @@ schema.structs = {
         '`"soon"` is like `urgent`, but the job does not wait. `"exit"` keeps it until the job ends, unless a later '
           .. "snapshot has a `when`.",
       },
+      {
+        "latest",
+        "boolean?",
+        "For `dump`: remove its files, here and at `remote`, once a later dump with this option has been written.",
+      },
+      {
+        "interval_s",
+        "number?",
+        "With `latest`: the least time from its reports and upload to those of the next such dump. By default 0.",
+      },
     },
   },
   {

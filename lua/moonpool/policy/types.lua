@@ -209,6 +209,10 @@
 ---`"soon"` is like `urgent`, but the job does not wait. `"exit"` keeps it until the job ends, unless a later snapshot
 ---has a `when`.
 ---@field when string?
+---For `dump`: remove its files, here and at `remote`, once a later dump with this option has been written.
+---@field latest boolean?
+---With `latest`: the least time from its reports and upload to those of the next such dump. By default 0.
+---@field interval_s number?
 
 ---The answer of `split`. `math.huge` is allowed.
 ---@class moonpool.Split

@@ -62,7 +62,9 @@ end
 ---@return string?
 function advice.verdict(d)
   local more = d.shortfall and (": the job needs at least %s more"):format(size.format(d.shortfall)) or ""
-  if d.cause == "live" then
+  if d.cause == "live" and not d.shortfall and d.plan.needed_bytes <= d.room_bytes then
+    return "The cause is live memory, though this one request would have fitted with every idle byte recovered."
+  elseif d.cause == "live" then
     return ("The cause is live memory%s, even with every idle byte recovered."):format(more)
   elseif d.cause == "limit" and d.limited then
     return "The cause is a limit: the driver had room for the request."

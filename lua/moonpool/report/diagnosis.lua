@@ -17,7 +17,6 @@ diagnosis.PARTS = oom_rules.PARTS
 local MiB = 2 ^ 20
 local SMALL_PAGE, PAGE = 2 * MiB, 20 * MiB -- PyTorch's, and the least of the default policy's
 local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * MiB
-local IDLE_CAUSES = { fragmentation = true, other_streams = true, pending = true, private_pools = true }
 local PATTERNS = { first_step = true, steady = true, growth = true, spike = true }
 
 ---A segment that is mostly idle.
@@ -211,6 +210,7 @@ local function name_cause(self)
   end
   local refusal = { size = size, free = free, limit = limit, capacity = capacity }
   refusal.update_need = changes.update_need(self)
+  refusal.step_need = self.outlook.rest_bytes and self.parts.live + size + self.outlook.rest_bytes
   local verdict = oom_rules.diagnose(self.parts, refusal, self.trend)
   self.cause, self.largest_idle_bytes = size and verdict.cause or "none", verdict.largest_idle_bytes
   self.foreign = self.capacity and free and verdict.foreign
@@ -223,13 +223,13 @@ local function find_remedies(self, snap)
   local b, own = snap:lifetimes(self.device).blocks, snap.own[self.device]
   self.room_bytes = self.limited and self.reserved
     or math.min(self.reserved + (self.free or 0), self.limit or math.huge) + self.host_live
-  self.outlook = self.request.origin and outlook.of(b, self) or {}
   self.is_open_ended = not self.outlook.rest_bytes and (self.request.origin or "other") ~= "other"
   self.outlook.pass_peak = self.request.origin and outlook.pass_peak(b, self.index)
   self.activations = activations.of(b, self)
   self.plan = changes.plan(self)
-  -- No policy makes live memory smaller.
-  if not IDLE_CAUSES[self.cause] or self.plan.needed_bytes > self.room_bytes then return end
+  -- No policy makes live memory smaller, or does more for a leak than put its end off.
+  if self.plan.needed_bytes > self.room_bytes then return end
+  if self.cause == "live" and self.trend and self.trend.pattern == "growth" then return end
   self.other_policies[1] = not (own and snap.tree.moonpool.policy == "default") and "default" or nil
   if not own and not snap:is_expandable(self.device) then
     self.other_policies[2] = "pytorch:expandable_segments=true"
@@ -331,6 +331,9 @@ function diagnosis.of(snap, device)
     self.parts[name], self.reserved = parts[name], self.reserved + parts[name]
   end
   find_kinds_and_step(self, snap.view_of or snap, own_oom or {})
+  if request and request.origin then
+    self.outlook = outlook.of((snap.view_of or snap):lifetimes(device).blocks, self)
+  end
   name_cause(self)
   list_holders(self)
   if request then find_remedies(self, snap.view_of or snap) end

@@ -16,7 +16,13 @@
 ---@field earlier_swing integer The most that an earlier one did.
 
 ---A limit or a capacity that is nil has no bound.
----@alias moonpool.Refusal {size: integer?, free: integer?, limit: number?, capacity: number?, update_need: integer?}
+---@class moonpool.Refusal
+---@field size integer?
+---@field free integer?
+---@field limit number?
+---@field capacity number?
+---@field update_need integer?
+---@field step_need integer? The most that the whole step would have had live on the device, if that is known.
 
 ---@class moonpool.Verdict
 ---@field cause moonpool.Cause

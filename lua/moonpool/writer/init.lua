@@ -17,11 +17,17 @@ local writer = {}
 
 local PICKLE = prefixes.PICKLE
 
+---@alias moonpool.CopiesReader fun(only_to_pickle: boolean, device: integer?): table
+
 ---@class moonpool.WriterQueues
----@field report fun(task: string) Passes a task, with this one's snapshot, to the thread for reports.
----@field claim fun(path: string): boolean Keeps others from the name until the task ends. False if one has it.
----@field writing fun(writing: boolean) Around a report's write, so that a signal leaves no part of it.
+---Passes a task, with this one's snapshot, to the thread for reports. One that has an interval waits for the last such
+---task's to pass, and is dropped if another comes meanwhile.
+---@field report fun(task: string, interval_s: number?)
 ---@field upload fun(task: string, first: boolean)
+---@field tell_path fun(path: string) Gives a dump's to the thread that waits for it.
+---@field add_latest fun(path: string) Has a file of this dump's removed when the dump is replaced.
+---@field replace_latest fun() Replaces earlier dumps, except those whose errors were unraised when this one came.
+---@field is_replaced fun(): boolean
 
 ---@param line string?
 local function log(line)
@@ -29,11 +35,11 @@ local function log(line)
 end
 
 ---@param task table
----@param copies table
+---@param copies moonpool.CopiesReader
+---@param only_to_pickle boolean
 ---@return table
-local function tree_for(task, copies)
-  local tree = export.tree(copies, task.run, task.policy)
-  if task.device then trim.to_device(tree, task.device) end
+local function tree_for(task, copies, only_to_pickle)
+  local tree = export.tree(copies(only_to_pickle, task.device), task.run, task.policy)
   if task.after_step then trim.to_after_step(tree, task.after_step) end
   if task.max_entries then trim.to_last(tree, task.max_entries) end
   return tree
@@ -48,78 +54,97 @@ local function queue_upload(task, queues, path, first)
   local destination = upload.destination(task.remote, path)
   local upload_task = { kind = "upload", path = path, destination = destination, overwrite = task.overwrite }
   upload_task.timeout_s, upload_task.environment = task.timeout_s, task.environment
+  upload_task.latest, upload_task.replaces = task.latest, task.latest and first
   queues.upload(buffer.encode(upload_task), first)
 end
 
----@param task table With a `base`, its prefix has been claimed.
----@param queues moonpool.WriterQueues
+---Another process may take a prefix at any time. The write then fails, and the next is tried.
+---@param task table With a `base`, its prefix has been chosen.
 ---@param bytes string
 ---@return string prefix
 ---@return string? problem
-local function write_under_free_prefix(task, queues, bytes)
-  local prefix, number, claimed = task.path, 0, task.overwrite or task.base
-  files.make_folder_for(prefix)
+local function write_under_free_prefix(task, bytes)
+  local base, prefix, number = task.base or task.path, task.path, task.number or 0
+  if not task.overwrite and not task.base then
+    prefix, number = prefixes.next_free(base, task.reports, number)
+  end
   while true do
-    if claimed then
-      local written, problem = store.write(prefix .. PICKLE, bytes, task.overwrite)
-      -- Other programs heed no claim.
-      if written or task.overwrite or not files.exists(prefix .. PICKLE) then return prefix, problem end
-    end
-    prefix, number = prefixes.next_free(task.base or task.path, task.reports, number)
-    claimed = queues.claim(prefix .. PICKLE)
+    local written, problem = store.write(prefix .. PICKLE, bytes, task.overwrite, task.latest)
+    if written or task.overwrite or not files.exists(prefix .. PICKLE) then return prefix, problem end
+    prefix, number = prefixes.next_free(base, task.reports, number)
   end
 end
 
 ---@param task table
 ---@param queues moonpool.WriterQueues
 ---@param tree table
----@param prefix string
-local function write_reports(task, queues, tree, prefix)
-  local snap = require("moonpool.snapshot.model").from_tree(tree, prefix .. PICKLE)
+local function write_reports(task, queues, tree)
+  local snap = require("moonpool.snapshot.model").from_tree(tree, task.path .. PICKLE)
   local report = require("moonpool.writer.reports").open(task.origin, snap)
   for _, name in ipairs(task.reports) do
-    local path, contents, problem = prefix .. "_" .. name, report(name)
+    if task.latest and queues.is_replaced() then return end
+    local path, contents, problem = task.path .. "_" .. name, report(name)
     if contents then
-      queues.writing(true)
       problem = select(2, store.write(path, contents, task.overwrite))
-      queues.writing(false)
     else
       problem = ("the report %s failed: %s"):format(name, problem)
     end
     if problem then
       log(problem)
     else
+      if task.latest then queues.add_latest(path) end
       queue_upload(task, queues, path, false)
     end
   end
 end
 
----@type table<string, fun(task: table, queues: moonpool.WriterQueues, copies: table)>
+---@param task table A dump that has been written, or has a `problem`.
+---@param queues moonpool.WriterQueues
+local function announce(task, queues)
+  local path = task.path .. PICKLE
+  log(task.problem or ("saved %s%s"):format(path, task.has_trace and "" or ", with segments but no trace"))
+  if not task.problem then queue_upload(task, queues, path, true) end
+end
+
+---@type table<string, fun(task: table, queues: moonpool.WriterQueues, copies: moonpool.CopiesReader)>
 local KINDS = {}
 
 function KINDS.save(task, queues, copies)
-  local written, problem = store.write(task.path, encode.for_path(tree_for(task, copies(encode.is_pickle(task.path))), task.path), task.overwrite)
+  local tree = tree_for(task, copies, encode.is_pickle(task.path))
+  local written, problem = store.write(task.path, encode.for_path(tree, task.path), task.overwrite)
   log(written and "saved " .. task.path or problem)
+  task.latest = nil
   if written then queue_upload(task, queues, task.path, false) end
 end
 
+---Latest dumps may come by the thousand, so all but their pickles waits for its turn among the reports.
 function KINDS.dump(task, queues, copies)
-  local tree, has_trace = tree_for(task, copies(true)), false
+  local tree = tree_for(task, copies, true)
   for _, trace in ipairs(tree.device_traces) do
-    has_trace = has_trace or trace.count > 0
+    task.has_trace = task.has_trace or trace.count > 0
   end
-  local prefix, problem = write_under_free_prefix(task, queues, encode.pickle(tree))
-  log(problem or ("saved %s%s%s"):format(prefix, PICKLE, has_trace and "" or ", with segments but no trace"))
-  if not problem then queue_upload(task, queues, prefix .. PICKLE, true) end
-  task.kind, task.path = "reports", prefix
-  if task.reports[1] then queues.report(buffer.encode(task)) end
+  task.path, task.problem = write_under_free_prefix(task, encode.pickle(tree))
+  if not task.problem then queues.tell_path(task.path .. PICKLE) end
+  task.kind = "reports"
+  if not task.latest then
+    announce(task, queues)
+    if task.reports[1] then queues.report(buffer.encode(task)) end
+    return
+  end
+  if not task.problem then
+    queues.add_latest(task.path .. PICKLE)
+    queues.replace_latest()
+  end
+  queues.report(buffer.encode(task), task.interval_s or 0)
 end
 
 function KINDS.reports(task, queues, copies)
+  if task.latest then announce(task, queues) end
+  if not task.reports[1] or task.latest and task.problem then return end
   core.run = function()
     return buffer.decode(buffer.encode(task.run)) --[[@as table]]
   end
-  write_reports(task, queues, tree_for(task, copies(false)), task.path)
+  write_reports(task, queues, tree_for(task, copies, false))
 end
 
 local complained = {}
@@ -141,13 +166,28 @@ function KINDS.write(task)
   complain(task.path, select(2, store.write(task.path, task.bytes, true)))
 end
 
+---The files of the latest dump that have been uploaded.
+---@type table<string, table>
+local uploaded = {}
+
 function KINDS.upload(task)
-  log(upload.send(task, require("moonpool.policy.output").env))
+  local env = require("moonpool.policy.output").env
+  if task.latest and not files.exists(task.path) then return end
+  local line, is_sent = upload.send(task, env)
+  if is_sent or not task.latest or files.exists(task.path) then log(line) end
+  if not (is_sent and task.latest) then return end
+  uploaded[task.destination] = nil
+  for destination, earlier in pairs(task.replaces and uploaded or {}) do
+    local problem = upload.remove(earlier, env)
+    if problem then log(problem) end
+    uploaded[destination] = nil
+  end
+  uploaded[task.destination] = task
 end
 
 ---@param encoded string
 ---@param queues moonpool.WriterQueues
----@param copies table
+---@param copies moonpool.CopiesReader
 function writer.perform(encoded, queues, copies)
   local task = buffer.decode(encoded)
   ---@cast task table
@@ -157,7 +197,7 @@ end
 
 ---For moonpool_save_snapshot(). A failure is an error.
 ---@param path string
----@param copies table
+---@param copies moonpool.CopiesReader
 ---@param run_info table<string, any>
 ---@param policy string
 function writer.save_for_host(path, copies, run_info, policy)
@@ -168,7 +208,7 @@ end
 
 ---For moonpool_save_named_snapshot(). A path may have braces of its own, such as those of a dict in a sweep's folder.
 ---@param name string
----@param copies table
+---@param copies moonpool.CopiesReader
 ---@param run_info table<string, any>
 ---@param policy string
 ---@param next_sequence fun(): integer
@@ -180,9 +220,10 @@ function writer.save_named_for_host(name, copies, run_info, policy, next_sequenc
     return name
   end
   local values = run.complete(run_info, core.getenv)
-  local tree = export.tree(copies(encode.is_pickle(name)), values, policy)
+  local tree = export.tree(copies(true), values, policy)
   values.device, values.seq = tree.segments[1] and tree.segments[1].device, name:find("{seq") and next_sequence()
   local path = fill(values)
+  if not encode.is_pickle(path) then tree = export.tree(copies(false), values, policy) end
   local bytes, number = encode.for_path(tree, path), 0
   local stem, ending = path:match("^(.*[^/])(%.%a+%.gz)$")
   if not stem then

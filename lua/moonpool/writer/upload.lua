@@ -47,6 +47,7 @@ end
 ---@param task {path: string, destination: string, overwrite: boolean?, timeout_s: number}
 ---@param env fun(name: string): string?
 ---@return string line What happened.
+---@return boolean is_sent
 function upload.send(task, env)
   local target, timeout_s = for_rclone(task.destination, env), task.timeout_s
   local problem
@@ -61,7 +62,16 @@ function upload.send(task, env)
     local left_over = (problem or not task.overwrite) and not rclone(timeout_s, "deletefile", {}, hidden)
     problem = problem or left_over and "it exists, and overwrite is off" or nil
   end
-  return problem and ("cannot upload %s: %s"):format(task.destination, problem) or "uploaded " .. task.destination
+  if problem then return ("cannot upload %s: %s"):format(task.destination, problem), false end
+  return "uploaded " .. task.destination, true
+end
+
+---@param task {destination: string, timeout_s: number} One that was sent.
+---@param env fun(name: string): string?
+---@return string? problem
+function upload.remove(task, env)
+  local problem = rclone(task.timeout_s, "deletefile", {}, for_rclone(task.destination, env))
+  return problem and ("cannot remove %s: %s"):format(task.destination, problem)
 end
 
 return upload

@@ -158,7 +158,7 @@ describe("the shipped policy", function()
       local gpu = spec.device({ policy = name, capacity = "400MiB" })
       gpu:free(gpu:alloc("1MiB"))
       gpu:alloc("99MiB")
-      assert.matches("the limit is 100.00 MiB", (select(2, gpu:try_alloc("2MiB"))))
+      assert.matches("100.00 MiB allowed;", (select(2, gpu:try_alloc("2MiB"))))
       assert.equal(100 * MiB, gpu.machine:read_fake(0).peak_bytes)
     end
   end)

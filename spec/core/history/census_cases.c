@@ -43,7 +43,7 @@ CASE("the records of steps keep the first, the latest and the highest peak, howe
   EXPECT(log.records[0].step == 1 && log.records[log.count - 2].step == STEPS - 1);
   EXPECT(mp_trend_of(log.records, log.count, 1900 * MIB, 0, 0).pattern == MP_PATTERN_STEADY);
   mp_trend trend = mp_trend_of(log.records, log.count, 2000 * MIB, 0, 0);
-  EXPECT(trend.pattern == MP_PATTERN_SPIKE && mp_trend_bytes(&trend) == 100 * MIB);
+  EXPECT(trend.pattern == MP_PATTERN_SPIKE && trend.swing - trend.earlier_swing == 100 * MIB);
 }
 
 CASE("a floor that wavers is no growth, and one that creeps up is") {

@@ -219,3 +219,25 @@ static void exit_in_mid_work(void) {
 CASE("an exit while threads allocate and the writer is busy loses no file") {
   EXPECT(run_job(exit_in_mid_work) == 3 + 3);
 }
+
+static void *run_out_often(void *unused) {
+  for (int round = 0; round < ROUNDS; round++) {
+    void *block;
+    EXPECT(moonpool_alloc(allocator, round % 2, 8192 * MIB, NULL, &block) == MOONPOOL_ERROR_OOM);
+    EXPECT(strstr(moonpool_last_error(), "_snapshot.pickle"));
+  }
+  return NULL;
+}
+
+static void run_out_on_threads(void) {
+  start_job("oom_observer:folder=,burst=2,reports=");
+  pthread_t threads[4];
+  for (size_t i = 0; i < MP_COUNT(threads); i++) OK(pthread_create(&threads[i], NULL, run_out_often, NULL));
+  for (size_t i = 0; i < MP_COUNT(threads); i++) OK(pthread_join(threads[i], NULL));
+  run_out_often(NULL);
+  stop_job();
+}
+
+CASE("threads that run out at once are each told of a dump, and only the first and the latest stay") {
+  EXPECT(run_job(run_out_on_threads) == 2 + 1);
+}

@@ -117,6 +117,36 @@ describe("moonpool why", function()
       end)
     end
 
+    it("still names fragmentation, and its cure, in a step that is larger than any before it", function()
+      local gpu = spec.device({ source = GIVES_UP, capacity = "100MiB" })
+      gpu:free(gpu:alloc("40MiB"))
+      gpu:step()
+      gpu:step()
+      gpu:alloc("10MiB")
+      assert.matches("fragmentation: 30.00 MiB.*which wants", (select(2, gpu:try_alloc("80MiB"))))
+      assert(gpu.machine:save_snapshot(folder .. "a"))
+      local data = shell.json("why", folder .. "a")
+      assert.same({ "fragmentation", "spike", { "default" } }, { data.cause, data.pattern, data.cures })
+    end)
+
+    it("still names another process in such a step", function()
+      local gpu = spec.device({ capacity = "100MiB" })
+      gpu.machine:set_foreign(0, 30 * MiB)
+      gpu:free(gpu:alloc("20MiB"))
+      gpu:step()
+      gpu:step()
+      assert.matches("other processes and CUDA hold 30.00 MiB.*which wants", (select(2, gpu:try_alloc("80MiB"))))
+    end)
+
+    it("does not blame a few per cent of idle bytes on a full card", function()
+      local gpu = spec.device({ source = GIVES_UP, capacity = "1000MiB" })
+      gpu:free(gpu:alloc("980MiB"))
+      gpu:alloc("950MiB")
+      assert.matches("The cause is live memory%.", (select(2, gpu:try_alloc("40MiB"))))
+      assert(gpu.machine:save_snapshot(folder .. "a"))
+      assert.matches("live memory, though this one request would have fitted", shell.moonpool("why", folder .. "a").out)
+    end)
+
     it("offers a policy under which the replay fits, and none that fails", function()
       for cause, cures in pairs({ fragmentation = { "default" }, private_pools = {}, live = {} }) do
         assert(run_out(cause).machine:save_snapshot(folder .. cause))
@@ -235,36 +265,41 @@ describe("moonpool why", function()
       assert.not_matches("expandable", shell.moonpool("why", recording.write(folder .. "a", segments, trace)).out)
     end)
 
-    it("lists a cure only if the rest of the step fits too, as an earlier step shows it", function()
-      local forward, update =
-        frames("model.py:3 forward", "train.py:9 main"), frames("torch/optim/optimizer.py:1 wrapper")
-      for rest, cures in pairs({ [90] = { "default", "pytorch:expandable_segments=true" }, [190] = {} }) do
-        local trace = { event("segment_alloc", 0, 800), event("alloc", 0, 800, model), event("free_completed", 0, 800) }
-        for _, entry in ipairs({
-          { "alloc", 0, 2, cache },
-          -- Two steps ask for 450 MiB and then half the rest. The third's sizes are twice as large.
-          { "alloc", 2, 450, forward },
-          { "alloc", 452, rest / 2, model },
-          { "free_completed", 452, rest / 2 },
-          { "free_completed", 2, 450 },
-          { "alloc", 2, 2, update },
-          { "free_completed", 2, 2 },
-          { "alloc", 2, 450, forward },
-          { "alloc", 452, rest / 2, model },
-          { "free_completed", 452, rest / 2 },
-          { "free_completed", 2, 450 },
-          { "alloc", 2, 2, update },
-          { "free_completed", 2, 2 },
-        }) do
-          trace[#trace + 1] = event(unpack(entry))
+    it(
+      "blames fragmentation, and lists a cure, only if the rest of the step fits too, as an earlier step shows it",
+      function()
+        local forward, update =
+          frames("model.py:3 forward", "train.py:9 main"), frames("torch/optim/optimizer.py:1 wrapper")
+        for rest, cures in pairs({ [90] = { "default", "pytorch:expandable_segments=true" }, [190] = {} }) do
+          local trace =
+            { event("segment_alloc", 0, 800), event("alloc", 0, 800, model), event("free_completed", 0, 800) }
+          for _, entry in ipairs({
+            { "alloc", 0, 2, cache },
+            -- Two steps ask for 450 MiB and then half the rest. The third's sizes are twice as large.
+            { "alloc", 2, 450, forward },
+            { "alloc", 452, rest / 2, model },
+            { "free_completed", 452, rest / 2 },
+            { "free_completed", 2, 450 },
+            { "alloc", 2, 2, update },
+            { "free_completed", 2, 2 },
+            { "alloc", 2, 450, forward },
+            { "alloc", 452, rest / 2, model },
+            { "free_completed", 452, rest / 2 },
+            { "free_completed", 2, 450 },
+            { "alloc", 2, 2, update },
+            { "free_completed", 2, 2 },
+          }) do
+            trace[#trace + 1] = event(unpack(entry))
+          end
+          trace[#trace + 1] = oom(900, 260)
+          trace[#trace].frames = forward
+          local data =
+            shell.json("why", recording.write(folder .. "a", { segment(0, { { "live", 2 }, { "idle", 798 } }) }, trace))
+          assert.same({ 2, (902 + rest) * MiB, cures }, { data.step, data.needed_bytes, data.cures })
+          assert.same({ "spike", cures[1] and "fragmentation" or "live" }, { data.pattern, data.cause })
         end
-        trace[#trace + 1] = oom(900, 260)
-        trace[#trace].frames = forward
-        local data =
-          shell.json("why", recording.write(folder .. "a", { segment(0, { { "live", 2 }, { "idle", 798 } }) }, trace))
-        assert.same({ 2, (902 + rest) * MiB, cures }, { data.step, data.needed_bytes, data.cures })
       end
-    end)
+    )
 
     it("tells a block from before the trace from one that has no stack", function()
       local blocks = { { "live", 30 }, { "live", 20 } }

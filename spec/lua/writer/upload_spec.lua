@@ -55,6 +55,22 @@ describe("an upload", function()
     assert.equal("rank0_oom_note.txt\nrank0_oom_snapshot.pickle\n", shell.must(("ls -A %s/far"):format(folder)))
   end)
 
+  it("of the latest dump takes the place of the one before it", function()
+    local gpu = require("moonpool.spec").device({
+      out = folder,
+      capacity = "20MiB",
+      policy = "oom_observer:filename=oom,burst=1,reports=[trace_plot.html],remote=far",
+    })
+    for _ = 1, 3 do
+      gpu:try_alloc("30MiB")
+      gpu.machine:await_files()
+    end
+    assert.equal(
+      "oom_3_snapshot.pickle oom_3_trace_plot.html oom_snapshot.pickle oom_trace_plot.html\n",
+      shell.must(("LC_ALL=C ls -A %s/far | xargs"):format(folder))
+    )
+  end)
+
   it("that hangs is ended, and one without rclone is logged", function()
     shell.must(
       ("mkdir %s/bin && cd %s/bin && printf '#!/bin/sh\\nexec /bin/sleep 60\\n' >rclone && chmod +x rclone"):format(

@@ -18,7 +18,7 @@ class Host {
     auto take_census = [] {
       if (auto *take = census_taker.load()) take();
     };
-    moonpool_host host{sizeof host, alloc, free, on_miss, collect_garbage, true, take_census};
+    moonpool_host host{sizeof host, alloc, free, on_miss, collect_garbage, true, take_census, "PyTorch"};
     check(moonpool_set_host(allocator, &host));
   }
 

@@ -153,7 +153,7 @@ static int compare_names(const void *left, const void *right) {
 }
 
 static char *encode(char *out, Py_UCS4 point) {
-  if (point >= 0xD800 && point < 0xE000) point = 0xFFFD; /* a byte of a path that was not text */
+  if (point >= 0xD800 && point < 0xE000) point = '?'; /* a byte of a path that was not text, as the census has it */
   int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
   *out++ = (char)((more ? 0xFF80 >> more : 0) | point >> 6 * more);
   while (more--) *out++ = (char)(0x80 | (point >> 6 * more & 0x3F));
