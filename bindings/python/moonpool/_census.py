@@ -91,5 +91,5 @@ class Census:
                 "modules": [dict(zip(keys, forward, strict=True)) for forward in forwards],
                 "packages": [path for f in folders if not f.endswith("-packages") for path in _packages_in(f)],
             },
-            ensure_ascii=False,  # Or a byte of a path that is not text would become an escape that JSON's readers refuse.
+            ensure_ascii=False,  # The core's reader refuses the escape for a byte of a path that is not text.
         )

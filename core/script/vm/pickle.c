@@ -55,7 +55,7 @@ typedef struct {
 
 static void enlarge(pickler *p, size_t size) {
   if (p->out.count + size > MOST_BYTES) luaL_error(p->L, "the result would pass 2 GiB; keep fewer events");
-  if (!MP_MAKE_ROOM(&p->out, size)) luaL_error(p->L, "out of host memory");
+  if (!MP_MAKE_ROOM(&p->out, size)) luaL_error(p->L, MP_LUA_NO_MEMORY);
   p->out.room = mp_min(p->out.room, MOST_BYTES);
 }
 

@@ -3,4 +3,7 @@
 
 #include <lua.h>
 
+/* LuaJIT's own message, which `encode` raises as an ordinary error. */
+#define MP_LUA_NO_MEMORY "not enough memory"
+
 int mp_open_pickle(lua_State *L);

@@ -4,10 +4,12 @@
 #include <lauxlib.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "script/policy/snapshot.h"
 #include "script/policy/views.h"
 #include "script/vm/budget.h"
+#include "script/vm/pickle.h"
 #include "script/vm/prepare.h"
 #include "support/error.h"
 
@@ -59,6 +61,7 @@ int mp_save_snapshot(moonpool *allocator, const char *path, const char *policy, 
   mp_budget budget;
   lua_State *L = snapshot ? mp_budget_state(&budget) : NULL;
   int failure = L ? save_without_signal(L, &(saving){allocator, snapshot, path, policy, written}) : LUA_ERRMEM;
+  if (failure == LUA_ERRRUN && !strcmp(lua_tostring(L, -1), MP_LUA_NO_MEMORY)) failure = LUA_ERRMEM;
   if (failure)
     status = failure == LUA_ERRMEM ? MP_NO_HOST_MEMORY() : MP_FAIL(MOONPOOL_ERROR_FILE, "%s", lua_tostring(L, -1));
   if (L) lua_close(L);

@@ -341,11 +341,11 @@ static void drain(mp_file_writer *file_writer) {
   bool in_time = true;
   pthread_mutex_lock(&writer->mutex);
   enqueue_kept(&writer->files);
-  while (in_time) {
-    if (!writer->files.tasks) enqueue_kept(&writer->reports); /* Until then a later dump may take its place. */
-    if (writer->drain_failed || !(writer->files.tasks + writer->reports.tasks + writer->uploads.tasks)) break;
+  while (in_time && !writer->drain_failed && writer->files.tasks)
     in_time = await_change(writer, began_ns, DRAIN_DEADLINE_S);
-  }
+  if (!writer->files.tasks) enqueue_kept(&writer->reports); /* Until now a later dump could take its place. */
+  while (in_time && !writer->drain_failed && writer->files.tasks + writer->reports.tasks + writer->uploads.tasks)
+    in_time = await_change(writer, began_ns, DRAIN_DEADLINE_S);
   writer->drain_failed |= !in_time;
   end_wait(writer, in_time);
 }

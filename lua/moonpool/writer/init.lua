@@ -139,6 +139,7 @@ function KINDS.dump(task, queues, copies)
 end
 
 function KINDS.reports(task, queues, copies)
+  if task.latest and queues.is_replaced() then return end
   if task.latest then announce(task, queues) end
   if not task.reports[1] or task.latest and task.problem then return end
   core.run = function()
