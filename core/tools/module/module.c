@@ -6,6 +6,7 @@
 #include "script/vm/files.h"
 #include "script/vm/oom_rules.h"
 #include "script/vm/own_files.h"
+#include "script/vm/pickle.h"
 #include "script/vm/tables.h"
 #include "support/clock.h"
 #include "tools/module/native.h"
@@ -89,6 +90,8 @@ int luaopen_moonpool_native(lua_State *L) {
   lua_setfield(L, -2, "disk");
   mp_open_oom_rules(L);
   lua_setfield(L, -2, "oom_rules");
+  mp_open_pickle(L);
+  lua_setfield(L, -2, "pickle");
   mp_push_assets(L);
   lua_setfield(L, -2, "assets");
   mp_set_string(L, "TRACER_NAME", MP_TRACER_NAME);
