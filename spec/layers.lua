@@ -27,8 +27,10 @@ local C_LAYERS = ranked(
 C_LAYERS["bindings/fake_cuda"] = math.huge
 
 -- The two files that users require stand apart from the helpers beside them.
-local LUA_LAYERS =
-  ranked(". names snapshot report policy init.lua writer replay tune overlay fit doctor live repl cli spec.lua", "lua/moonpool")
+local LUA_LAYERS = ranked(
+  ". names snapshot report policy init.lua writer replay tune overlay fit doctor live repl cli spec.lua",
+  "lua/moonpool"
+)
 
 ---In a job, C supplies the modules of these names.
 local SUPPLIED_BY_C = ranked("files.lua report/assets.lua report/oom_rules.lua snapshot/pickle.lua", "lua/moonpool")

@@ -26,4 +26,8 @@ cases(
 )
 cases("on a terminal or a failing output,", "spec/lua/cli/test_terminal.py", PYTHON .. " -c 'import pexpect'")
 cases("on a live job,", "spec/lua/live/test_live.py", PYTHON .. " -c 'import pexpect'")
-cases("a job on the fake", "spec/lua/overlay/test_overlay.py", "test -f " .. shell.BUILD .. "/lib/moonpool/fake_cuda/libcuda.so.1")
+cases(
+  "a job on the fake",
+  "spec/lua/overlay/test_overlay.py",
+  "test -f " .. shell.BUILD .. "/lib/moonpool/fake_cuda/libcuda.so.1"
+)

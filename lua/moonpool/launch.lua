@@ -99,7 +99,8 @@ function launch.add_fake_gpus(variables, count, bytes)
   local tuned = ("%s/torchinductor_%s"):format(setting("TMPDIR") or "/tmp", setting("USER") or setting("LOGNAME") or "")
   variables.TORCHINDUCTOR_CACHE_DIR = (setting("TORCHINDUCTOR_CACHE_DIR") or tuned) .. "/moonpool-fake"
   local compiled = setting("TRITON_CACHE_DIR")
-  variables.TRITON_CACHE_DIR = compiled and compiled .. "/moonpool-fake" or variables.TORCHINDUCTOR_CACHE_DIR .. "/triton"
+  variables.TRITON_CACHE_DIR = compiled and compiled .. "/moonpool-fake"
+    or variables.TORCHINDUCTOR_CACHE_DIR .. "/triton"
   variables.HF_HUB_DISABLE_SHARED_BLOBS = "1" -- A download must lie in its repository's folder, to be kept.
   for variable, value in pairs(OFFLINE) do
     variables[variable] = value

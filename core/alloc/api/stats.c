@@ -45,7 +45,7 @@ int moonpool_get_stats(moonpool *allocator, int ordinal, moonpool_stats *out) {
                           .peak_host_live_bytes = (int64_t)device->cache.ledger.peak_host_live,
                           .asleep_bytes = (int64_t)device->cache.ledger.asleep_bytes,
                           .num_spills = device->cache.ledger.counts.spills,
-.max_live_bytes = (int64_t)mp_peak_live(&device->cache.ledger)};
+                          .max_live_bytes = (int64_t)mp_peak_live(&device->cache.ledger)};
   mp_stats_export(&device->cache.ledger.stats, &stats);
   mp_unlock(&device->cache);
   mp_write_struct(out, &stats);

@@ -24,7 +24,7 @@ enum { CHECK_MS = 20, STOPPED = -1, CANNOT_RUN = 127, BY_SIGNAL = 128, PIPE_BYTE
 
 typedef struct {
   pid_t keeper;
-  int line; /* A byte asks the keeper to stop the job; it answers with the status; the line's end dismisses it. */
+  int line;   /* A byte asks the keeper to stop the job; it answers with the status; the line's end dismisses it. */
   int output; /* the job's, through a pipe, so that it takes no room on a disk */
 } kept_job;
 
@@ -158,7 +158,8 @@ int mp_can_write_in(lua_State *L) {
 
 /* start_job(words, variables, folder). The variables become this program's too. */
 int mp_start_job(lua_State *L) {
-  static const luaL_Reg methods[] = {{"wait", wait_for_job}, {"stop", stop_job}, {"close", close_job}, {"keeper_id", keeper_id}, {NULL, NULL}};
+  static const luaL_Reg methods[] = {
+      {"wait", wait_for_job}, {"stop", stop_job}, {"close", close_job}, {"keeper_id", keeper_id}, {NULL, NULL}};
   const char *folder = luaL_checkstring(L, 3);
   if (!mp_set_variables(L, 2)) return push_failure(L);
   const char *const *words = mp_check_strings(L, 1);

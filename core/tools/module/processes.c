@@ -22,7 +22,8 @@ int mp_signal_process(lua_State *L) {
 static void add_socket(lua_State *L, const struct nlmsghdr *message) {
   const struct inet_diag_msg *found = NLMSG_DATA(message);
   int left = (int)(message->nlmsg_len - NLMSG_LENGTH(sizeof *found));
-  for (const struct rtattr *part = (const struct rtattr *)(found + 1); RTA_OK(part, left); part = RTA_NEXT(part, left)) {
+  for (const struct rtattr *part = (const struct rtattr *)(found + 1); RTA_OK(part, left);
+       part = RTA_NEXT(part, left)) {
     if (part->rta_type != INET_DIAG_INFO) continue;
     struct tcp_info info = {0};
     memcpy(&info, RTA_DATA(part), mp_min(RTA_PAYLOAD(part), sizeof info));

@@ -20,7 +20,8 @@
 /* Calls from 424 on have one number on every architecture, and old headers lack their names. */
 enum { IO_URING_SETUP = 425, OPEN_TREE = 428, MOVE_MOUNT = 429, OPENAT2 = 437, FACCESSAT2 = 439, FIRST_UNKNOWN = 451 };
 
-#define CALL(name) {SYS_##name, #name}
+#define CALL(name) \
+  { SYS_##name, #name }
 
 /* lua/moonpool/overlay/calls.lua has a handler for each. */
 /* clang-format off */

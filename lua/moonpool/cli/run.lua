@@ -85,7 +85,10 @@ local function protect_files(variables, writes)
     end,
   })
   if problem and not writes then
-    failure.raise("the job was not started, since its writes cannot be kept from your files: %s. --write allows them", problem)
+    failure.raise(
+      "the job was not started, since its writes cannot be kept from your files: %s. --write allows them",
+      problem
+    )
   end
 end
 
@@ -120,7 +123,9 @@ return {
     if flag then
       failure.raise("with %s, Python would not load moonpool; leave it out, or call moonpool.install()", flag)
     end
-    if flags.write and not flags.fake then failure.raise("--write goes with --fake; on a real GPU a job writes anyway") end
+    if flags.write and not flags.fake then
+      failure.raise("--write goes with --fake; on a real GPU a job writes anyway")
+    end
     local out = setting("MOONPOOL_OUT")
     local variables = {
       MOONPOOL_POLICY = checked(flags.policy or setting("MOONPOOL_POLICY") or "default"),

@@ -158,7 +158,10 @@ function Run:give_orders()
     self.is_ending = true
     for _, process in ipairs(self.processes) do
       if process.outcome == "stalled" and not self.fault then
-        local reason = ("%s used the GPU for %d s without ending a step, and was %%s"):format(self.label, process.busy_s)
+        local reason = ("%s used the GPU for %d s without ending a step, and was %%s"):format(
+          self.label,
+          process.busy_s
+        )
         self:give_up_at_line(reason, { process }, not self.what.steps and "--steps N waits ten times as long" or nil)
       end
     end
@@ -242,7 +245,9 @@ function Run:unstepped()
     has_optimizer, has_stepped = has_optimizer or process.last.has_optimizer, has_stepped or process.last.has_stepped
     awaits = awaits or process.last.awaits_optimizer
   end
-  if has_optimizer and not has_stepped then return { reason = ("the optimiser of %s never stepped"):format(self.label) } end
+  if has_optimizer and not has_stepped then
+    return { reason = ("the optimiser of %s never stepped"):format(self.label) }
+  end
   if not awaits or self.what.steps then return nil end
   return {
     reason = ("one optimiser of %s had not stepped after %s"):format(self.label, size.counted(self:steps(), "step")),
@@ -286,7 +291,8 @@ end
 function job.run(what, capacity_bytes, label)
   local folder, problem = launch.make_folder("moonpool-fit-")
   if not folder then return failure.raise("%s", problem) end
-  local words = { native.program_path(), "run", "--policy=default", ("--fake=%dx%.0f"):format(what.devices, capacity_bytes) }
+  local words =
+    { native.program_path(), "run", "--policy=default", ("--fake=%dx%.0f"):format(what.devices, capacity_bytes) }
   words[#words + 1] = what.writes and "--write" or nil
   words[#words + 1] = "--"
   table.move(what.words, 1, #what.words, #words + 1, words)

@@ -83,7 +83,9 @@ local function notes(answer)
     seen.sleeps = seen.sleeps or user.demand.sleeps
     seen.differ, seen.cut = seen.differ or user.process:steps_differ(), seen.cut or not user.is_whole
   end
-  if trial.rerun_fault then return { ("Its need is unknown: on a larger card, %s."):format(trial.rerun_fault.reason) } end
+  if trial.rerun_fault then
+    return { ("Its need is unknown: on a larger card, %s."):format(trial.rerun_fault.reason) }
+  end
   if trial.exceeds_bytes then
     return { ("It also ran out on a card of %s."):format(size.format(trial.exceeds_bytes)) }
   end

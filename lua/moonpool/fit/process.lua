@@ -97,7 +97,9 @@ function Process:add_step(report, now_s)
   self.floors[self.steps], self.amounts[self.steps] = report.live, report.total - self.step_total
   self.step_total, self.busy_s = report.total, 0
   local rose = report.peak > highest.peak + NOISE_BYTES or report.live > highest.live + NOISE_BYTES or self.steps == 1
-  if rose then self.highest = { live = math.max(highest.live, report.live), peak = math.max(highest.peak, report.peak) } end
+  if rose then
+    self.highest = { live = math.max(highest.live, report.live), peak = math.max(highest.peak, report.peak) }
+  end
   self.quiet_steps = (rose or is_unfinished) and 0 or self.quiet_steps + 1
   if not self.outcome or self.outcome == "timed" or self.outcome == "stalled" then self.outcome = self:judge_steps() end
 end

@@ -115,13 +115,16 @@ function Standstill:look(now_s)
   for _, each in ipairs(processes) do
     local io_counts = "\n" .. read(("/proc/%d/io"):format(each.pid))
     counts.cpu[each.pid], counts.read[each.pid] = each.cpu_s, tonumber(io_counts:match("\nrchar: (%d+)"))
-    counts.moved[each.pid] = (io_counts:match("\nread_bytes: (%d+)") or 0) + (io_counts:match("\nwrite_bytes: (%d+)") or 0)
+    counts.moved[each.pid] = (io_counts:match("\nread_bytes: (%d+)") or 0)
+      + (io_counts:match("\nwrite_bytes: (%d+)") or 0)
   end
   count_received(processes, counts.moved)
   self.moved_bytes = self.moved_bytes + rises(self.counts.moved, counts.moved)
   self.read_bytes = self.read_bytes + rises(self.counts.read, counts.read)
   local computes = select(2, rises(self.counts.cpu, counts.cpu)) >= LEAST_CPU_SHARE * (now_s - self.looked_s)
-  if computes or self.moved_bytes >= LEAST_MOVED_BYTES or self.read_bytes >= LEAST_READ_BYTES then self:add_sign(now_s) end
+  if computes or self.moved_bytes >= LEAST_MOVED_BYTES or self.read_bytes >= LEAST_READ_BYTES then
+    self:add_sign(now_s)
+  end
   self.counts, self.looked_s = counts, now_s
 end
 
@@ -133,7 +136,10 @@ local function main_thread(stacks)
   local innermost, own
   for file, line in stack:gmatch('File "([^\n]*)", line (%d+)') do
     innermost = innermost or file .. ":" .. line
-    local is_library = file:find("%-packages/") or file:find("/lib%d*/python%d") or file:find("/moonpool/_") or file:find("^<frozen")
+    local is_library = file:find("%-packages/")
+      or file:find("/lib%d*/python%d")
+      or file:find("/moonpool/_")
+      or file:find("^<frozen")
     own = own or not is_library and file .. ":" .. line or nil
   end
   return own or innermost, stack

@@ -50,8 +50,13 @@ Trial.__index = Trial
 local function user_of(run, process, snap, device)
   local stem, latest, own = ("%s/%d"):format(run.folder, process.pid), demand_of(snap, device), snap.own[device]
   ---@type moonpool.FitUser
-  local user =
-    { process = process, demand = latest, demands = { latest }, path = stem .. ".last", is_whole = own.dropped_events == 0 }
+  local user = {
+    process = process,
+    demand = latest,
+    demands = { latest },
+    path = stem .. ".last",
+    is_whole = own.dropped_events == 0,
+  }
   if user.is_whole then return user end
   local path = stem .. ".peak" .. device
   user.demands[2] = files.exists(path) and demand_of(snapshot.open(path), device) or nil
@@ -86,7 +91,8 @@ local function users_of(run)
   end)
   for _, process in ipairs(run.processes) do
     if not process.has_ended and (not users[1] or process.last.peak > users[1].demand.peak_live) then
-      fault = { reason = ("process %d of %s was killed before it could leave its figures"):format(process.pid, run.label) }
+      fault =
+        { reason = ("process %d of %s was killed before it could leave its figures"):format(process.pid, run.label) }
     end
   end
   local nothing = { reason = run.label .. " allocated nothing on a GPU through PyTorch" }
@@ -153,7 +159,9 @@ end
 function trial.run(what, room_bytes, label, ample_first)
   local ample_bytes = math.max(size.TiB, 2 * room_bytes)
   local ample = ample_first and see(what, ample_bytes, room_bytes, label) or nil
-  if ample and not ample.fault and (ample.is_surely_short or ample.trial:peak_live() > room_bytes) then return ample.trial end
+  if ample and not ample.fault and (ample.is_surely_short or ample.trial:peak_live() > room_bytes) then
+    return ample.trial
+  end
   local actual = see(what, room_bytes, room_bytes, label)
   if not actual.trial.ran_out then return actual.fault and give_no_verdict(actual.fault) or actual.trial end
   if not ample then

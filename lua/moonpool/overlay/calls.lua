@@ -103,7 +103,9 @@ local function start_interpreter(r, script)
   if file then file:close() end
   local program, option = head:match("^#![ \t]*([^%s%z]+)[ \t]*([^\n%z]*)")
   local interpreter = program and r:find_path(program, nil, true)
-  if not (interpreter and interpreter.is_diverted and interpreter.entry and interpreter.entry.type) then return false end
+  if not (interpreter and interpreter.is_diverted and interpreter.entry and interpreter.entry.type) then
+    return false
+  end
   local tracee, words = r.tracee, {}
   for _, word in ipairs({ program, option:match("^(.-)%s*$"), r:text(1) }) do
     words[#words + 1] = word ~= "" and pack(tracee.push(word), 8) or nil
@@ -141,7 +143,9 @@ local function opens(path, flags_at)
     local entry = found.entry
     if not entry then return found.problem end
     if found.names_folder and has(flags, O_CREAT) then return errno.EISDIR end
-    if not entry.type then return r:send_to(path, has(flags, O_CREAT) and r.changes:add(entry, "file") or errno.ENOENT) end
+    if not entry.type then
+      return r:send_to(path, has(flags, O_CREAT) and r.changes:add(entry, "file") or errno.ENOENT)
+    end
     if is_exclusive then return errno.EEXIST end
     if entry.type == "disk" then return errno.EACCES end
     if entry.type == "folder" and bit.band(flags, disk.O_TMPFILE) == disk.O_TMPFILE then

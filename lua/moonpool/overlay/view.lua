@@ -69,7 +69,9 @@ end
 function View:raise(folder)
   if folder.has_upper then return 0 end
   local status, result = folder.lower and disk.status(folder.lower), self:raise(folder.parent)
-  if result == 0 then result = disk.make_folder(self.upper .. folder.path, bit.bor(status and status.mode or 0, OWNER_ALL)) end
+  if result == 0 then
+    result = disk.make_folder(self.upper .. folder.path, bit.bor(status and status.mode or 0, OWNER_ALL))
+  end
   folder.has_upper = result == 0 or result == errno.EEXIST
   return folder.has_upper and 0 or result
 end
@@ -127,7 +129,8 @@ local function is_descriptor(link, target, is_last, to_change)
   if not link.path:find("^/proc/%d+/") or not is_last then return false end
   if not target:find("^/") or target:find(" %(deleted%)$") then return true end
   local status = link.path:find("/fd/%d+$") and disk.status(link.path)
-  return status and disk.type(target) ~= "folder" and (not to_change or bit.band(status.mode, OWNER_WRITE) ~= 0) or false
+  return status and disk.type(target) ~= "folder" and (not to_change or bit.band(status.mode, OWNER_WRITE) ~= 0)
+    or false
 end
 
 ---@class moonpool.OverlayLookup

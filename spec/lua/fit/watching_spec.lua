@@ -106,7 +106,9 @@ keeper, _ = pair = socket.socketpair()]]
     -- A descriptor that is in flight is nobody's, as the other end of a download is not the job's.
     local deed = "other_end.sendall(bytes(40000)); client.recv(40000, socket.MSG_WAITALL)"
     assert.is_false((works(server, deed)))
-    assert.is_true((works(server, deed .. "; socket.send_fds(keeper, [b'x'], [other_end.fileno()]); other_end.close()")))
+    assert.is_true(
+      (works(server, deed .. "; socket.send_fds(keeper, [b'x'], [other_end.fileno()]); other_end.close()"))
+    )
   end)
 
   it("stands still if it only says that it waits", function()

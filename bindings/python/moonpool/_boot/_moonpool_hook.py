@@ -96,7 +96,9 @@ def _take_offline(module: "ModuleType") -> None:
 
 _AFTER_IMPORT = {"torch": _after_torch}
 if os.environ.get("MOONPOOL_FAKE_OFFLINE") and sys.version_info >= (3, 10):  # noqa: UP036
-    for _name in "huggingface_hub.hf_api huggingface_hub.utils._http wandb mlflow.tracking._tracking_service.utils".split():
+    for (
+        _name
+    ) in "huggingface_hub.hf_api huggingface_hub.utils._http wandb mlflow.tracking._tracking_service.utils".split():
         _AFTER_IMPORT[_name] = _take_offline
 
 
