@@ -1,4 +1,4 @@
--- What is known of one process that has started CUDA, and whether enough of it has been seen. docs/fit.md has the rules.
+-- What is known of one process that has started CUDA, and whether it has been seen enough. docs/fit.md has the rules.
 
 local process = {}
 

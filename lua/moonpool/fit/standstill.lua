@@ -7,8 +7,8 @@ local standstill = {}
 
 local TICKS_PER_S, STACK_SIGNAL, STACK_WAIT_S, MOST_ASKED = 100, 61, 0.3, 8
 
----Less than these is what launchers and monitors use while they wait: a share of a core in one process; bytes to or from
----a disk or another program's socket; and bytes read in any way.
+---Less than these is what launchers and monitors use while they wait: a share of a core in one process; bytes to or
+---from a disk or another program's socket; and bytes read in any way.
 local LEAST_CPU_SHARE, LEAST_MOVED_BYTES, LEAST_READ_BYTES = 0.1, 32 * 2 ^ 10, 8 * 2 ^ 20
 
 ---@class moonpool.JobProcess

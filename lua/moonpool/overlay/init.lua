@@ -54,7 +54,7 @@ end
 ---@return moonpool.TraceHandlers
 local function handlers(scratch, options)
   local changes, ignored = prepare(scratch, options)
-  local writing_own, threads, job, let_go_of_errors = {}, 1, 0, nil
+  local writing_own, threads, job, let_go_of_errors = {}, 1, 0, function() end
   return {
     attached = function(...)
       job, let_go_of_errors = ...

@@ -86,7 +86,7 @@ end
 ---@return integer? result
 function Request:send_to(argument, path)
   if type(path) == "number" then return path end
-  self.tracee.set(argument.at, self.tracee.push(path))
+  self.tracee.set(argument.at, self.tracee.push(tostring(path)))
   return nil
 end
 

@@ -84,7 +84,7 @@ def _install() -> None:
         raise SystemExit(2) from None
 
 
-def _after_torch(_: "ModuleType") -> None:
+def _after_torch(module: "ModuleType") -> None:
     _install()
     if _FIT_FOLDER:
         importlib.import_module("moonpool._fit").watch_errors()
