@@ -7,7 +7,7 @@ local mp = require("moonpool")
 local MiB = mp.MiB
 
 local options = mp.options({
-  slack = { default = 0.01, min = 0 }, -- the waste, as a share of the peak of live bytes, that is not worth a stitch
+  slack = { default = 0.01, min = 0 }, -- the waste, as a share of the peak of live bytes, up to which it just grows
   page = { type = "size", default = "20MiB", min = 2 * MiB },
   stitch = { type = "integer", default = 2, min = 1 }, -- the fewest idle pages in a row that are worth stitching
 })
@@ -15,41 +15,24 @@ local options = mp.options({
 local SMALL_PAGE, PAGE, LEAST_STITCH = 2 * MiB, options.page, options.stitch * options.page
 local SEGMENT = 20 * MiB -- what blocks share where they cannot have pages
 local LEAST_SAVING = 1 / 8 -- A stitch maps the whole block again, which must save this much of it.
+local MOST_SLACK = math.max(0.1, options.slack) -- Beyond this waste, no stitch costs too much.
 
----Stitching and borrowing must converge even if a job never repeats itself, so each has a leaky bucket: the work fills
----it, allocations drain it, and what it holds beyond a free amount raises the slack.
----@alias moonpool.Bucket {level: number, filled: number, drained: number}
----@type table<integer, {stitches: moonpool.Bucket, borrows: moonpool.Bucket}> by device
+---Stitching should die down even if a job never repeats itself, so it has a leaky bucket: stitches fill it, allocations
+---drain it, and what it holds beyond a free amount raises the slack.
+---@type table<integer, {level: number, stitched: number, allocated: number}> by device, in bytes
 local buckets = {}
 local DRAIN = 1 / 1000 -- of each allocation
 local FREE_PEAKS, SLACK_PER_PEAK = 8, 0.01 -- in peaks' worth of stitched bytes
-local FREE_BORROWS, SLACK_PER_BORROW = 32, 0.01 / 8
-
----@param bucket moonpool.Bucket
----@param filled number in all, since the job began
----@param drained number likewise
----@return number
-local function level(bucket, filled, drained)
-  bucket.level = math.max(0, bucket.level + (filled - bucket.filled) - (drained - bucket.drained) * DRAIN)
-  bucket.filled, bucket.drained = filled, drained
-  return bucket.level
-end
 
 ---@param miss moonpool.Miss
 ---@param peak number
----@return number the waste that is allowed, as a share of the peak
-local function slack(miss, peak)
-  local own = buckets[miss.device]
-    or {
-      stitches = { level = 0, filled = miss.stitched, drained = miss.allocated },
-      borrows = { level = 0, filled = miss.borrows, drained = miss.allocations },
-    }
-  buckets[miss.device] = own
-  local peaks = level(own.stitches, miss.stitched, miss.allocated) / peak
-  local borrows = level(own.borrows, miss.borrows, miss.allocations)
-  return options.slack
-    + SLACK_PER_PEAK * math.max(0, peaks - FREE_PEAKS)
-    + SLACK_PER_BORROW * math.max(0, borrows - FREE_BORROWS)
+---@return number the waste that is not worth a stitch, as a share of the peak
+local function stitch_slack(miss, peak)
+  local bucket = buckets[miss.device] or { level = 0, stitched = miss.stitched, allocated = miss.allocated }
+  buckets[miss.device] = bucket
+  local added = (miss.stitched - bucket.stitched) - (miss.allocated - bucket.allocated) * DRAIN
+  bucket.level, bucket.stitched, bucket.allocated = math.max(0, bucket.level + added), miss.stitched, miss.allocated
+  return math.min(MOST_SLACK, options.slack + SLACK_PER_PEAK * math.max(0, bucket.level / peak - FREE_PEAKS))
 end
 
 return mp.policy({
@@ -66,13 +49,15 @@ return mp.policy({
 
     local peak = math.max(miss.peak_live, miss.live + miss.pending + miss.rounded)
     local new = math.ceil((miss.rounded - miss.open_end) / unit) * unit
-    local within_slack = miss.pool == 0 and miss.reserved + new <= peak * (1 + slack(miss, peak))
-    if within_slack or new <= miss.rounded * LEAST_SAVING then return { page = unit, unit = unit } end
+    local waste = (miss.reserved + new) / peak - 1
+    local within_slack = miss.pool == 0 and waste <= stitch_slack(miss, peak)
+    local saves_little = new <= miss.rounded * LEAST_SAVING and waste <= MOST_SLACK
+    local is_large = miss.rounded >= math.max(2 * PAGE, LEAST_STITCH)
     return {
       page = unit,
       unit = unit,
-      borrow = true,
-      stitch = miss.rounded >= math.max(2 * PAGE, LEAST_STITCH) and LEAST_STITCH,
+      borrow = waste > options.slack or miss.pool ~= 0,
+      stitch = is_large and not (within_slack or saves_little) and LEAST_STITCH,
     }
   end,
 

@@ -1,5 +1,5 @@
--- Synthetic jobs that run for thousands of steps. Each is a function of alloc(bytes) and free(block) that sets up, and
--- returns a function that runs one step.
+-- Synthetic jobs that run for thousands of steps. Each is a function of alloc(bytes, stream), free(block) and a number
+-- of streams. It sets up, and returns a function that runs one step.
 
 local workloads = {}
 
@@ -87,15 +87,54 @@ function workloads.random_sizes(alloc, free)
   end
 end
 
+-- Three blocks of up to 4,000 MiB, replaced in random order. The open end often lacks only a little.
+function workloads.few_huge_blocks(alloc, free, streams)
+  local random, blocks, turn = workloads.generator(3), {}, 0
+  return function()
+    turn = turn % streams + 1
+    for _ = 1, 20 do
+      local slot = random(1, 3)
+      if blocks[slot] then free(blocks[slot]) end
+      blocks[slot] = alloc(random(1, 4000) * MiB - 512 * random(0, 2000), turn)
+    end
+  end
+end
+
+-- Streams take turns beside 1,000 MiB of weights. A turn makes 20 blocks of 18 KiB to 300 MiB, and frees them.
+local function taking_turns(seed_of_turn)
+  return function(alloc, free, streams)
+    local turn = 0
+    alloc(1000 * MiB)
+    return function()
+      turn = turn + 1
+      local stream, blocks = turn % streams + 1, {}
+      local random = workloads.generator(seed_of_turn(turn, stream) * 7919)
+      for index = 1, 20 do
+        blocks[index] = alloc(math.floor(MiB * math.exp(random(-4000, 5700) / 1000)), stream)
+      end
+      for _, block in ipairs(blocks) do
+        free(block)
+      end
+    end
+  end
+end
+
+workloads.turns_of_fixed_sizes = taking_turns(function(_, stream)
+  return stream
+end)
+workloads.turns_of_changing_sizes = taking_turns(function(turn)
+  return turn
+end)
+
 -- Gives peak reserved over peak live, and the driver calls for each step of the last third.
-function workloads.run(name, policy, steps)
-  local machine = require("moonpool.native").machine({ devices = 1, capacity = 400000 * MiB })
+function workloads.run(name, policy, steps, streams, lag)
+  local machine = require("moonpool.native").machine({ devices = 1, capacity = 400000 * MiB, lag = lag })
   assert(machine:load(policy, nil, {}))
-  local step = workloads[name](function(bytes)
-    return assert(machine:alloc(0, bytes, 0))
+  local step = workloads[name](function(bytes, stream)
+    return assert(machine:alloc(0, bytes, (stream or 0) * 0x1000))
   end, function(block)
     assert(machine:free(block))
-  end)
+  end, streams or 1)
   local early
   for index = 1, steps do
     step()

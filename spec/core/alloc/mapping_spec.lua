@@ -281,6 +281,14 @@ describe("a stitch", function()
       assert.is_true(ratio <= workloads.run(name, "pytorch:expandable_segments=true", 3000) * 1.005, name)
     end
   end)
+
+  it("is made however often it takes, once a tenth is wasted", function()
+    local workloads = require("spec.support.workloads")
+    for _, streams in ipairs({ 1, 10 }) do
+      -- Holes of less than two pages are not stitched, and that is a further 1% of these blocks.
+      assert.near(1, workloads.run("few_huge_blocks", "default", 1500, streams), 0.11)
+    end
+  end)
 end)
 
 describe("a peer", function()

@@ -128,6 +128,28 @@ describe("streams", function()
   end)
 end)
 
+describe("streams that take turns", function()
+  local workloads = require("spec.support.workloads")
+
+  for _, name in ipairs({ "turns_of_fixed_sizes", "turns_of_changing_sizes" }) do
+    it("share one working set for good: " .. name, function()
+      for _, streams in ipairs({ 2, 10, 64 }) do
+        assert.near(1, workloads.run(name, "default", 3000, streams), 0.11)
+      end
+    end)
+
+    it("reserve no more than under PyTorch when the GPU is behind: " .. name, function()
+      for _, streams in ipairs({ 2, 10, 64 }) do
+        local theirs = workloads.run(name, "pytorch", 1500, streams)
+        for _, lag in ipairs({ 20, 200 }) do
+          local ours = workloads.run(name, "default", 1500, streams, lag)
+          assert(ours <= theirs * 1.02, ("%d streams, lag %d: %.2f beside %.2f"):format(streams, lag, ours, theirs))
+        end
+      end
+    end)
+  end
+end)
+
 describe("a private pool", function()
   local gpu, pool
   local function alloc_in(target, size)
