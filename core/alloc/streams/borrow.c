@@ -97,13 +97,13 @@ static size_t borrowable(mp_pools *pools, const mp_recipe *recipe, bool only_las
 
 size_t mp_borrowable(mp_pools *pools, const mp_recipe *recipe) { return borrowable(pools, recipe, false); }
 
-/* A stream that took more than it needs would make its lenders miss in turn, for ever. So it takes the best fit, and as
- * much again as it has borrowed already, which meets a large need in a few misses. */
+/* It takes no more than the request. A surplus would merge with the stream's next frees, and could not be lent again
+ * until the GPU had caught up with those. */
 static bool take_enough(mp_pools *pools, const mp_recipe *recipe, uint32_t epoch, bool only_lasting) {
   gathering g = gather(pools, (gathering){recipe, epoch, only_lasting, recipe->rounded});
   if (!g.best) return false;
   mp_heap *own = recipe->heap;
-  size_t wanted = g.wanted_bytes = mp_max(recipe->rounded + own->borrowed_bytes, MP_SEGMENT_UNIT);
+  size_t wanted = g.wanted_bytes = mp_max(recipe->rounded, MP_SEGMENT_UNIT);
   bool is_mapped = mp_is_mapped(own->arena, g.best->address);
   take(pools, g.best, &g);
   if (is_mapped && g.wanted_bytes) g = gather(pools, g);
