@@ -23,6 +23,7 @@ moonpool *mp_create(mp_driver *driver) {
   pthread_mutex_init(&allocator->sleep_lock, NULL);
   pthread_mutex_init(&allocator->open_lock, NULL);
   pthread_mutex_init(&allocator->policy.lock, NULL);
+  pthread_mutex_init(&allocator->policy.names.lock, NULL);
   mp_ticker_init(&allocator->ticker);
   return allocator;
 }
@@ -61,7 +62,7 @@ void mp_destroy(moonpool *allocator) {
 }
 
 void mp_abandon(moonpool *allocator) {
-  allocator->forked = allocator->policy.abandoned = true;
+  allocator->forked = allocator->policy.abandoned = allocator->policy.names.abandoned = true;
   for (int ordinal = 0; ordinal < MP_MAX_DEVICES; ordinal++) allocator->devices[ordinal] = NULL;
 }
 
@@ -136,7 +137,7 @@ void mp_log_snapshot(moonpool *allocator, int ordinal) {
 }
 
 const char *mp_label_name(const moonpool *allocator, uint32_t number) {
-  return mp_phase_name(&allocator->policy, number);
+  return mp_read_name((mp_names *)&allocator->policy.names, number);
 }
 
 const char *mp_current_phase(const moonpool *allocator) { return mp_label_name(allocator, allocator->policy.phase); }

@@ -75,7 +75,8 @@ size_t mp_stack_of(moonpool *allocator, int device, uintptr_t address, moonpool_
 /* Enters in the ring that a snapshot is being taken. */
 void mp_log_snapshot(moonpool *allocator, int device);
 
-/* The name of a phase or a tag, by its number in a copy; and that of the current phase. NULL for none. */
+/* The name of a phase, tag or region by its id, and that of the current phase. NULL for none, or for one that has been
+ * forgotten. It is good until this thread asks for another. */
 const char *mp_label_name(const moonpool *allocator, uint32_t number);
 const char *mp_current_phase(const moonpool *allocator);
 

@@ -71,7 +71,7 @@ int moonpool_set_limit(moonpool *, int device, size_t bytes);
 int moonpool_set_limit_fraction(moonpool *, int device, double fraction);
 
 /* Name what the whole process is doing, and what this thread's next requests are for. Hooks see the names; NULL is
- * none. A process can use up to 4,095 different ones. */
+ * none. */
 int moonpool_set_phase(moonpool *, const char *phase);
 int moonpool_set_tag(moonpool *, const char *tag);
 

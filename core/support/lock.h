@@ -14,6 +14,7 @@ typedef enum {
   MP_POLICY_LOCK,
   MP_DEVICE_LOCK,
   MP_RUN_LOCK,
+  MP_NAMES_LOCK,
   MP_LOCK_RANKS
 } mp_lock_rank;
 

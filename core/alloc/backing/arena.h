@@ -4,7 +4,7 @@
 
 #include "alloc/backing/releases.h"
 
-/* What sleeps and wakes together, on all devices. It lasts as long as the allocator. */
+/* What sleeps and wakes together, on all devices. It outlasts its pools. */
 typedef struct {
   uint32_t label;
   atomic_bool is_closed; /* from the start of a sleep to the end of a wake */

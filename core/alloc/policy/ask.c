@@ -12,8 +12,8 @@ mp_request mp_request_of(const mp_policy_view *view, mp_request_key key, size_t 
                       view->gpu->ordinal,
                       key.stream,
                       mp_private_id(key.pool),
-                      mp_phase_name(view->state, key.labels),
-                      mp_tag_name(view->state, key.labels)};
+                      mp_phase_of(&view->state->names, key.labels),
+                      mp_tag_of(&view->state->names, key.labels)};
 }
 
 static size_t ask_round(mp_policy *policy, const mp_request *request) {

@@ -12,7 +12,7 @@ typedef struct {
   int device;
   uintptr_t stream;
   uint64_t pool;
-  const char *phase, *tag; /* or NULL */
+  uint32_t phase, tag; /* the ids of their names, or 0 */
 } mp_request;
 
 typedef struct {
@@ -30,7 +30,7 @@ typedef struct {
   size_t peak_live, step_peak;   /* ever, and since the last step */
   size_t allocated, stitched;    /* ever */
   size_t allocations, borrows;   /* ever, as numbers */
-  const char *phase;
+  uint32_t phase; /* the id of its name, or 0 */
 } mp_memory;
 
 typedef struct {

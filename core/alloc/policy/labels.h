@@ -1,4 +1,4 @@
-/* Phases, tags and regions. Each name has a number, and a request's *labels* are its phase's and its tag's in one word.
+/* Phases, tags and regions. A request's *labels* are the slots of its phase's name and its tag's, in one word.
  *
  * The word that a device keeps for the hot path has the phase alone. While any thread has a tag or a region it also has
  * a bit that no recipe has, so that every request takes the slow path, where the thread is asked. */
@@ -13,8 +13,8 @@ int mp_set_tag(mp_policy_state *state, const char *tag);
 int mp_begin_region(mp_policy_state *state, const char *name);
 int mp_end_region(mp_policy_state *state);
 
-/* NULL, with a message, if no thread has ever been in it. */
-mp_region *mp_find_region(mp_policy_state *state, const char *name);
+/* NULL, with a message, if no thread has ever been in it. The caller releases the name. */
+mp_name *mp_hold_region(mp_policy_state *state, const char *text);
 
 /* Under the policy lock. */
 void mp_adopt_labels(mp_policy_view *view);
@@ -25,8 +25,8 @@ uint32_t mp_own_labels(const mp_policy_view *view);
 /* The same: false if the thread has begun no region. A NULL one is outside them all. */
 bool mp_own_region(const mp_policy_view *view, const mp_region **region);
 
-/* NULL for none. They need no lock. */
-const char *mp_phase_name(const mp_policy_state *state, uint32_t labels);
-const char *mp_tag_name(const mp_policy_state *state, uint32_t labels);
+/* The ids of the names, or 0 for none. They need no lock. */
+static inline uint32_t mp_phase_of(const mp_names *names, uint32_t labels) { return names->ids[labels % MP_NAME_SLOTS]; }
+static inline uint32_t mp_tag_of(const mp_names *names, uint32_t labels) { return names->ids[labels / MP_NAME_SLOTS % MP_NAME_SLOTS]; }
 
 void mp_labels_destroy(mp_policy_state *state);

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "alloc/policy/hooks.h"
+#include "alloc/policy/names.h"
 #include "alloc/streams/pools.h"
 
-enum { MP_LABELS = 4096, MP_MOST_OOM_OBSERVERS = 32 };
+enum { MP_MOST_OOM_OBSERVERS = 32 };
 
 typedef struct {
   moonpool_oom_fn *call;
@@ -31,11 +32,12 @@ typedef struct {
   bool abandoned;           /* in the child of a fork, where the lock may never be let go */
   mp_callbacks callbacks;
 
-  struct mp_label *labels[MP_LABELS];   /* by number, from 1. One that is there never changes. */
-  uint32_t label_count, tagged_threads; /* A thread counts for its tag, and for each region that it is in. */
-  _Atomic uint32_t phase;
+  uint32_t tagged_threads; /* A thread counts for its tag, and for each region that it is in. */
+  mp_name *phase_name;
+  _Atomic uint32_t phase; /* its id */
   pthread_key_t tag_key, region_key;
   bool has_keys;
+  mp_names names; /* under its own lock */
 } mp_policy_state;
 
 /* One for each device. Under the device lock, but for its place in the list. */

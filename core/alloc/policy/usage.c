@@ -60,7 +60,7 @@ mp_memory mp_brief_usage(mp_policy_view *view) {
                       .allocations = (size_t)allocated[MP_NUMBER],
                       .stitched = ledger->stitched_bytes,
                       .borrows = ledger->borrows,
-                      .phase = mp_phase_name(view->state, view->cache->labels)};
+                      .phase = mp_phase_of(&view->state->names, view->cache->labels)};
   memory.idle = mp_excess(memory.reserved + memory.host_live + memory.asleep_live, mp_current_bytes(stats, MP_ACTIVE));
   return memory;
 }

@@ -19,7 +19,7 @@ static void connect_parts(mp_device *device, moonpool *allocator, int ordinal, m
                         .pools = {cache, &device->streams, .default_pool.arena = {cache, &device->backing}},
                         .router = {PTHREAD_RWLOCK_INITIALIZER, &device->pools},
                         .view = {&allocator->policy, cache, gpu, &device->pools},
-                        .attribution = {cache, &device->pools},
+                        .attribution = {cache, &device->pools, &allocator->policy.names},
                         .census = {cache},
                         .allocator = allocator};
 }

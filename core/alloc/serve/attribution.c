@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "alloc/policy/state.h"
+#include "alloc/policy/labels.h"
 #include "alloc/streams/walk.h"
 
 /* ---- Keeping stacks within their budget; under the lock ---- */
@@ -85,7 +85,7 @@ static void stamp_request(mp_ring *ring, mp_request_key key, uintptr_t address, 
 void mp_attribute_request(mp_attribution *attribution, mp_stack_source source, mp_request_key key,
                           const mp_region *region, uintptr_t address, uint64_t events_before) {
   mp_cache *cache = attribution->cache;
-  uint32_t tag = key.labels / MP_LABELS;
+  uint32_t tag = mp_tag_of(attribution->names, key.labels);
   if (!source.level && !key.pool && !tag) return;
   uint32_t stack = lock_with_stack(attribution, source);
   mp_block *block = *mp_find_live(&cache->table, address);

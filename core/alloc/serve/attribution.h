@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "alloc/policy/names.h"
 #include "alloc/streams/pools.h"
 #include "history/stacks.h"
 
@@ -15,6 +16,7 @@ typedef struct {
 typedef struct {
   mp_cache *cache;
   mp_pools *pools;
+  const mp_names *names;
   mp_stack_source source;
   mp_stacks stacks;
   size_t stack_budget;

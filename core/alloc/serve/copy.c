@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "alloc/backing/stitches.h"
+#include "alloc/policy/labels.h"
 #include "alloc/streams/walk.h"
 #include "support/error.h"
 
@@ -67,7 +68,7 @@ static void fill(const mp_device *device, mp_copy *copy) {
   copy->device = device->gpu.ordinal;
   copy->capacity = device->gpu.capacity;
   copy->host_limit = device->cache.ledger.host_limit;
-  copy->phase = device->cache.labels;
+  copy->phase = mp_phase_of(&device->view.state->names, device->cache.labels);
   copy->plain = device->view.state->plain;
   copy->limit = mp_limit_bytes(&device->cache.ledger);
   mp_stacks_copy(&device->attribution.stacks, &copy->stacks);

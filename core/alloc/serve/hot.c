@@ -48,7 +48,7 @@ static int refuse_other_region(const mp_device *device, const mp_region *region)
   return MP_MISUSE(
       "region \"%.200s\" cannot use a pool that was first used outside it, or in another region, since a "
       "pool sleeps as a whole: give it a pool of its own",
-      mp_phase_name(device->view.state, region->label));
+      mp_read_name(&device->view.state->names, region->label));
 }
 
 int mp_alloc_slowly(mp_device *device, size_t size, void *stream, uintptr_t *address) {
@@ -81,9 +81,9 @@ int mp_alloc_slowly(mp_device *device, size_t size, void *stream, uintptr_t *add
   if (!status) status = serve(device, &recipe, address, &report);
   if (status && report.kind != MP_ON_OOM) status = mp_unless_lost(&device->cache, status);
   device->streams.requests--;
-  mp_pool_unpin(&device->pools, pool);
   if (*address || report.kind == MP_ON_OOM)
     mp_attribute_request(&device->attribution, source, key, region, *address, events_before);
+  mp_pool_unpin(&device->pools, pool); /* Its region may go with it. */
   if (report.kind == MP_ON_OOM) mp_explain_oom(device, &report.oom.info);
   if (report.kind != MP_NOTICES) mp_announce(device->allocator, &report);
   return status;

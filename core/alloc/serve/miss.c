@@ -36,7 +36,7 @@ static void poll_pending(mp_device *device, mp_stream *stream) {
 static int require_awake(const mp_device *device, const mp_arena *arena) {
   if (!mp_is_closed(arena)) return MOONPOOL_OK;
   return MP_MISUSE("region \"%.200s\" is asleep: wake it before allocating in it",
-                   mp_phase_name(device->view.state, arena->region->label));
+                   mp_read_name(&device->view.state->names, arena->region->label));
 }
 
 /* MOONPOOL_ERROR_OOM, with no message, if nothing cached fits. */

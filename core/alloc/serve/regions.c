@@ -254,13 +254,15 @@ static int change_all(moonpool *allocator, const mp_region *region, const char *
 int mp_sleep_region(moonpool *allocator, const char *name, bool keep) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   static const change sleeping = {"sleep", MP_EVENT_SLEEP, prepare_sleep, finish_sleep};
-  mp_region *region = mp_find_region(&allocator->policy, name);
-  if (!region) return MOONPOOL_ERROR_MISUSE;
+  mp_name *held = mp_hold_region(&allocator->policy, name);
+  if (!held) return MOONPOOL_ERROR_MISUSE;
+  mp_region *region = &held->region;
   pthread_mutex_lock(&allocator->sleep_lock);
   int status = atomic_exchange(&region->is_closed, true) ? MOONPOOL_OK
                                                          : change_all(allocator, region, name, &sleeping, keep, NULL);
   if (status) region->is_closed = false;
   pthread_mutex_unlock(&allocator->sleep_lock);
+  mp_release_name(held);
   return status;
 }
 
@@ -274,11 +276,8 @@ static int try_to_wake(moonpool *allocator, mp_region *region, const char *name,
 }
 
 /* The host and the observers may wake a region themselves, and do not then hear of it again. */
-int mp_wake_region(moonpool *allocator, const char *name, mp_announcer *announce) {
-  MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
+static int wake(moonpool *allocator, mp_region *region, const char *name, mp_announcer *announce) {
   static _Thread_local bool inside;
-  mp_region *region = mp_find_region(&allocator->policy, name);
-  if (!region) return MOONPOOL_ERROR_MISUSE;
   shortage last = {0};
   int status = try_to_wake(allocator, region, name, &last);
   if (status != MOONPOOL_ERROR_OOM || !last.device) return status;
@@ -293,4 +292,12 @@ int mp_wake_region(moonpool *allocator, const char *name, mp_announcer *announce
   if (status != MOONPOOL_ERROR_OOM) return status;
   return MP_FAIL(status, "%.1700s\nThat was to wake region \"%.200s\", which is still asleep.", moonpool_last_error(),
                  name);
+}
+
+int mp_wake_region(moonpool *allocator, const char *name, mp_announcer *announce) {
+  MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
+  mp_name *held = mp_hold_region(&allocator->policy, name);
+  int status = held ? wake(allocator, &held->region, name, announce) : MOONPOOL_ERROR_MISUSE;
+  mp_release_name(held);
+  return status;
 }

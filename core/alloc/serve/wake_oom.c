@@ -6,7 +6,7 @@
 
 int mp_fail_to_wake(mp_device *device, size_t bytes, mp_announcer *announce) {
   mp_ledger *ledger = &device->cache.ledger;
-  mp_request_key key = {bytes, .labels = device->view.state->phase};
+  mp_request_key key = {bytes, .labels = mp_slot_of(device->view.state->phase)};
   mp_request request = mp_request_of(&device->view, key, bytes);
   mp_oom_question oom = {.miss.request = &request};
   mp_miss_report report;

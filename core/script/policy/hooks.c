@@ -49,13 +49,13 @@ static void ask(mp_policy *policy, question q) {
   lua_settop(script->L, 0);
 }
 
-static void set_request(lua_State *L, const mp_request *request) {
+static void set_request(lua_State *L, const mp_request *request, const moonpool *allocator) {
   MP_SET_NUMBER(L, "size", request->size);
   MP_SET_NUMBER(L, "device", request->device);
   MP_SET_NUMBER(L, "stream", request->stream);
   MP_SET_NUMBER(L, "pool", request->pool);
-  if (request->tag) mp_set_string(L, "tag", request->tag);
-  mp_set_string(L, "phase", request->phase);
+  if (request->tag) mp_set_string(L, "tag", mp_label_name(allocator, request->tag));
+  mp_set_string(L, "phase", mp_label_name(allocator, request->phase));
   if (!request->rounded) return;
   MP_SET_NUMBER(L, "rounded", request->rounded);
   mp_set_boolean(L, "small", request->rounded <= MP_SMALL_MAX);
@@ -69,7 +69,7 @@ static void read_size(lua_State *L, const question *q) { read_size_at(L, 1, q->a
 
 static int push_request(lua_State *L, const question *q) {
   lua_createtable(L, 0, 8);
-  set_request(L, q->request);
+  set_request(L, q->request, q->script->allocator);
   return 1;
 }
 
@@ -92,8 +92,8 @@ static void hook_split(mp_policy *policy, const mp_request *request, mp_split *s
 static int push_miss(lua_State *L, const question *q) {
   const mp_miss *miss = q->details;
   lua_createtable(L, 0, 32);
-  mp_set_memory(L, &miss->memory);
-  set_request(L, miss->request);
+  mp_set_memory(L, &miss->memory, q->script->allocator);
+  set_request(L, miss->request, q->script->allocator);
   MP_SET_NUMBER(L, "attempt", miss->attempt);
   MP_SET_NUMBER(L, "open_end", miss->open_end);
   MP_SET_NUMBER(L, "borrowable", miss->borrowable);
@@ -127,10 +127,10 @@ static void hook_grow(mp_policy *policy, const mp_miss *miss, mp_growth *growth)
 static int push_occasion(lua_State *L, const question *q) {
   const mp_gc_question *gc = q->details;
   lua_createtable(L, 0, 16);
-  mp_set_memory(L, &gc->memory);
+  mp_set_memory(L, &gc->memory, q->script->allocator);
   mp_set_string(L, "reason", reason_names[gc->reason]);
   if (gc->request) {
-    push_request(L, &(question){.request = gc->request});
+    push_request(L, &(question){.script = q->script, .request = gc->request});
     lua_setfield(L, -2, "request");
   }
   return 1;
@@ -180,7 +180,7 @@ static void hook_gc(mp_policy *policy, const mp_gc_question *gc, const mp_idle *
 
 static int push_oom(lua_State *L, const question *q) {
   const mp_oom_question *oom = q->details;
-  push_miss(L, &(question){.details = &oom->miss});
+  push_miss(L, &(question){.script = q->script, .details = &oom->miss});
   MP_SET_NUMBER(L, "needed", oom->needed);
   MP_SET_NUMBER(L, "free", oom->free);
   MP_SET_NUMBER(L, "shortfall", oom->shortfall);
@@ -212,8 +212,8 @@ static const char *const notice_names[] = {"on_start",     "on_step",  "on_tick"
 static int push_notice(lua_State *L, const question *q) {
   const mp_notice *notice = q->details;
   lua_newtable(L);
-  if (notice->memory) mp_set_memory(L, notice->memory);
-  if (notice->request) set_request(L, notice->request);
+  if (notice->memory) mp_set_memory(L, notice->memory, q->script->allocator);
+  if (notice->request) set_request(L, notice->request, q->script->allocator);
   if (notice->memory && notice->kind == MP_ON_SPILL) {
     moonpool_frame frames[MP_STACK_DEPTH];
     size_t depth = mp_stack_of(q->script->allocator, notice->memory->device, notice->address, frames);

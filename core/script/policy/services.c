@@ -98,7 +98,7 @@ static int memory(lua_State *L) {
   mp_memory figures = {.device = (int)lua_tointeger(L, 1), .limit = SIZE_MAX};
   if (mp_is_open(allocator, device_at(L, 1))) figures = mp_memory_of(allocator, device_at(L, 1));
   lua_newtable(L);
-  mp_set_memory(L, &figures);
+  mp_set_memory(L, &figures, allocator);
   return 1;
 }
 

@@ -41,7 +41,7 @@ void mp_push_stats(lua_State *L, const moonpool_stats *stats) {
   SCALAR(peak_host_live_bytes), SCALAR(asleep_bytes), SCALAR(num_spills);
 }
 
-void mp_set_memory(lua_State *L, const mp_memory *memory) {
+void mp_set_memory(lua_State *L, const mp_memory *memory, const moonpool *allocator) {
   MP_SET_NUMBER(L, "device", memory->device);
   MP_SET_NUMBER(L, "capacity", memory->capacity);
   if (memory->limit != SIZE_MAX) MP_SET_NUMBER(L, "limit", memory->limit);
@@ -58,7 +58,7 @@ void mp_set_memory(lua_State *L, const mp_memory *memory) {
   MP_SET_NUMBER(L, "allocations", memory->allocations);
   MP_SET_NUMBER(L, "stitched", memory->stitched);
   MP_SET_NUMBER(L, "borrows", memory->borrows);
-  if (memory->phase) mp_set_string(L, "phase", memory->phase);
+  if (memory->phase) mp_set_string(L, "phase", mp_label_name(allocator, memory->phase));
 }
 
 #define PROGRESS(name) MP_SET_NUMBER(L, #name, run.progress.name)

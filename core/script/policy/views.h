@@ -8,7 +8,7 @@
 void mp_push_stats(lua_State *L, const moonpool_stats *stats);
 
 /* Sets the fields of a Memory in the table on top of the stack. */
-void mp_set_memory(lua_State *L, const mp_memory *memory);
+void mp_set_memory(lua_State *L, const mp_memory *memory, const moonpool *allocator);
 
 /* What is known of the run and the process. */
 void mp_push_run(lua_State *L, moonpool *allocator);

@@ -401,13 +401,62 @@ describe("phases", function()
     end
     assert.same({ { "load", "train" }, 2 * (2048 + 512) }, { gpu:log(), gpu:stats().allocated_bytes.all.current })
   end)
+end)
 
-  it("are bounded in number", function()
-    local machine = spec.device().machine
-    for number = 1, 4095 do
-      assert(machine:set_phase(tostring(number)))
+describe("names", function()
+  local MANY = 70000 -- over twice what the table holds
+
+  for _, field in ipairs({ "tag", "phase" }) do
+    it("of " .. field .. "s never run out, and a new one gets none of an old one's answers", function()
+      local gpu = policy.device(("round = function(r) return r.%s:find('^large') and 2048 end"):format(field))
+      local machine = gpu.machine
+      for number = 1, MANY do
+        local is_large = number % 11 == 0
+        assert(machine["set_" .. field](machine, (is_large and "large " or "small ") .. number))
+        if is_large or number % 5 == 0 then assert(machine:free(assert(machine:alloc(0, 1, 0)))) end
+      end
+      local large, small = math.floor(MANY / 11), math.floor(MANY / 5) - math.floor(MANY / 55)
+      assert.equal(2048 * large + 512 * small, gpu:stats().allocated_bytes.all.allocated)
+    end)
+  end
+
+  it("stay while they are in use, and a region can still sleep", function()
+    local gpu = policy.device("round = function(r) mp.log(r.phase or '') end")
+    gpu:set_phase("serve")
+    gpu:region("empty", function() end)
+    for number = 1, MANY do
+      assert(gpu.machine:set_tag(tostring(number)))
     end
-    assert.equal("misuse", select(3, machine:set_tag("one more")))
-    assert.is_true(machine:set_tag("7"))
+    gpu:alloc(1)
+    gpu:sleep("empty")
+    assert.same({ "serve" }, gpu:log())
+  end)
+
+  it("of regions never run out, and one that has memory or is asleep stays", function()
+    local gpu = spec.device()
+    local block = gpu:region("weights", function()
+      return gpu:alloc("20MiB")
+    end)
+    gpu:region("asleep", function() end)
+    gpu:sleep("asleep")
+    for number = 1, MANY do
+      assert(gpu.machine:region_begin(tostring(number)) and gpu.machine:region_end())
+    end
+    gpu:sleep("weights")
+    assert.equal(block.size, gpu:stats().asleep_bytes)
+    gpu:wake("asleep")
+  end)
+
+  it("that are forgotten are blank in the history, and never another's", function()
+    local gpu = policy.device("round = function() end")
+    for number = 1, MANY do
+      assert(gpu.machine:set_tag(tostring(number)))
+      if number == 1 or number == MANY - 16000 then gpu:alloc(1) end
+    end
+    local events, tags = gpu.machine:copy(0, true).events, {}
+    for index, action in ipairs(events.action) do
+      if action == "tag" then tags[#tags + 1] = events.size[index] end
+    end
+    assert.same({ "", tostring(MANY - 16000) }, tags)
   end)
 end)
