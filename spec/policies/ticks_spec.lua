@@ -172,7 +172,11 @@ describe("a monitor", function()
     gpu:free(gpu:alloc("3GiB"))
     gpu:wait(20)
     assert.matches("^20.0 s: GPU memory: 1.00 GB allocated, 4.00 GB peak, .* %(50.0%%%)$", gpu:log()[1])
-    assert.same({ 4, 1 }, { metrics_of(gpu)[1].peak_gb, metrics_of(gpu)[2].peak_gb })
+    local peaks = {}
+    for _, figures in ipairs(metrics_of(gpu)) do
+      peaks[#peaks + 1] = figures.peak_gb
+    end
+    assert.same({ 4, 1 }, peaks)
   end)
 
   it("by seconds, as memory_monitor, takes no notice of steps", function()
@@ -201,26 +205,29 @@ describe("default", function()
     end
   end)
 
-  it("is not silenced by a file that is called metrics", function()
-    local gpu = policy.device([[use = { mp.use("prometheus", { file = "metrics/gpu.metrics" }) }]])
-    gpu.machine:log_metrics()
-    gpu:alloc(1)
-    gpu:step()
-    assert.equal(1, #metrics_of(gpu))
-  end)
-
-  it("leaves that to any other layer that sends metrics, however seldom", function()
+  it("sends them beside those of any other layer", function()
     local own = policy.device("on_step = function(run) if run.step == 3 then mp.metrics { mine = 1 } end end")
     for gpu, key in pairs({ [own] = "mine", [spec.device({ policy = "interval_monitor:every=3" })] = "peak_gb" }) do
       gpu.machine:log_metrics()
       gpu:alloc(1)
-      gpu:wait(60)
       for _ = 1, 4 do
         gpu:step()
       end
-      assert.equal(1, #metrics_of(gpu))
-      assert.is_number(metrics_of(gpu)[1][key])
+      local senders = {}
+      for index, figures in ipairs(metrics_of(gpu)) do
+        senders[index] = figures[key] and "other" or figures["memory/alloc_requests"] and "default"
+      end
+      assert.same({ "default", "default", "other", "default", "default" }, senders)
     end
+  end)
+
+  it("leaves that to a memory_monitor that the policy names", function()
+    local gpu = spec.device({ policy = "memory_monitor:every=2" })
+    gpu.machine:log_metrics()
+    gpu:alloc(1)
+    gpu:step()
+    gpu:step()
+    assert.equal(1, #metrics_of(gpu))
   end)
 end)
 

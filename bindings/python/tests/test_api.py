@@ -12,8 +12,6 @@ from jobs import MIB, alloc, on_moonpool, printed, probe
 
 import moonpool
 
-REPORTER = "return { on_step = function(run) mp.metrics { step = run.step } end }"
-
 
 def counted_steps():
     steps = []
@@ -27,7 +25,7 @@ def optimizer():
     return torch.optim.Adam([weight])
 
 
-@on_moonpool(REPORTER)
+@on_moonpool()
 def test_steps_come_from_the_optimiser():
     steps, only = counted_steps(), optimizer()
     for _ in range(3):
@@ -35,7 +33,7 @@ def test_steps_come_from_the_optimiser():
     assert steps == [1, 2, 3]
 
 
-@on_moonpool(REPORTER)
+@on_moonpool()
 def test_two_optimisers_make_one_step_and_a_successor_takes_over():
     steps, pair, successor = counted_steps(), (optimizer(), optimizer()), optimizer()
     for each in pair * 3:
@@ -46,7 +44,7 @@ def test_two_optimisers_make_one_step_and_a_successor_takes_over():
     assert len(steps) == 6  # Its first step may have been part of the last one.
 
 
-@on_moonpool(REPORTER)
+@on_moonpool()
 def test_a_compiled_optimiser_counts_too():
     steps, compiled = counted_steps(), torch.compile(optimizer().step, backend="eager")
     for _ in range(3):
@@ -54,7 +52,7 @@ def test_a_compiled_optimiser_counts_too():
     assert steps == [1, 2, 3]
 
 
-@on_moonpool(REPORTER)
+@on_moonpool()
 def test_a_job_that_counts_its_own_steps_is_not_counted_twice():
     steps, only = counted_steps(), optimizer()
     for _ in range(3):
@@ -204,7 +202,7 @@ def test_an_empty_name_is_none_and_a_callback_must_be_a_function() -> None:
             setter("print")
 
 
-@on_moonpool(REPORTER)
+@on_moonpool()
 def test_the_core_calls_into_python_only_while_the_job_has_a_callback() -> None:
     def calls_back() -> int:
         names = set()

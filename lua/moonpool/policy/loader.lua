@@ -56,10 +56,6 @@ local stack = {}
 ---@type table<table, string>
 local paths = setmetatable({}, { __mode = "k" })
 
----The files whose code names mp.metrics.
----@type table<string, boolean>
-local sends_metrics = {}
-
 local ENTRIES = {}
 for _, setting in ipairs(schema.settings) do
   ENTRIES[setting[1]] = setting[2]:find("[[<]") and "table" or setting[2]:gsub("integer", "number"):match("%a+")
@@ -158,10 +154,6 @@ local function compile(path, source, globals)
   for owner, call, _, template in code:gmatch("([%w_]?[%w_]?[%w_]?)([.:]%a+)%s*%(?%s*([\"'])([^\n]-)%3%s*[,)]") do
     if NAMING_CALLS[call] or owner .. call == "mp.write" then names.compile(template) end
   end
-  local bare = code:gsub("([\"'])([^\n]-)%1", function(_, inside)
-    return inside == "metrics" and '"metrics"' or '""'
-  end)
-  sends_metrics[path] = (bare:find("%.metrics%f[^%w_]") or bare:find('%[%s*"metrics"%s*%]')) ~= nil
   local chunk, problem = load(source, "@" .. path, "t", globals)
   return chunk or error(problem, 0)
 end
@@ -268,16 +260,15 @@ local function with_one_oom_observer(layers, default_path)
   return kept
 end
 
----The monitor that comes with `default` speaks only where no other layer would, since a program's metrics function may
----expect just that layer's keys.
+---The monitor that comes with `default` gives way to any that the job names.
 ---@param layers moonpool.Layer[]
 ---@param default_path string
 ---@return moonpool.Layer[]
-local function with_one_source_of_metrics(layers, default_path)
+local function without_second_monitor(layers, default_path)
   local has_other, kept = false, {}
   for index, layer in ipairs(layers) do
     layer.only_if_heard = layer.path == MEMORY_MONITOR and index > 2 and layers[index - 2].path == default_path
-    has_other = has_other or sends_metrics[layer.path] and not layer.only_if_heard
+    has_other = has_other or layer.path == MEMORY_MONITOR and not layer.only_if_heard
   end
   for _, layer in ipairs(layers) do
     kept[#kept + 1] = not (layer.only_if_heard and has_other) and layer or nil
@@ -304,7 +295,7 @@ function loader.load(api, policy, source, files)
     has_default = has_default or layer.path == default_path
   end
   if not has_default then flatten(run(default_path, default_source, {}), default_path, layers, {}) end
-  return with_one_oom_observer(with_one_source_of_metrics(layers, default_path), default_path)
+  return with_one_oom_observer(without_second_monitor(layers, default_path), default_path)
 end
 
 ---@type table<string, moonpool.Loading[]>
