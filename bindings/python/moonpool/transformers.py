@@ -1,6 +1,7 @@
 """A callback for Hugging Face's Trainer."""
 
-import contextlib
+import copy
+import functools
 import inspect
 import types
 from typing import Any
@@ -37,6 +38,7 @@ class MoonpoolCallback(TrainerCallback):
         self._epoch = self._epoch_began_at = 0
         self._phase: str | None = None
         self._is_training = False
+        self._handler: CallbackHandler | None = None
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._name_run(args)
@@ -46,6 +48,9 @@ class MoonpoolCallback(TrainerCallback):
         self._link.open(check_trainer=self._end_if_failed if _is_in_train() else None)
         self._is_training, self._phase = True, None
         self._set_phase("train")
+        # The loggers come before this callback in the list, so an on_log of its own would be too late for them.
+        if handler := _caller(CallbackHandler.call_event.__code__):
+            self._handler, handler.on_log = handler, functools.partial(self._log, handler)
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # A job that resumes begins part of the way through an epoch.
@@ -80,23 +85,32 @@ class MoonpoolCallback(TrainerCallback):
     ) -> None:
         self._set_phase("train" if self._is_training else None)
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any) -> None:
-        """TensorBoard's callback and its like have been given the trainer's logs by now, so they get a second set."""
-        metrics, handler = self._link.take_metrics(), _caller(CallbackHandler.call_event.__code__)
-        if not (metrics and handler):
-            return
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._end()
+
+    def _log(
+        self,
+        handler: CallbackHandler,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **more: Any,
+    ) -> TrainerControl:
+        """Each callback is told once. The logs are also what train() and evaluate() return, so the metrics do not stay."""
+        metrics = {name: value for name, value in self._link.take_metrics().items() if name not in logs}
         # A model card takes all that an evaluation's entry has for its results.
         if state.log_history and state.log_history[-1].keys() & {"loss", "train_runtime"}:
             state.log_history[-1].update(metrics)
         for callback in handler.callbacks:
-            if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
-                callback.on_log(args, state, control, **{**more, "logs": dict(metrics)})
-            elif not isinstance(callback, MoonpoolCallback | PrinterCallback | ProgressCallback):
-                with contextlib.suppress(KeyError):  # It may be a logger too, or may count on the trainer's own keys.
-                    callback.on_log(args, state, control, **{**more, "logs": {**metrics, "epoch": state.epoch}})
-
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._end()
+            alone = copy.copy(handler)
+            alone.callbacks = [callback]
+            if not isinstance(callback, PrinterCallback | ProgressCallback):
+                logs.update(metrics)
+            control = type(handler).on_log(alone, args, state, control, logs, **more)
+            for name in metrics:
+                logs.pop(name, None)
+        return control
 
     def _end_if_failed(self) -> None:
         """No event tells of an exception."""
@@ -107,6 +121,9 @@ class MoonpoolCallback(TrainerCallback):
         self._is_training = False
         self._set_phase(None)
         self._link.close()
+        if self._handler:
+            vars(self._handler).pop("on_log", None)
+        self._handler = None
 
     def _name_run(self, args: TrainingArguments) -> None:
         # Before version 5, a run that has no name is given its folder's.

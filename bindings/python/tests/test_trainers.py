@@ -2,17 +2,17 @@
 
 import importlib
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from jobs import MIB, alloc, on_moonpool, run, why
+from jobs import MIB, alloc, on_moonpool, printed, run, why
 
 import moonpool
 
 SLOW_IMPORTS = ["transformers.trainer", "lightning", "pytorch_lightning", "torch.utils.tensorboard"]
 WHERE = """return {
-  use = { mp.use("memory_monitor", { file = "" }) },
   on_step = function(run) mp.metrics { where = mp.name "{run_name} {step} {epoch} {batch} {batch_in_epoch}" } end,
   on_phase = function(run) mp.metrics { phase = run.phase or "none", step = run.step } end,
 }"""
@@ -110,6 +110,46 @@ def test_hugging_faces_trainer_keeps_the_metrics_from_its_model_card_and_spares_
     trainer.train()
     assert not any("memory" in str(entry) for entry in trainer.state.log_history if "eval_loss" in entry)
     assert [step for step, _ in scalars("out")["train/memory/current_allocated_mem"]] == [4, 8]
+
+
+@on_moonpool()
+def test_hugging_faces_trainer_calls_each_on_log_once_with_the_metrics_and_prints_and_returns_none():
+    from transformers import TrainerCallback
+    from transformers.integrations import TensorBoardCallback
+
+    heard = {"own": [], "derived": []}
+
+    class Own(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            heard["own"].append((state.global_step, "loss" in logs, "memory/peak_allocated_mem" in logs))
+            logs["mine"] = 1
+
+    class Derived(TensorBoardCallback):
+        def on_log(self, args, state, control, logs, **more):
+            heard["derived"].append((state.global_step, "loss" in logs, "memory/peak_allocated_mem" in logs))
+
+    trainer = hugging_face(logging_steps=3)
+    trainer.add_callback(Own())
+    trainer.add_callback(Derived())
+    returned = trainer.train().metrics
+    sys.stdout.flush()
+    assert heard["own"] == heard["derived"] == [(3, True, True), (6, True, True), (8, False, True)]
+    assert returned["mine"] == 1 and "memory/" not in str(returned) + printed() and "train_loss" in printed()
+
+
+@on_moonpool()
+def test_hugging_faces_trainer_raises_the_error_of_an_on_log():
+    from transformers import TrainerCallback
+
+    class Failing(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            if "memory/peak_allocated_mem" in logs:
+                raise KeyError("misspelt")
+
+    trainer = hugging_face()
+    trainer.add_callback(Failing())
+    with pytest.raises(KeyError, match="misspelt"):
+        trainer.train()
 
 
 @on_moonpool()
