@@ -130,6 +130,90 @@ def test_disaggregated_sglang_gets_plain_memory_before_it_imports_a_transfer_lib
     assert "Disaggregated SGLang" in printed()
 
 
+def engine_module(name, **members):
+    sys.modules[name] = types.ModuleType(name)
+    vars(sys.modules[name]).update(members)
+
+
+def configure_vllm(enable_eplb=False, communicator="nixl", connector=None, **more):
+    eplb = types.SimpleNamespace(communicator=communicator)
+    parallel = types.SimpleNamespace(enable_eplb=enable_eplb, eplb_config=eplb, **more)
+    transfer = connector and types.SimpleNamespace(kv_connector=connector)
+    config = types.SimpleNamespace(parallel_config=parallel, kv_transfer_config=transfer)
+    engine_module("vllm.config", get_current_vllm_config_or_none=lambda: config)
+
+
+def configure_sglang(is_old=False, **settings):
+    arguments = types.SimpleNamespace(**{"disaggregation_mode": "null", **settings})
+    if is_old:
+        engine_module("sglang.srt.server_args", get_global_server_args=lambda: arguments)
+    else:
+        engine_module("sglang.srt.runtime_context", get_server_args=lambda: arguments)
+
+
+def engine_made_from_python(engine, settings, after_cuda_starts):
+    """No argument names the settings. A trainer that makes an engine in its own process has started CUDA already."""
+
+    def refuse():
+        raise ValueError("not set yet")
+
+    if engine == "vllm":
+        engine_module("vllm.config", get_current_vllm_config_or_none=lambda: None)
+    else:
+        engine_module("sglang.srt")
+        engine_module("sglang.srt.runtime_context", get_server_args=refuse)
+    if after_cuda_starts:
+        assert is_mapped(torch.nn.Linear(4096, 4096, device="cuda").weight)
+    {"vllm": configure_vllm, "sglang": configure_sglang}[engine](**settings)
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, device="cuda") for _ in range(2)))
+    return is_mapped(model[after_cuda_starts].weight), is_mapped(alloc(100))
+
+
+@pytest.mark.parametrize("after_cuda_starts", [False, True])
+@pytest.mark.parametrize(
+    ("engine", "settings", "mapped"),
+    [
+        ("vllm", {}, True),
+        ("vllm", {"enable_eplb": True}, False),
+        ("vllm", {"enable_eplb": True, "communicator": "torch_gloo"}, True),
+        ("vllm", {"connector": "NixlConnector"}, False),
+        ("vllm", {"tensor_parallel_size": 2}, False),
+        ("vllm", {"tensor_parallel_size": 2, "disable_custom_all_reduce": True}, True),
+        ("sglang", {"tp_size": 1}, True),
+        ("sglang", {"tp_size": 2}, False),
+        ("sglang", {"enable_unified_cache_external_linker": True}, False),
+        ("sglang", {"disaggregation_mode": "decode"}, False),
+        ("sglang", {"disaggregation_mode": "decode", "is_old": True}, False),
+    ],
+)
+def test_an_engines_own_settings_say_whether_it_needs_plain_memory(engine, settings, mapped, after_cuda_starts):
+    options = {"engine": engine, "settings": settings, "after_cuda_starts": after_cuda_starts}
+    assert run(engine_made_from_python, "default", options=options) == (mapped, mapped)
+
+
+@pytest.mark.parametrize(("enabled", "scope"), [("1", "contextlib.nullcontext()"), ("0", "saver.region()")])
+def test_torch_memory_savers_pause_frees_the_memory(tmp_path, enabled, scope):
+    runtime = next(Path(torch.__file__).parents[1].glob("nvidia/*/lib/libcudart.so.*"))  # Its hook is linked to it.
+    script = f"""if 1:
+        import contextlib, os, subprocess, sys, torch
+        from torch_memory_saver import configure_subprocess, torch_memory_saver as saver
+        if len(sys.argv) == 1:
+            os.environ["LD_LIBRARY_PATH"] += ":{runtime.parent}"
+            with configure_subprocess():
+                sys.exit(subprocess.call([sys.executable, __file__, "hooked"]))
+        with {scope}:
+            tensor = torch.empty(400 << 20, dtype=torch.uint8, device="cuda")
+        before = torch.cuda.mem_get_info()[0]
+        saver.pause()
+        freed = torch.cuda.mem_get_info()[0] - before
+        saver.resume()
+        print(torch.cuda.get_allocator_backend(), freed >> 20, before - torch.cuda.mem_get_info()[0], flush=True)"""
+    # The strict fake wants pages that can be exported, as moonpool's are and the saver's are not.
+    result = launch(script, cwd=tmp_path, TMS_INIT_ENABLE=enabled, MOONPOOL_FAKE_STRICT="0")
+    assert result.stdout == "moonpool 400 0\n"
+    assert all("cannot be exported" in line for line in result.stderr.splitlines() if "violation" in line)
+
+
 def test_the_manual_has_each_row_of_the_table():
     rows = (TESTS / "../../../docs/compatibility.md").read_text().splitlines()
     for neighbour in _neighbours.TABLE:
