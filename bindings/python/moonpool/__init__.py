@@ -159,7 +159,10 @@ def region(name: str) -> Iterator[None]:
         return
     import torch
 
-    _started().core.call("region_begin", encoded)
+    from moonpool import _regions
+
+    _regions.check(_started().core.shim)
+    session.core.call("region_begin", encoded)
     session.core.shim.moonpool_torch_count_regions(1)
     try:
         with torch.autograd.set_multithreading_enabled(False):  # Or another thread would make the gradients.
@@ -176,7 +179,10 @@ def sleep(name: str, keep: bool = True) -> None:
     """
     import torch
 
+    from moonpool import _regions
+
     encoded, session = _region_name(name), _started()
+    _regions.check(session.core.shim)
     if not torch.cuda.is_current_stream_capturing():
         torch.cuda.ipc_collect()  # A tensor that was sent lives until this.
     session.core.call("sleep", encoded, bool(keep))

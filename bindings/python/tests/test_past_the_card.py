@@ -5,11 +5,12 @@ import gc
 import json
 import pickle
 import re
+import subprocess
 import threading
 
 import pytest
 import torch
-from jobs import MIB, MOONPOOL, alloc, command, driver, on_moonpool, printed, run, segment_of, why
+from jobs import MIB, MOONPOOL, alloc, command, driver, launch, on_moonpool, printed, run, segment_of, why
 from torch.cuda import _memory_viz
 
 import moonpool
@@ -123,6 +124,8 @@ def test_nothing_that_pytorch_keeps_for_itself_sleeps():
     graph, x = torch.cuda.CUDAGraph(), torch.ones(64, 64, device="cuda", requires_grad=True)
     with moonpool.region("engine"):
         torch.addmm(x[0], x, x)
+        if torch.__version__ < "2.16":
+            graph.register_generator_state(torch.Generator("cuda"))
         with torch.cuda.graph(graph):
             torch.nn.functional.dropout(torch.addmm(x[0], x, x)).sum().backward()
     gradient = x.grad.data_ptr()
@@ -134,6 +137,30 @@ def test_nothing_that_pytorch_keeps_for_itself_sleeps():
     assert torch.cuda.memory_allocated() > 16 * MIB
     moonpool.wake("engine")
     graph.replay()
+
+
+@pytest.mark.parametrize("entry", ["", "torch.cuda.graph(torch.cuda.CUDAGraph()),"])
+def test_no_region_sleeps_where_pytorchs_own_buffers_cannot_be_told(tmp_path, entry):
+    """A C library that finds no callers stands in for a PyTorch whose functions have other names."""
+    blind = "int backtrace(void **frames, int room) { return 0; }"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "blind.so"], input=blind.encode(), check=True
+    )
+    script = f"""if 1:
+        import moonpool, torch
+        x = torch.ones(64, 64, device="cuda")
+        with {entry} moonpool.region("engine"):
+            x @ x
+        moonpool.sleep("engine")"""
+    variables = {"LD_PRELOAD": str(tmp_path / "blind.so"), "TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
+    assert "regions do not work with PyTorch" in launch(script, cwd=tmp_path, status=1, **variables).stderr
+
+
+@keeping_workspaces
+def test_the_check_of_the_first_region_leaves_no_memory_and_no_random_number_used():
+    state = torch.cuda.get_rng_state()
+    with torch.autocast("cuda"), torch.inference_mode(), moonpool.region("engine"):
+        assert torch.cuda.memory_reserved() == 0 and torch.cuda.get_rng_state().equal(state)
 
 
 @keeping_workspaces

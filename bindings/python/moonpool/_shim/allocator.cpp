@@ -383,6 +383,7 @@ class Allocator final : public cache::CUDAAllocator {
       moonpool_free(core, ptr);
       throw_held();
     }
+    if (C10_UNLIKELY(outside)) outside->note(ptr);
     return announce(ptr);
   }
 
@@ -496,6 +497,22 @@ extern "C" void moonpool_torch_count_regions(int change) {
   OutsideRegions::any_exists = true;
   OutsideRegions::open_count += change;
 }
+
+extern "C" void moonpool_torch_begin_trial(bool refuses) {
+  OutsideRegions::any_exists = true;
+  OutsideRegions::trial = {refuses, {}};
+}
+
+// The blocks that were taken for tensors, and that PyTorch has kept.
+extern "C" int moonpool_torch_end_trial() {
+  auto is_live = [](void *address) {
+    moonpool_block block{.struct_size = sizeof block};
+    return !moonpool_find_block(core, address, &block);
+  };
+  auto trial = std::exchange(OutsideRegions::trial, std::nullopt);
+  return trial ? static_cast<int>(std::ranges::count_if(trial->others, is_live)) : 0;
+}
+
 extern "C" void moonpool_torch_watch_capture(Capture *capture) { Pools::watched = capture; }
 
 // An error in one of these two is raised by the thread's next request.

@@ -1,12 +1,15 @@
 // Keeps the buffers that PyTorch makes once, for all later work, out of regions. Were one asleep, any matrix product or
-// graph would fault. They are asked for like any tensor, so only the caller's name tells.
+// graph would fault. They are asked for like any tensor, so only the caller's name tells. _regions.py checks that it
+// does, before any region is used.
 #pragma once
 
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "common.hpp"
 
@@ -19,12 +22,24 @@ class OutsideRegions {
   static inline std::atomic<int> open_count;
 
   // A graph's pool stays in a region after the region has ended.
-  explicit OutsideRegions(bool in_capture) : has_begun_((open_count || in_capture) && is_pytorchs_own()) {
+  explicit OutsideRegions(bool in_capture) : has_begun_((open_count || in_capture || trial) && is_pytorchs_own()) {
+    TORCH_CHECK_WITH(OutOfMemoryError, !(has_begun_ && trial && trial->refuses), "moonpool: this was only a trial");
     if (has_begun_) check(moonpool_region_begin(core, nullptr));
   }
 
   ~OutsideRegions() {
     if (has_begun_) moonpool_region_end(core);
+  }
+
+  // While a thread has one, it makes PyTorch ask for its buffers, to see that each is told from a tensor.
+  struct Trial {
+    bool refuses;                // A workspace could never be freed again, so it is not made.
+    std::vector<void *> others;  // the blocks that were taken for tensors
+  };
+  static inline thread_local std::optional<Trial> trial;
+
+  void note(void *block) const {
+    if (trial && !has_begun_) trial->others.push_back(block);
   }
 
   OutsideRegions(const OutsideRegions &) = delete;
@@ -41,7 +56,8 @@ class OutsideRegions {
   // The workspaces of cuBLAS and cuBLASLt, and the seed and offset that a generator shares among graphs.
   static bool is_pytorchs_own() {
     static constexpr std::string_view all_makers[] = {"getCurrentCUDABlasHandle", "getCUDABlasLtWorkspace",
-                                                      "register_graph", "CUDAGraph13capture_begin"};
+                                                      "register_graph", "CUDAGraph24register_generator_state",
+                                                      "CUDAGraph13capture_begin"};
     static const auto makers = std::span(all_makers).subspan(keeps_blas_workspaces() ? 0 : 1);
     moonpool_frame frames[24];
     size_t depth = moonpool_native_stack(nullptr, frames, std::size(frames));

@@ -1,0 +1,71 @@
+"""Checks that _shim/regions.hpp tells PyTorch's own buffers from tensors. Were one to sleep, the GPU would fault."""
+
+import ctypes
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from moonpool import _captures
+from moonpool._errors import Error
+from moonpool._toolchain import SUPPORTED
+
+_REFUSAL = "this was only a trial"  # as in _shim/regions.hpp
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread. PyTorch never picks it, so it has no workspace yet.
+
+
+def _count_missed(shim: ctypes.CDLL, device: int) -> int:
+    """Makes PyTorch ask for each of its buffers, and counts those that would have gone to a region."""
+
+    def missed_in(action: Callable[[], object], refuses: bool) -> int:
+        shim.moonpool_torch_begin_trial(refuses)
+        try:
+            action()
+        except torch.OutOfMemoryError as error:
+            if _REFUSAL not in str(error):
+                raise
+        return int(shim.moonpool_torch_end_trial())
+
+    with torch.cuda.stream(torch.cuda.ExternalStream(_PER_THREAD_STREAM, device)):
+        operands = torch.empty(2, 16, 16, dtype=torch.float32, device=torch.device("cuda", device))
+        x, out = operands
+        missed = missed_in(lambda: torch.mm(x, x, out=out), refuses=True)
+        missed += missed_in(lambda: torch.addmm(x[0], x, x, out=out), refuses=True)  # With a bias, it is cuBLASLt's.
+        graph, generator = torch.cuda.CUDAGraph(), torch.Generator(x.device)
+        if register := getattr(graph, "register_generator_state", None):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Later releases deprecate it.
+                missed += missed_in(lambda: register(generator), refuses=False)
+    return missed
+
+
+@functools.cache
+def _is_safe(shim: ctypes.CDLL) -> bool:
+    """A new thread has none of the job's modes, such as autocast, and a pool of its own leaves nothing in the cache."""
+    device, outcome = torch.cuda.current_device(), list[int | Exception]()
+
+    def try_out() -> None:
+        try:
+            with torch.cuda.device(device), torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+                outcome.append(_count_missed(shim, device))
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=try_out)
+    thread.start()
+    thread.join()
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return not outcome[0]
+
+
+def check(shim: ctypes.CDLL) -> None:
+    """During a capture it cannot be done, but no region can sleep then either."""
+    if not (_captures.is_any_open() or torch.cuda.is_current_stream_capturing() or _is_safe(shim)):
+        raise Error(
+            f"regions do not work with PyTorch {torch.__version__} here: moonpool cannot tell the buffers that PyTorch "
+            f"keeps, such as cuBLAS's workspaces, from tensors, and the GPU would fault if one slept. It is tested with "
+            f"PyTorch {SUPPORTED}."
+        )
