@@ -69,6 +69,7 @@ class Session:
 
         self._neighbours = _neighbours.Watcher(self.core.shim.moonpool_torch_need_plain)
         sys.meta_path.insert(0, self._neighbours)
+        torch.nn.modules.module.register_module_parameter_registration_hook(self._neighbours.check_engines)
         _captures.watch(self.core.shim, lambda: self._neighbours.check(_neighbours.Plain.GRAPH_POOLS))
 
         # torch.compile must not trace it. The wrapper takes only a plain function.
