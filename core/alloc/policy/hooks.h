@@ -30,7 +30,7 @@ typedef struct {
   size_t peak_live, step_peak;   /* ever, and since the last step */
   size_t allocated, stitched;    /* ever */
   size_t allocations, borrows;   /* ever, as numbers */
-  uint32_t phase; /* the id of its name, or 0 */
+  uint32_t phase;                /* the id of its name, or 0 */
 } mp_memory;
 
 typedef struct {

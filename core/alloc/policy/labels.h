@@ -26,7 +26,11 @@ uint32_t mp_own_labels(const mp_policy_view *view);
 bool mp_own_region(const mp_policy_view *view, const mp_region **region);
 
 /* The ids of the names, or 0 for none. They need no lock. */
-static inline uint32_t mp_phase_of(const mp_names *names, uint32_t labels) { return names->ids[labels % MP_NAME_SLOTS]; }
-static inline uint32_t mp_tag_of(const mp_names *names, uint32_t labels) { return names->ids[labels / MP_NAME_SLOTS % MP_NAME_SLOTS]; }
+static inline uint32_t mp_phase_of(const mp_names *names, uint32_t labels) {
+  return names->ids[labels % MP_NAME_SLOTS];
+}
+static inline uint32_t mp_tag_of(const mp_names *names, uint32_t labels) {
+  return names->ids[labels / MP_NAME_SLOTS % MP_NAME_SLOTS];
+}
 
 void mp_labels_destroy(mp_policy_state *state);
