@@ -45,6 +45,7 @@ bench: all $(BUILD)/spec/bench
 	@$(BUILD)/spec/bench watching
 	@$(BUILD)/spec/bench oom
 	@luajit spec/bench/convergence.lua
+	@luajit spec/bench/turns.lua
 	@$(PACKAGES) drivers
 	@/usr/bin/python3 -B spec/bench/reports.py $(PROGRAM)
 

@@ -66,6 +66,6 @@ def check(shim: ctypes.CDLL) -> None:
     if not (_captures.is_any_open() or torch.cuda.is_current_stream_capturing() or _is_safe(shim)):
         raise Error(
             f"regions do not work with PyTorch {torch.__version__} here: moonpool cannot tell the buffers that PyTorch "
-            f"keeps, such as cuBLAS's workspaces, from tensors, and the GPU would fault if one slept. It is tested with "
-            f"PyTorch {SUPPORTED}."
+            f"keeps, such as cuBLAS's workspaces, from tensors, and the GPU would fault if one slept. It is tested "
+            f"with PyTorch {SUPPORTED}."
         )

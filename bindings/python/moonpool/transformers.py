@@ -97,7 +97,7 @@ class MoonpoolCallback(TrainerCallback):
         logs: dict[str, float],
         **more: Any,
     ) -> TrainerControl:
-        """Each callback is told once. The logs are also what train() and evaluate() return, so the metrics do not stay."""
+        """Tells each callback once. train() and evaluate() return the same logs, so the metrics do not stay in them."""
         metrics = {name: value for name, value in self._link.take_metrics().items() if name not in logs}
         # A model card takes all that an evaluation's entry has for its results.
         if state.log_history and state.log_history[-1].keys() & {"loss", "train_runtime"}:
