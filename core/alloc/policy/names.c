@@ -47,7 +47,9 @@ static bool enter(mp_names *names, mp_name *name) {
   uint32_t slot = names->last_slot;
   do slot = slot % (MP_NAME_SLOTS - 1) + 1;
   while (names->by_slot[slot]);
-  name->id = names->ids[slot] = names->ids[slot] ? names->ids[slot] + MP_NAME_SLOTS : slot;
+  uint32_t last_id = names->ids[slot];
+  name->id = last_id ? last_id + MP_NAME_SLOTS : slot;
+  names->ids[slot] = name->id;
   names->by_slot[names->last_slot = slot] = name;
   names->count++;
   return true;
