@@ -10,11 +10,8 @@ enum { PROCESSORS = 108, REGISTERS = 65536, SHARED_BYTES_ON_REQUEST = 163 << 10,
   case CU_DEVICE_ATTRIBUTE_##name: \
     return value
 
-/* From CUDA 12.2 and 13.0, which the header may predate. The machine has no NUMA. */
-enum { HOST_NUMA_ID = 134, HOST_NUMA_PAGES = 141, HOST_PAGES = 145 };
-
 static int attribute_of(int device, CUdevice_attribute attribute) {
-  switch (attribute) {
+  switch ((int)attribute) {
     IS(COMPUTE_CAPABILITY_MAJOR, CAPABILITY / 10);
     IS(COMPUTE_CAPABILITY_MINOR, CAPABILITY % 10);
     IS(MULTIPROCESSOR_COUNT, PROCESSORS);
@@ -49,12 +46,11 @@ static int attribute_of(int device, CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+    case MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case MP_CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
       return can_map;
-    case HOST_NUMA_ID:
+    case MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: /* The machine has no NUMA. */
       return -1;
-    case HOST_NUMA_PAGES:
-    case HOST_PAGES:
-      return has_host_pages;
     default:
       return 0;
   }
@@ -121,7 +117,7 @@ CUresult describe_device_12(void *out, int device) { DESCRIBE(KEEP, 1032); }
 CUresult describe_device_13(void *out, int device) { DESCRIBE(DROP, 1008); }
 
 CUresult cuDriverGetVersion(int *version) {
-  *version = DRIVER_VERSION;
+  *version = driver_version();
   return CUDA_SUCCESS;
 }
 
@@ -144,6 +140,7 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   TRY(check_device(__func__, device));
+  if (!has_attribute((int)attribute)) return CUDA_ERROR_INVALID_VALUE;
   *value = attribute_of(device, attribute);
   return CUDA_SUCCESS;
 }

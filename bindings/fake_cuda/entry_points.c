@@ -43,16 +43,17 @@ static void *find(const char *name, int version) {
     if (!strcmp(for_job[i].name, name)) return for_job[i].function;
   }
   char versioned[128];
-  bool third = version >= 12030 && !strcmp(name, "cuStreamGetCaptureInfo");
+  bool third = version >= 12030 && driver_version() >= 12030 && !strcmp(name, "cuStreamGetCaptureInfo");
   snprintf(versioned, sizeof versioned, "%s_v%d", name, third ? 3 : 2);
-  void *function = implementation_of(versioned);
+  void *function = has_function(versioned) ? implementation_of(versioned) : NULL;
   return function ? function : implementation_of(name);
 }
 
-/* Every name resolves: PyTorch refuses to start otherwise, and one that is never called does no harm. */
+/* A name that is not implemented resolves too: PyTorch refuses to start otherwise, and it does no harm uncalled. */
 static CUresult resolve(const char *name, void **out, int version, CUdriverProcAddressQueryResult *status) {
   *out = has_changed(name, version) ? NULL : find(name, version);
   if (!*out) *out = stub_for(name);
+  if (!has_function(name)) *out = NULL;
   if (status) *status = *out ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;
 }

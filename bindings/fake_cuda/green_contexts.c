@@ -28,6 +28,7 @@ CUresult cuDevResourceGenerateDesc(CUdevResourceDesc *out, CUdevResource *resour
 }
 
 CUresult cuGreenCtxCreate(CUgreenCtx *out, CUdevResourceDesc resources, CUdevice device, unsigned flags) {
+  TRY(check_call(__func__));
   CUcontext primary;
   TRY(cuDevicePrimaryCtxRetain(&primary, device));
   *out = (CUgreenCtx)green_context_of(device);

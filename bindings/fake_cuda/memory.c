@@ -124,37 +124,45 @@ CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size) {
   return result_of(driver->unreserve(driver, device, pointer, size));
 }
 
-enum { LOCATION_HOST = 2, LOCATION_HOST_NUMA = 3 };
-
-/* The one node is 0. Such a page can be neither exported nor used for RDMA. */
-static CUresult create_on_host(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *page,
-                               int device) {
-  if (!has_host_pages || page->requestedHandleTypes || page->allocFlags.gpuDirectRDMACapable)
+/* The one node is 0, and only a page that names it can be exported. None can be used for RDMA. */
+static CUresult check_host_page(const CUmemAllocationProp *page) {
+  int location = (int)page->location.type;
+  if (!can_map || !has_host_location(location) || page->allocFlags.gpuDirectRDMACapable)
     return CUDA_ERROR_INVALID_VALUE;
-  if ((int)page->location.type == LOCATION_HOST_NUMA && page->location.id) return CUDA_ERROR_INVALID_VALUE;
-  uint64_t made = 0;
-  mp_outcome outcome = driver->host_page_create(driver, device, size, &made);
-  *handle = made;
-  return result_of(outcome);
+  bool is_wrong =
+      location == MP_CU_MEM_LOCATION_TYPE_HOST_NUMA ? page->location.id != 0 : page->requestedHandleTypes != 0;
+  return is_wrong ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *page,
                      unsigned long long flags) {
   IN_CONTEXT();
   TRY(check_paging(__func__));
-  int location = (int)page->location.type;
+  bool on_host = page->location.type != CU_MEM_LOCATION_TYPE_DEVICE;
   if (page->type != CU_MEM_ALLOCATION_TYPE_PINNED) return CUDA_ERROR_INVALID_VALUE;
-  if (location == LOCATION_HOST || location == LOCATION_HOST_NUMA) return create_on_host(handle, size, page, device);
-  if (location != CU_MEM_LOCATION_TYPE_DEVICE) return CUDA_ERROR_INVALID_VALUE;
+  if (on_host) TRY(check_host_page(page));
   if (page->requestedHandleTypes & ~CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) return CUDA_ERROR_NOT_SUPPORTED;
-  if (!mp_fake_for_job && !(page->requestedHandleTypes && page->allocFlags.gpuDirectRDMACapable)) {
+  if (!on_host && !mp_fake_for_job && !(page->requestedHandleTypes && page->allocFlags.gpuDirectRDMACapable)) {
     mp_fake_report(gpu, "a page is made that cannot be exported, or used for RDMA");
   }
   uint64_t made = 0;
-  mp_outcome outcome = driver->page_create(driver, page->location.id, size, &made);
-  if (!outcome && page->requestedHandleTypes) mp_fake_allow_export(gpu, made);
+  mp_outcome outcome = on_host ? driver->host_page_create(driver, device, size, &made)
+                               : driver->page_create(driver, page->location.id, size, &made);
+  if (!outcome)
+    mp_fake_set_page_facts(
+        gpu, made, (mp_fake_page_facts){page->requestedHandleTypes, (int)page->location.type, page->location.id});
   *handle = made;
   return result_of(outcome);
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *page, CUmemGenericAllocationHandle handle) {
+  IN_CONTEXT();
+  mp_fake_page_facts facts = mp_fake_read_page_facts(gpu, handle);
+  *page = (CUmemAllocationProp){
+      .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+      .requestedHandleTypes = facts.exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE,
+      .location = {.type = (CUmemLocationType)facts.location, .id = facts.id}};
+  return facts.location ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
@@ -172,15 +180,40 @@ CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericA
   return offset ? CUDA_ERROR_NOT_SUPPORTED : result_of(driver->map(driver, device, pointer, size, handle));
 }
 
+/* The CPU can be given only pages that were made at the type of location that is named. */
+static CUresult grant_to_host(int device, CUdeviceptr pointer, size_t size, int location) {
+  for (CUdeviceptr at = pointer; at < pointer + size;) {
+    mp_fake_place place = mp_fake_locate(gpu, at);
+    if (!place.on_host || place.location != location) return CUDA_ERROR_INVALID_VALUE;
+    at = place.base + place.size;
+  }
+  return result_of(driver->set_host_access(driver, device, pointer, size));
+}
+
 CUresult cuMemSetAccess(CUdeviceptr pointer, size_t size, const CUmemAccessDesc *grants, size_t count) {
   IN_CONTEXT();
   uint64_t devices = 0;
   for (size_t i = 0; i < count; i++) {
     if (grants[i].flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE) return CUDA_ERROR_NOT_SUPPORTED;
+    if (grants[i].location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+      TRY(grant_to_host(device, pointer, size, (int)grants[i].location.type));
+      continue;
+    }
     TRY(check_device(__func__, grants[i].location.id));
     devices |= 1ULL << grants[i].location.id;
   }
-  return result_of(driver->set_access(driver, device, pointer, size, devices));
+  return devices ? result_of(driver->set_access(driver, device, pointer, size, devices)) : CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *user, CUdeviceptr pointer) {
+  IN_CONTEXT();
+  mp_fake_place place = mp_fake_locate(gpu, pointer);
+  bool is_device = user->type == CU_MEM_LOCATION_TYPE_DEVICE;
+  if (!place.size || place.plain || !(is_device || has_host_location((int)user->type))) return CUDA_ERROR_INVALID_VALUE;
+  if (is_device) TRY(check_device(__func__, user->id));
+  bool may = is_device ? mp_fake_can_access(gpu, user->id, pointer, 1) : place.host_access;
+  *flags = may ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemUnmap(CUdeviceptr pointer, size_t size) {

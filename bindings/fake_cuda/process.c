@@ -9,12 +9,13 @@
 #include "unimplemented.h"
 
 enum { PATIENCE_US = 20000000, QUEUE_DEPTH = 1 << 16, MOST_RULES = 64, EXIT_VIOLATED = 70 };
+enum { OLDEST_VERSION = 12000, OLD_VERSION = 12010, DEFAULT_VERSION = 13020, LARGEST_VERSION = 99990 };
 
 _Atomic stage process_stage;
 mp_fake *gpu;
 mp_driver *driver;
 size_t capacity_bytes;
-bool backed, can_map, has_host_pages;
+bool backed, can_map;
 atomic_bool work_is_async;
 pthread_mutex_t lists_mutex = PTHREAD_MUTEX_INITIALIZER;
 
@@ -36,6 +37,17 @@ static uint64_t setting(const char *name, uint64_t otherwise) {
   if (!text[strspn(text, "0123456789")]) return mp_min(strtoull(text, NULL, 10), (size_t)1 << 62);
   fprintf(stderr, "moonpool: %s=%s is no whole number, and is ignored\n", name, text);
   return otherwise;
+}
+
+int driver_version(void) {
+  static atomic_int known;
+  if (known) return known;
+  uint64_t otherwise = setting("MOONPOOL_FAKE_OLD_DRIVER", 0) ? OLD_VERSION : DEFAULT_VERSION;
+  uint64_t version = setting("MOONPOOL_FAKE_DRIVER_VERSION", otherwise);
+  if (version >= OLDEST_VERSION && version <= LARGEST_VERSION) return known = (int)version;
+  fputs("moonpool: MOONPOOL_FAKE_DRIVER_VERSION is ignored: give one from CUDA 12.0 on, such as 12080 for 12.8\n",
+        stderr);
+  return known = (int)otherwise;
 }
 
 int installed_devices(void) { return (int)mp_min(setting("MOONPOOL_FAKE_DEVICES", 1), MP_MAX_DEVICES); }
@@ -94,14 +106,13 @@ static void start(void) {
                              .host_bytes = setting("MOONPOOL_HOST_BYTES", 0),
                              .lag = setting("MOONPOOL_FAKE_LAG", 0),
                              .no_mapping = setting("MOONPOOL_FAKE_NO_MAPPING", 0),
-                             .old_driver = setting("MOONPOOL_FAKE_OLD_DRIVER", 0),
+                             .old_driver = !has_function("cuCtxRecordEvent"),
                              .unseen_captures = true,
                              .patience_us = PATIENCE_US,
                              .queue_depth = QUEUE_DEPTH,
                              .on_violation = print_violation};
   capacity_bytes = options.capacity_bytes;
   can_map = !options.no_mapping;
-  has_host_pages = can_map && !options.old_driver;
   work_is_async = options.lag;
   backed = setting("MOONPOOL_FAKE_BACKED", 0);
   strict = setting("MOONPOOL_FAKE_STRICT", 0);
@@ -127,7 +138,10 @@ static CUresult injected_fault(const char *function) {
 }
 
 CUresult check_call(const char *function) {
-  if (MP_LIKELY(process_stage == RUNNING)) return fault.times > 0 ? injected_fault(function) : CUDA_SUCCESS;
+  if (MP_LIKELY(process_stage == RUNNING)) {
+    if (driver_version() < DEFAULT_VERSION && !has_function(function)) return CUDA_ERROR_NOT_SUPPORTED;
+    return fault.times > 0 ? injected_fault(function) : CUDA_SUCCESS;
+  }
   if (process_stage == FORKED && !mp_fake_for_job) {
     calls_after_fork++;
     print_violation(fork_rule, fork_rule);

@@ -14,6 +14,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "device/cuda_names.h"
 #include "tools/fake/fake.h"
 
 /* These define a function that cuda.h does not declare, or declares differently from version to version. Its C name is
@@ -44,9 +45,9 @@
     answer;                             \
   })
 
-/* What the device claims to be: an A100 under the driver of CUDA 13.2. */
+/* What the device claims to be: an A100. */
 #define DEVICE_NAME "moonpool fake GPU"
-enum { DRIVER_VERSION = 13020, CAPABILITY = 80, MOST_THREADS = 1024, SHARED_BYTES = 48 << 10, HIGHEST_PRIORITY = -5 };
+enum { CAPABILITY = 80, MOST_THREADS = 1024, SHARED_BYTES = 48 << 10, HIGHEST_PRIORITY = -5 };
 
 /* ---- process.c ---- */
 
@@ -56,7 +57,7 @@ extern _Atomic stage process_stage;
 extern mp_fake *gpu;
 extern mp_driver *driver;
 extern size_t capacity_bytes;
-extern bool backed, can_map, has_host_pages;
+extern bool backed, can_map;
 /* False while all work finishes at once, so that a launch need not tell the fake GPU. */
 extern atomic_bool work_is_async;
 
@@ -65,14 +66,24 @@ extern pthread_mutex_t lists_mutex;
 static inline void unlock_lists(const int *unused) { pthread_mutex_unlock(&lists_mutex); }
 #define LISTS_LOCKED() __attribute__((cleanup(unlock_lists), unused)) int locked_ = pthread_mutex_lock(&lists_mutex)
 
+/* Such as 12080 for CUDA 12.8. It does not start CUDA. */
+int driver_version(void);
 /* The number of devices before CUDA_VISIBLE_DEVICES hides any. It does not start CUDA. */
 int installed_devices(void);
 /* A visible device's place among those. */
 int installed_ordinal(int device);
-/* Fails if the driver has not started, or a fault was injected. */
+/* Fails if the driver has not started, is older than the function, or a fault was injected. */
 CUresult check_call(const char *function);
 CUresult result_of(mp_outcome outcome);
 static inline CUresult ensure_started(void) { return process_stage == RUNNING ? CUDA_SUCCESS : AS_JOB(cuInit(0)); }
+
+/* ---- versions.c ---- */
+
+bool has_attribute(int attribute);
+/* By its symbol's name. */
+bool has_function(const char *name);
+/* Whether pages can be made at a CUmemLocationType that is on the host. */
+bool has_host_location(int type);
 
 /* ---- context.c ---- */
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "device/cuda_names.h"
 #include "device/driver.h"
 #include "moonpool.h"
 #include "support/clock.h"
@@ -20,7 +21,7 @@
   X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemSetAccess) X(cuMemUnmap) \
   X(cuDeviceCanAccessPeer)
 
-/* Only a sleep and `doctor` need these, so a stand-in for the driver that lacks them still serves a job. */
+/* Only a spill, a sleep and `doctor` need these, so a stand-in for the driver that lacks them still serves a job. */
 #define EACH_OPTIONAL_FUNCTION(X) \
   X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyDtoH) X(cuMemcpyHtoD) X(cuDriverGetVersion) X(cuDeviceGetName)
 /* clang-format on */
@@ -43,12 +44,12 @@ static size_t granularities[MP_MAX_DEVICES];
 enum { POLL_US = 50 };
 
 /* The errors after which cuda.h says that the context or the process cannot go on, and the two uncorrectable hardware
- * errors. Those that older toolkits have no name for are given by number. */
+ * errors. */
 static bool is_sticky(int code) {
   switch (code) {
     case CUDA_ERROR_ECC_UNCORRECTABLE:
     case CUDA_ERROR_NVLINK_UNCORRECTABLE:
-    case 226: /* CONTAINED */
+    case MP_CUDA_ERROR_CONTAINED:
     case CUDA_ERROR_ILLEGAL_ADDRESS:
     case CUDA_ERROR_LAUNCH_TIMEOUT:
     case CUDA_ERROR_ASSERT:
@@ -58,8 +59,8 @@ static bool is_sticky(int code) {
     case CUDA_ERROR_INVALID_ADDRESS_SPACE:
     case CUDA_ERROR_INVALID_PC:
     case CUDA_ERROR_LAUNCH_FAILED:
-    case 721: /* TENSOR_MEMORY_LEAK */
-    case 810: /* MPS_CLIENT_TERMINATED */
+    case MP_CUDA_ERROR_TENSOR_MEMORY_LEAK:
+    case MP_CUDA_ERROR_MPS_CLIENT_TERMINATED:
     case CUDA_ERROR_EXTERNAL_DEVICE:
       return true;
     default:
@@ -245,39 +246,76 @@ static mp_outcome cuda_unmap(mp_driver *self, int device, uintptr_t address, siz
   return CALL(device, cuMemUnmap, address, size);
 }
 
-/* From CUDA 12.2 and 13.0, which the header may predate. */
-enum { ATTRIBUTE_HOST_NUMA_ID = 134, ATTRIBUTE_HOST_NUMA_PAGES = 141, ATTRIBUTE_HOST_PAGES = 145 };
-enum { LOCATION_HOST = 2, LOCATION_HOST_NUMA = 3 };
-
-static int attribute_of(int device, int attribute) {
+/* `unknown` if the driver is older than the attribute. */
+static int attribute_of(int device, int attribute, int unknown) {
   CUdevice handle;
   int value = 0;
-  return api.cuDeviceGet(&handle, device) || api.cuDeviceGetAttribute(&value, attribute, handle) ? 0 : value;
+  return api.cuDeviceGet(&handle, device) || api.cuDeviceGetAttribute(&value, attribute, handle) ? unknown : value;
 }
 
 /* A machine without NUMA gives -1. */
 static int numa_node_of(int device) {
-  int node = attribute_of(device, ATTRIBUTE_HOST_NUMA_ID);
+  int node = attribute_of(device, MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, 0);
   return node < 0 ? 0 : node;
 }
 
-/* Naming the node fails in a container without SYS_NICE, and on a node that has no CPU. The first place that works is
- * kept, so that a full node is not mistaken for one of those. */
-static mp_outcome cuda_host_page_create(mp_driver *self, int device, size_t size, uint64_t *page) {
-  static const int attributes[] = {ATTRIBUTE_HOST_NUMA_PAGES, ATTRIBUTE_HOST_PAGES};
-  static const int locations[] = {LOCATION_HOST_NUMA, LOCATION_HOST};
-  static atomic_int chosen[MP_MAX_DEVICES];
-  mp_outcome outcome = MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver has no host pages, which need CUDA 12.2");
-  for (size_t i = 0; outcome && i < MP_COUNT(locations); i++) {
-    if (chosen[device] ? chosen[device] != locations[i] : !attribute_of(device, attributes[i])) continue;
-    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                      .location = {(CUmemLocationType)locations[i], i ? 0 : numa_node_of(device)}};
-    CUmemGenericAllocationHandle handle = 0;
-    outcome = CALL(device, cuMemCreate, &handle, size, &properties, 0);
-    *page = handle;
-    if (!outcome) chosen[device] = locations[i];
-  }
+typedef struct {
+  int location, since_version;
+  int attribute; /* It can be years younger than the pages, and then only making one tells. */
+  CUmemAllocationHandleType handle_types;
+} host_page_kind;
+
+/* The best first. Naming the node fails in a container without SYS_NICE, and on a node that has no CPU. */
+static const host_page_kind host_page_kinds[] = {
+    {MP_CU_MEM_LOCATION_TYPE_HOST_NUMA, 12020, MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR},
+    {MP_CU_MEM_LOCATION_TYPE_HOST_NUMA, 12020, MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED},
+    {MP_CU_MEM_LOCATION_TYPE_HOST, 13000, MP_CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED},
+};
+
+/* The first that works is kept, so that a full node is not mistaken for one that cannot be named. */
+static _Atomic(const host_page_kind *) chosen_kinds[MP_MAX_DEVICES];
+
+static CUmemLocation location_of(const host_page_kind *kind, int device) {
+  return (CUmemLocation){.type = (CUmemLocationType)kind->location,
+                         .id = kind->location == MP_CU_MEM_LOCATION_TYPE_HOST_NUMA ? numa_node_of(device) : 0};
+}
+
+static mp_outcome create_on_host(const host_page_kind *kind, int device, size_t size, uint64_t *page) {
+  CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                    .requestedHandleTypes = kind->handle_types,
+                                    .location = location_of(kind, device)};
+  CUmemGenericAllocationHandle handle = 0;
+  mp_outcome outcome = CALL(device, cuMemCreate, &handle, size, &properties, 0);
+  *page = handle;
+  if (!outcome) chosen_kinds[device] = kind;
   return outcome == MP_DRIVER_NOT_READY ? MP_DRIVER_FAILED : outcome;
+}
+
+static mp_outcome cuda_host_page_create(mp_driver *self, int device, size_t size, uint64_t *page) {
+  if (chosen_kinds[device]) return create_on_host(chosen_kinds[device], device, size, page);
+  int version = mp_cuda_version();
+  mp_outcome outcome = MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver has no host pages%s",
+                               version < host_page_kinds->since_version ? ", which need CUDA 12.2" : " for this card");
+  for (size_t i = 0; outcome && outcome != MP_DRIVER_STICKY && i < MP_COUNT(host_page_kinds); i++) {
+    const host_page_kind *kind = &host_page_kinds[i];
+    if (version >= kind->since_version && attribute_of(device, kind->attribute, true))
+      outcome = create_on_host(kind, device, size, page);
+  }
+  return outcome;
+}
+
+/* Kernels and copies do without it, so a driver that will not grant it does not cost the job its spill. */
+static mp_outcome cuda_set_host_access(mp_driver *self, int device, uintptr_t address, size_t size) {
+  static atomic_flag warned = ATOMIC_FLAG_INIT;
+  CUmemAccessDesc grant = {location_of(chosen_kinds[device], device), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUresult code = IN_CONTEXT(device, api.cuMemSetAccess(address, size, &grant, 1));
+  mp_outcome outcome = outcome_of("cuMemSetAccess", code);
+  if (code != CUDA_ERROR_INVALID_VALUE && code != CUDA_ERROR_NOT_SUPPORTED) return outcome;
+  if (!atomic_flag_test_and_set(&warned))
+    fprintf(stderr, "moonpool: the driver lets only the GPU use host pages, and not the CPU: %s\n",
+            moonpool_last_error());
+  return MP_DRIVER_OK;
 }
 
 static mp_outcome cuda_host_room(mp_driver *self, int device, mp_host_room *room) {
@@ -384,6 +422,7 @@ mp_driver *mp_cuda_driver(void) {
       .set_access = cuda_set_access,
       .unmap = cuda_unmap,
       .host_page_create = cuda_host_page_create,
+      .set_host_access = cuda_set_host_access,
       .host_room = cuda_host_room,
       .backup_create = cuda_backup_create,
       .backup_destroy = cuda_backup_destroy,

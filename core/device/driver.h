@@ -64,6 +64,9 @@ struct mp_driver {
 
   /* A page in host memory, near the device, for the same calls as any other. */
   mp_outcome (*host_page_create)(mp_driver *, int device, size_t size, uint64_t *page);
+  /* Lets the CPU use these mappings, which are all of host pages. A pointer into one has the type of host memory, so a
+   * library that goes by that, as MPI does, reads it from the CPU. */
+  mp_outcome (*set_host_access)(mp_driver *, int device, uintptr_t address, size_t size);
   mp_outcome (*host_room)(mp_driver *, int device, mp_host_room *room);
 
   /* A backup is pinned host memory. Each copy has ended when it returns, and no other work may be using its addresses.

@@ -73,15 +73,16 @@ static mp_outcome try_plain(int device) {
 }
 
 /* The page is mapped twice, as in a stitch. What a failure leaves goes when the process does. */
-static mp_outcome try_page(int device, size_t size, __typeof__(driver->page_create) create) {
+static mp_outcome try_page(int device, size_t size, bool on_host) {
   if (!size) return MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver has no virtual memory management for this card");
   uint64_t page = 0;
   uintptr_t address = 0;
-  mp_outcome outcome = create(driver, device, size, &page);
+  mp_outcome outcome = (on_host ? driver->host_page_create : driver->page_create)(driver, device, size, &page);
   if (!outcome) outcome = driver->reserve(driver, device, 2 * size, &address);
   if (!outcome) outcome = driver->map(driver, device, address, size, page);
   if (!outcome) outcome = driver->map(driver, device, address + size, size, page);
   if (!outcome) outcome = driver->set_access(driver, device, address, 2 * size, 1ULL << device);
+  if (!outcome && on_host) outcome = driver->set_host_access(driver, device, address, 2 * size);
   if (!outcome) outcome = try_copy(device, address, address + size);
   if (!outcome) outcome = driver->unmap(driver, device, address, 2 * size);
   if (!outcome) outcome = driver->page_release(driver, device, page);
@@ -99,9 +100,9 @@ static void try_device(int device) {
   report("card\t%d\t%s\t%zu\t%zu", device, mp_cuda_card_name(device).text, facts.capacity_bytes, free_bytes);
   if (outcome) return;
   report("checking\tmapped memory");
-  report_trial("mapped", device, try_page(device, facts.granularity, driver->page_create));
+  report_trial("mapped", device, try_page(device, facts.granularity, false));
   report("checking\thost pages");
-  report_trial("host_pages", device, try_page(device, facts.granularity, driver->host_page_create));
+  report_trial("host_pages", device, try_page(device, facts.granularity, true));
 }
 
 int main(void) {

@@ -145,11 +145,13 @@ mp_outcome mp_create_page(mp_gpu *gpu, mp_page *page) {
 }
 
 mp_outcome mp_map_pages(mp_arena *arena, const mp_page *page, size_t size, uintptr_t address, size_t *mapped) {
+  bool on_host = size && page->on_host;
+  uintptr_t begin = address + *mapped;
   for (size_t end = *mapped + size; *mapped < end; *mapped += page++->size) {
     mp_outcome outcome = MP_DRIVE_COUNTED(arena->backing->gpu, map, address + *mapped, page->size, page->handle);
     if (outcome) return outcome;
   }
-  return MP_DRIVER_OK;
+  return on_host ? MP_DRIVE_COUNTED(arena->backing->gpu, set_host_access, begin, size) : MP_DRIVER_OK;
 }
 
 static mp_segment *start_segment(mp_arena *arena, mp_segment **spare, mp_range *range, mp_heap *heap,

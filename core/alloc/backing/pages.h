@@ -32,7 +32,7 @@ typedef struct {
 int mp_find_site(const mp_heap *heap, size_t size, mp_site *site);
 
 /* With the slow-path lock, and no lock: gives a page its handle; and maps `size` bytes of pages, one after another, at
- * `address + *mapped`. */
+ * `address + *mapped`. They lie all on the device or all on the host, where they are opened to the CPU. */
 mp_outcome mp_create_page(mp_gpu *gpu, mp_page *page);
 mp_outcome mp_map_pages(mp_arena *arena, const mp_page *page, size_t size, uintptr_t address, size_t *mapped);
 

@@ -42,6 +42,7 @@ typedef enum {
   MP_CALL_PAGE_RELEASE,
   MP_CALL_MAP,
   MP_CALL_SET_ACCESS,
+  MP_CALL_SET_HOST_ACCESS,
   MP_CALL_UNMAP,
   MP_CALL_EVENT_CREATE,
   MP_CALL_EVENT_DESTROY,
@@ -74,7 +75,8 @@ mp_driver *mp_fake_driver(mp_fake *fake);
 extern _Thread_local bool mp_fake_for_job;
 
 /* Says that the allocator handed these bytes to `stream`. The device must have access to them, and the physical
- * bytes behind them must have no other owner and be free of other streams' work. */
+ * bytes behind them must have no other owner and be free of other streams' work. The CPU must have access to those
+ * in host pages. */
 void mp_fake_claim(mp_fake *fake, int device, uintptr_t stream, uintptr_t address, size_t size);
 void mp_fake_unclaim(mp_fake *fake, uintptr_t address);
 /* Says that a claimed block is in a region, so that its pages may be unmapped. Work on it is a violation meanwhile. */
@@ -101,7 +103,13 @@ void *mp_fake_host_bytes(mp_fake *fake, uintptr_t address);
 
 /* Another reference to the handle of the page that is mapped at an address; or 0. The driver's page_release ends it. */
 uint64_t mp_fake_retain_page(mp_fake *fake, uintptr_t address);
-void mp_fake_allow_export(mp_fake *fake, uint64_t page);
+/* What the CUDA interface has said of a page. Its imports have the same. */
+typedef struct {
+  bool exportable;
+  int location, id; /* the type and the id of a CUmemLocation */
+} mp_fake_page_facts;
+void mp_fake_set_page_facts(mp_fake *fake, uint64_t page, mp_fake_page_facts facts);
+mp_fake_page_facts mp_fake_read_page_facts(mp_fake *fake, uint64_t page);
 /* Gives a descriptor that keeps the page, as its imports do. It is -1 if the host has none to give. */
 mp_outcome mp_fake_export_page(mp_fake *fake, uint64_t page, int *file);
 /* A new handle for a descriptor's page, which takes none of the capacity; or 0. */
@@ -159,8 +167,8 @@ mp_fake_reading mp_fake_read(mp_fake *fake, int device);
 typedef struct {
   uintptr_t base, physical; /* Physical addresses are never reused. */
   size_t size;              /* 0 if there is none */
-  int device;
-  bool plain, imported, on_host, is_woken;
+  int device, location;     /* see mp_fake_page_facts */
+  bool plain, imported, on_host, is_woken, host_access;
 } mp_fake_place;
 
 mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address);

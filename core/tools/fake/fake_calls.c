@@ -8,12 +8,36 @@
 #include "support/error.h"
 #include "tools/fake/fake_state.h"
 
-const char *const mp_call_names[] = {
-    "open",           "available",    "serves_peer",      "alloc",        "free",       "reserve",
-    "unreserve",      "page_create",  "host_page_create", "page_release", "map",        "set_access",
-    "unmap",          "event_create", "event_destroy",    "record",       "record_all", "query",
-    "wait",           "stream_wait",  "synchronize",      "is_capturing", "host_room",  "backup_create",
-    "backup_destroy", "save",         "restore",          "any",          NULL};
+const char *const mp_call_names[] = {"open",
+                                     "available",
+                                     "serves_peer",
+                                     "alloc",
+                                     "free",
+                                     "reserve",
+                                     "unreserve",
+                                     "page_create",
+                                     "host_page_create",
+                                     "page_release",
+                                     "map",
+                                     "set_access",
+                                     "set_host_access",
+                                     "unmap",
+                                     "event_create",
+                                     "event_destroy",
+                                     "record",
+                                     "record_all",
+                                     "query",
+                                     "wait",
+                                     "stream_wait",
+                                     "synchronize",
+                                     "is_capturing",
+                                     "host_room",
+                                     "backup_create",
+                                     "backup_destroy",
+                                     "save",
+                                     "restore",
+                                     "any",
+                                     NULL};
 _Static_assert(MP_COUNT(mp_call_names) == MP_CALL_ANY + 2, "one name for each call");
 
 _Thread_local bool mp_fake_for_job;

@@ -21,7 +21,7 @@ static uintptr_t place_span(mp_fake *fake, int device, size_t size, fake_memory 
 /* ---- Physical memory ---- */
 
 static void destroy_memory(mp_fake *fake, fake_memory *memory) {
-  if (memory->on_host) fake->host_used_bytes -= memory->extent.size;
+  if (!memory->imported && memory->on_host) fake->host_used_bytes -= memory->extent.size;
   if (!memory->imported && !memory->on_host) fake->devices[memory->device].used_bytes -= memory->extent.size;
   if (memory->bytes) munmap(memory->bytes, memory->extent.size);
   free(memory);
@@ -137,7 +137,9 @@ mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address) {
                          .plain = range == fake_first_within(&fake->spans, address, 1),
                          .imported = range->memory->imported,
                          .on_host = range->memory->on_host,
-                         .is_woken = range->is_woken};
+                         .location = range->memory->facts.location,
+                         .is_woken = range->is_woken,
+                         .host_access = range->host_access};
 }
 
 /* ---- Pages and mappings ---- */
@@ -270,6 +272,18 @@ static mp_outcome fake_set_access(mp_driver *driver, int device, uintptr_t addre
   return count ? MP_DRIVER_OK : MP_DRIVER_FAILED;
 }
 
+static mp_outcome fake_set_host_access(mp_driver *driver, int device, uintptr_t address, size_t size) {
+  MAPPING_CALL(MP_CALL_SET_HOST_ACCESS, address, size);
+  fake_range *first;
+  size_t count = whole_mappings(fake, MP_CALL_SET_HOST_ACCESS, address, size, &first);
+  for (size_t i = 0; i < count; i++) {
+    if (!first[i].memory->on_host) return fake_violation(fake, "the CPU is given access to a page of the device");
+    first[i].host_access = true;
+  }
+  fake->pages_opened += count;
+  return count ? MP_DRIVER_OK : MP_DRIVER_FAILED;
+}
+
 static mp_outcome fake_unmap(mp_driver *driver, int device, uintptr_t address, size_t size) {
   MAPPING_CALL(MP_CALL_UNMAP, address, size);
   fake_range *first;
@@ -292,28 +306,35 @@ uint64_t mp_fake_retain_page(mp_fake *fake, uintptr_t address) {
   return add_handle(fake, mapping->memory);
 }
 
-void mp_fake_allow_export(mp_fake *fake, uint64_t page) {
+void mp_fake_set_page_facts(mp_fake *fake, uint64_t page, mp_fake_page_facts facts) {
   FAKE_LOCKED(fake);
   fake_memory *memory = find_page(fake, page);
-  if (memory) memory->exportable = true;
+  if (memory) memory->facts = facts;
+}
+
+mp_fake_page_facts mp_fake_read_page_facts(mp_fake *fake, uint64_t page) {
+  FAKE_LOCKED(fake);
+  const fake_memory *memory = find_page(fake, page);
+  return memory ? memory->facts : (mp_fake_page_facts){0};
 }
 
 mp_outcome mp_fake_export_page(mp_fake *fake, uint64_t page, int *file) {
   FAKE_LOCKED(fake);
   fake_memory *memory = find_page(fake, page);
-  if (!memory || !memory->exportable) return MP_DRIVER_FAILED;
+  if (!memory || !memory->facts.exportable) return MP_DRIVER_FAILED;
   *file = fake_export_page(fake, memory);
   return MP_DRIVER_OK;
 }
 
 uint64_t mp_fake_import_page(mp_fake *fake, int device, int file) {
   FAKE_LOCKED(fake);
-  size_t size;
-  char *bytes = fake_map_export(file, &size);
-  if (!bytes) return 0;
-  fake_memory *memory = new_memory(fake, device, size);
+  fake_memory theirs;
+  if (!fake_map_export(file, &theirs)) return 0;
+  fake_memory *memory = new_memory(fake, device, theirs.extent.size);
   memory->imported = true;
-  memory->bytes = bytes;
+  memory->on_host = theirs.on_host;
+  memory->facts = theirs.facts;
+  memory->bytes = theirs.bytes;
   return add_handle(fake, memory);
 }
 
@@ -345,6 +366,7 @@ void fake_memory_init(mp_fake *fake) {
   fake->driver.page_release = fake_page_release;
   fake->driver.map = fake_map;
   fake->driver.set_access = fake_set_access;
+  fake->driver.set_host_access = fake_set_host_access;
   fake->driver.unmap = fake_unmap;
 }
 

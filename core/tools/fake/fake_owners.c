@@ -44,6 +44,16 @@ static void claim_piece(mp_fake *fake, claim *block, fake_extent physical, int d
   fake_check_alloc(tsearch(piece, &fake->owned, fake_compare_extents));
 }
 
+static void check_host_access(mp_fake *fake, fake_extent block) {
+  const fake_ranges *mappings = &fake->mappings;
+  for (size_t at = fake_first_ending_after(mappings, block.address);
+       fake->host_used_bytes && at < mappings->count && fake_overlap(mappings->items[at].extent, block); at++) {
+    if (!mappings->items[at].memory->on_host || mappings->items[at].host_access) continue;
+    fake_violation(fake, "block %#" PRIxPTR " has host pages that the CPU cannot use", block.address);
+    return;
+  }
+}
+
 void mp_fake_claim(mp_fake *fake, int device, uintptr_t handle, uintptr_t address, size_t size) {
   FAKE_LOCKED(fake);
   fake_extent rest = {address, size};
@@ -55,6 +65,7 @@ void mp_fake_claim(mp_fake *fake, int device, uintptr_t handle, uintptr_t addres
   claim *block = fake_check_alloc(malloc(sizeof *block));
   *block = (claim){rest, NULL, device};
   fake_check_alloc(tsearch(block, &fake->claims, fake_compare_extents));
+  check_host_access(fake, rest);
   const fake_stream *stream = fake_stream_of(fake, device, handle);
   const fake_range *start = fake_backing(fake, address);
   for (fake_piece piece; start && start->device == device && fake_next_piece(fake, device, &rest, &piece);) {

@@ -16,6 +16,7 @@ enum { HOST_PAGE = 4096 };
 
 typedef struct {
   uint64_t magic, size;
+  int32_t on_host, location, id, unused;
 } page_record;
 
 /* Doubling leaves room for the record. */
@@ -35,7 +36,7 @@ static char *map_bytes(int file, off_t offset, size_t size) {
 
 static bool move_to_file(int file, fake_memory *page) {
   static const char zeros[HOST_PAGE];
-  page_record record = {MAGIC, page->extent.size};
+  page_record record = {MAGIC, page->extent.size, page->on_host, page->facts.location, page->facts.id};
   if (pwrite(file, &record, sizeof record, record_offset(page)) != sizeof record) return false;
   char *shared = map_bytes(file, bytes_offset(page), page->extent.size);
   if (!shared) return false;
@@ -60,12 +61,15 @@ int fake_export_page(mp_fake *fake, fake_memory *page) {
   return -1;
 }
 
-char *fake_map_export(int file, size_t *size) {
+bool fake_map_export(int file, fake_memory *page) {
   page_record record;
   off_t at = lseek(file, 0, SEEK_CUR);
-  if (at <= 0 || pread(file, &record, sizeof record, at) != sizeof record || record.magic != MAGIC) return NULL;
-  *size = record.size;
-  return map_bytes(file, at - (off_t)record.size, record.size);
+  if (at <= 0 || pread(file, &record, sizeof record, at) != sizeof record || record.magic != MAGIC) return false;
+  *page = (fake_memory){.extent.size = record.size,
+                        .on_host = record.on_host,
+                        .facts = {.location = record.location, .id = record.id},
+                        .bytes = map_bytes(file, at - (off_t)record.size, record.size)};
+  return page->bytes;
 }
 
 bool fake_end_export(const mp_fake *fake, const fake_memory *page) {

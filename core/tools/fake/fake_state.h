@@ -16,7 +16,8 @@ typedef struct fake_memory {
   fake_extent extent;
   int device, references;
   int handles; /* those of a page's references that are not mappings */
-  bool on_host, imported, exportable, exported, was_mapped;
+  bool on_host, imported, exported, was_mapped;
+  mp_fake_page_facts facts;
   char *bytes;              /* a host mapping, or NULL until it is used */
   struct fake_memory *next; /* among the orphans */
 } fake_memory;
@@ -28,6 +29,7 @@ typedef struct {
   fake_memory *memory;
   uint64_t access; /* a bit for each device */
   bool is_woken;   /* see set_waking */
+  bool host_access;
 } fake_range;
 
 static inline uintptr_t fake_end_of(const fake_range *range) { return range->extent.address + range->extent.size; }
@@ -185,8 +187,8 @@ void fake_backups_destroy(mp_fake *fake);
 /* fake_page_file.c */
 /* A new descriptor for a page, or -1. */
 int fake_export_page(mp_fake *fake, fake_memory *page);
-/* Maps the bytes of the page that a descriptor stands for. NULL if it stands for none. */
-char *fake_map_export(int file, size_t *size);
+/* Gives the size, the bytes and the kind of the page that a descriptor stands for. False if it stands for none. */
+bool fake_map_export(int file, fake_memory *page);
 /* Discards an exported page's bytes. False, with nothing done, while any process has a descriptor or an import of it.
  */
 bool fake_end_export(const mp_fake *fake, const fake_memory *page);

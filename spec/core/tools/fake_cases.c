@@ -209,6 +209,21 @@ CASE("the fake checks access for each mapping and device") {
   EXPECT(reported(fake, "to which device 0 has no access"));
 }
 
+CASE("the fake wants the CPU to have access to a block's host pages, and to no others") {
+  begin_mapped();
+  uint64_t on_host;
+  OK(driver->host_page_create(driver, 0, PAGE, &on_host));
+  OK(driver->map(driver, 0, home + 2 * PAGE, PAGE, on_host));
+  OK(driver->set_access(driver, 0, home + 2 * PAGE, PAGE, 1));
+  mp_fake_claim(fake, 0, A, home + PAGE, 2 * PAGE);
+  EXPECT(reported(fake, "host pages that the CPU cannot use"));
+  mp_fake_unclaim(fake, home + PAGE);
+  EXPECT(driver->set_host_access(driver, 0, home + PAGE, 2 * PAGE) && reported(fake, "a page of the device"));
+  OK(driver->set_host_access(driver, 0, home + 2 * PAGE, PAGE));
+  mp_fake_claim(fake, 0, A, home + PAGE, 2 * PAGE);
+  expect_no_violation(fake);
+}
+
 CASE("the fake tracks owners and contents by physical byte") {
   begin_mapped();
   char seen[3] = "";

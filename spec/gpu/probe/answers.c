@@ -60,8 +60,9 @@ static void device(void) {
   number("attribute: mapping", attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED), NEEDED("1"));
   number("attribute: descriptors", attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED), OPEN);
   number("attribute: RDMA on pages", attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED), OPEN);
-  number("attribute: fabric handles", attribute(HAS_FABRIC), OPEN);
-  number("attribute: host pages", attribute(HAS_HOST_PAGES), OPEN);
+  number("attribute: fabric handles", attribute(MP_CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED), OPEN);
+  number("attribute: host pages", attribute(MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),
+         OPEN);
   MUST(cu.MemGetAllocationGranularity(&least, &usual_page, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
   MUST(cu.MemGetAllocationGranularity(&best, &usual_page, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
   number("least granularity, KiB", (long long)least >> 10, OPEN);
@@ -69,7 +70,7 @@ static void device(void) {
 
   handle page;
   CUmemAllocationProp fabric = usual_page;
-  fabric.requestedHandleTypes = (CUmemAllocationHandleType)FABRIC_HANDLE;
+  fabric.requestedHandleTypes = (CUmemAllocationHandleType)MP_CU_MEM_HANDLE_TYPE_FABRIC;
   call("create a page with a fabric handle", cu.MemCreate(&page, least, &fabric, 0), OPEN);
   call("create half the granularity", cu.MemCreate(&page, least / 2, &usual_page, 0), DOCUMENTED(ANY_ERROR));
   call("create 0 bytes", cu.MemCreate(&page, 0, &usual_page, 0), OPEN);
@@ -211,6 +212,9 @@ static void host_pages(void) {
   CUdeviceptr at = mapped_pages(1);
   if (!call("map it beside a device page", cu.MemMap(at + PAGE, PAGE, 0, page, 0), OPEN)) return;
   if (!call("set the device's access on both", grant(at, 2 * PAGE), OPEN)) return;
+  CUmemAccessDesc for_cpu = {host_page.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  call("set the CPU's access on the device's part", cu.MemSetAccess(at, PAGE, &for_cpu, 1), OPEN);
+  call("set the CPU's access on the host's part", cu.MemSetAccess(at + PAGE, PAGE, &for_cpu, 1), OPEN);
   call("fill across both", fill(at, 2 * PAGE, 5), OPEN);
   whether("both read back", word_at(at) == 5 && word_at(at + PAGE) == 5, OPEN);
   unsigned type = 0;
@@ -220,6 +224,11 @@ static void host_pages(void) {
   call("copy both to the host at once", cu.Memcpy((CUdeviceptr)buffer, at, 2 * PAGE), OPEN);
   call("copy both to the device at once", cu.Memcpy(new_segment(2 * PAGE), at, 2 * PAGE), OPEN);
   call("synchronise", cu.CtxSynchronize(), OPEN);
+  CUmemAllocationProp exportable = host_page;
+  exportable.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  int file;
+  if (call("create one that can be exported", cu.MemCreate(&page, PAGE, &exportable, 0), OPEN))
+    call("export it", cu.MemExportToShareableHandle(&file, page, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0), OPEN);
 }
 
 /* ---- One call in the middle of a capture in global mode, by the thread that captures ---- */

@@ -121,8 +121,8 @@ static void start_driver(void) {
   }
   usual_page.allocFlags.gpuDirectRDMACapable =
       attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) > 0;
-  int node = attribute(HOST_NUMA_ID);
-  host_page.location = (CUmemLocation){(CUmemLocationType)ON_HOST_NUMA, node < 0 ? 0 : node};
+  int node = attribute(MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID);
+  host_page.location = (CUmemLocation){(CUmemLocationType)MP_CU_MEM_LOCATION_TYPE_HOST_NUMA, node < 0 ? 0 : node};
 }
 
 int main(int count, char **words) {

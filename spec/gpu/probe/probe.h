@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdio.h>
 
+#include "device/cuda_names.h"
+
 #define MIB ((size_t)1 << 20)
 #define GIB ((size_t)1 << 30)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -28,9 +30,6 @@ extern struct driver {
 #undef DECLARE
   CUresult (*CtxRecordEvent)(CUcontext, CUevent);
 } cu;
-
-/* Older toolkits lack these names. */
-enum { HAS_FABRIC = 128, HOST_NUMA_ID = 134, HAS_HOST_PAGES = 141, FABRIC_HANDLE = 8, ON_HOST_NUMA = 3 };
 
 typedef CUmemGenericAllocationHandle handle;
 

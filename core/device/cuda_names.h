@@ -1,0 +1,16 @@
+/* The values that not every cuda.h from 12.0 on has a name for. Each has the name that cuda.h gave it later, after MP_,
+ * by which spec/core/device/versions_spec.lua checks it against each release's header. */
+#pragma once
+
+enum {
+  MP_CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED = 128,
+  MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID = 134,
+  MP_CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 141,
+  MP_CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 145,
+  MP_CU_MEM_HANDLE_TYPE_FABRIC = 8,
+  MP_CU_MEM_LOCATION_TYPE_HOST = 2,
+  MP_CU_MEM_LOCATION_TYPE_HOST_NUMA = 3,
+  MP_CUDA_ERROR_CONTAINED = 226,
+  MP_CUDA_ERROR_TENSOR_MEMORY_LEAK = 721,
+  MP_CUDA_ERROR_MPS_CLIENT_TERMINATED = 810,
+};
