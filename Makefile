@@ -8,6 +8,7 @@
 # make test-slow    more of those, which do not fit in CI's time
 # make DEBUG=1 ...  the same, with assertions of each function's locks and invariants
 # make test-pythons the reader of Python's stacks, on each Python that it knows; PYTHONS=3.14.2t picks some
+# make cuda-headers the cuda.h of each release of CUDA, against which `make test` then checks the back end
 # make lint         formatters, linters and the type checker; `make format` fixes the layout
 # make docs         rewrite the files that come from the hook schema
 # make sanitize, soak, sweep, mutants, fuzz, search  the deeper tests; docs/contributing.md describes them

@@ -1,6 +1,6 @@
 # The wheel, the bundle of checks for a GPU machine, and the benchmark beside PyTorch.
 
-.PHONY: wheel gpu-bundle bench-torch search print-cuda-home
+.PHONY: wheel gpu-bundle bench-torch search print-cuda-home cuda-headers
 
 JOBS ?= 200
 PIP := $(BUILD)/wheel/tools/bin/python -m pip
@@ -19,6 +19,19 @@ wheel: $(BUILD)/wheel/tools/ready
 	@rm -rf $(BUILD)/dist
 	@MOONPOOL_WHEEL_BUILD=$(abspath $(BUILD))/wheel/build $(PIP) wheel -q --no-deps -w $(BUILD)/dist ./bindings/python
 	@ls $(BUILD)/dist/*.whl
+
+# The cuda.h of each release that moonpool claims, from NVIDIA's wheels. There was no 12.7.
+CUDA_RELEASES := 12.0 12.1 12.2 12.3 12.4 12.5 12.6 12.8 12.9 13.0 13.1 13.2 13.3 13.4 13.5
+
+$(BUILD)/cuda-headers/%/cuda.h: | $(BUILD)/wheel/tools/ready
+	@rm -rf $(@D)
+	@$(PIP) install -q --disable-pip-version-check --no-deps --target $(@D)/wheel \
+	  'nvidia-cuda-runtime$(if $(filter 12.%,$*),-cu12)==$*.*'
+	@mv $(@D)/wheel/nvidia/*/include/cuda.h $@
+	@rm -rf $(@D)/wheel
+
+cuda-headers: $(CUDA_RELEASES:%=$(BUILD)/cuda-headers/%/cuda.h)
+	@echo $(CUDA_RELEASES) >$(BUILD)/cuda-headers/ready
 
 $(BUILD)/spec/driver_probe: $(call objects,$(wildcard spec/gpu/probe/*.c))
 	@mkdir -p $(@D)
