@@ -92,7 +92,7 @@ static CUresult transfer(CUstream stream, stream_state *capturing, operation wor
 
 CUresult submit(CUstream stream, operation work) {
   stream_state *state = state_of(stream), *capturing = state && state->capture ? state : NULL;
-  if (work.kind == KERNEL) return launch_kernel(stream);
+  if (work.kind == KERNEL) return run_kernel(stream);
   if (work.kind != HOST_CALL) return transfer(stream, capturing, work);
   if (capturing) return capture_work(capturing, work);
   ((CUhostFn)work.to)((void *)work.from);

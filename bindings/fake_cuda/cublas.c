@@ -4,7 +4,7 @@
 enum { ALLOC_FAILED = 3, EXECUTION_FAILED = 13 };
 
 /* clang-format off */
-CREATES(cublasCreate_v2) DESTROYS(cublasDestroy_v2)
+OPENS(cublasCreate_v2) DESTROYS(cublasDestroy_v2)
 SETS(cublasSetStream_v2, stream) GETS(cublasGetStream_v2, stream)
 SETS(cublasSetMathMode, math_mode) GETS(cublasGetMathMode, math_mode)
 SETS(cublasSetPointerMode_v2, pointer_mode) GETS(cublasGetPointerMode_v2, pointer_mode)
@@ -19,7 +19,7 @@ LAUNCHES(cublasGemmEx) LAUNCHES(cublasGemmBatchedEx) LAUNCHES(cublasGemmStridedB
 LAUNCHES(cublasSdot_v2) LAUNCHES(cublasDdot_v2) LAUNCHES(cublasDotEx)
 LAUNCHES(cublasCdotu_v2) LAUNCHES(cublasCdotc_v2) LAUNCHES(cublasZdotu_v2) LAUNCHES(cublasZdotc_v2)
 
-CREATES(cublasLtCreate) DESTROYS(cublasLtDestroy)
+OPENS(cublasLtCreate) DESTROYS(cublasLtDestroy)
 CREATES(cublasLtMatmulDescCreate) DESTROYS(cublasLtMatmulDescDestroy) ACCEPTS(cublasLtMatmulDescSetAttribute)
 CREATES(cublasLtMatrixLayoutCreate) DESTROYS(cublasLtMatrixLayoutDestroy) ACCEPTS(cublasLtMatrixLayoutSetAttribute)
 CREATES(cublasLtMatmulPreferenceCreate) DESTROYS(cublasLtMatmulPreferenceDestroy)

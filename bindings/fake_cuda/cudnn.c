@@ -11,7 +11,7 @@ enum { TYPE_INT64 = 3, TYPE_DESCRIPTOR = 15 };
 #define WORKSPACE_BYTES ((int64_t)4 << 20)
 
 /* clang-format off */
-CREATES(cudnnCreate) DESTROYS(cudnnDestroy) SETS(cudnnSetStream, stream) GETS(cudnnGetStream, stream)
+OPENS(cudnnCreate) DESTROYS(cudnnDestroy) SETS(cudnnSetStream, stream) GETS(cudnnGetStream, stream)
 CREATES(cudnnCreateTensorDescriptor) DESTROYS(cudnnDestroyTensorDescriptor) ACCEPTS(cudnnSetTensorNdDescriptor)
 DESTROYS(cudnnBackendDestroyDescriptor) ACCEPTS(cudnnBackendSetAttribute) ACCEPTS(cudnnBackendFinalize)
 LAUNCHES(cudnnBackendExecute)
@@ -24,7 +24,7 @@ NEEDS_NO_ROOM(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, SKIP_4, 
 NEEDS_NO_ROOM(cudnnGetBatchNormalizationBackwardExWorkspaceSize, SKIP_4, SKIP_4, SKIP, SKIP)
 NEEDS_NO_ROOM(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, SKIP_4, SKIP)
 
-EXPORT(cudnnBackendCreateDescriptor, int type, library_object **out) { return export_cudnnCreate(out); }
+EXPORT(cudnnBackendCreateDescriptor, int type, library_object **out) { return export_cudnnCreateTensorDescriptor(out); }
 /* clang-format on */
 
 /* A descriptor that is asked for is one that the caller has made, so there is nothing to write for it. */

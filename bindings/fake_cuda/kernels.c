@@ -1,18 +1,31 @@
-/* Modules and kernels, in the driver and the runtime. No code is loaded, and a launch is only work on its stream. */
+/* Modules and kernels, in the driver and the runtime. No code runs, and a launch is only work on its stream. */
 #include "state.h"
 #include "unimplemented.h"
 
 enum { KERNEL_REGISTERS = 32, BLOCKS_AT_ONCE = 2 };
 
-/* Every module and kernel has this address for a handle. */
 static void *dummy_handle;
 
-static CUresult return_handle(const char *function, void *out) {
-  *(void **)out = &dummy_handle;
+/* A handle is only a number. A module's is new at each load, and a kernel's comes from that and its name. */
+static CUresult load_module(const char *function, CUmodule *module) {
+  static atomic_uintptr_t modules;
+  *module = (CUmodule)++modules;
   return check_call(function);
 }
 
-CUresult launch_kernel(CUstream stream) {
+static CUfunction kernel_of(CUmodule module, const char *name) {
+  uint64_t hash = (uintptr_t)module << 32;
+  do hash = (hash ^ (unsigned char)*name) * 0x100000001b3ULL; /* FNV's prime */
+  while (*name++);
+  return (CUfunction)(uintptr_t)(hash | 1);
+}
+
+CUresult launch_kernel(CUstream stream, const void *kernel) {
+  TRY(load_code(stream_device(stream), kernel));
+  return run_kernel(stream);
+}
+
+CUresult run_kernel(CUstream stream) {
   stream_state *state = state_of(stream);
   if (state && state->capture) return capture_work(state, (operation){KERNEL});
   copy_cache_clear();
@@ -22,16 +35,18 @@ CUresult launch_kernel(CUstream stream) {
 
 /* ---- The driver ---- */
 
-CUresult cuModuleLoad(CUmodule *module, const char *path) { return return_handle(__func__, module); }
+CUresult cuModuleLoad(CUmodule *module, const char *path) { return load_module(__func__, module); }
 
-CUresult cuModuleLoadData(CUmodule *module, const void *image) { return return_handle(__func__, module); }
+CUresult cuModuleLoadData(CUmodule *module, const void *image) { return load_module(__func__, module); }
 
-EXPORT(cuModuleLoadDataEx, CUmodule *module) { return return_handle("cuModuleLoadDataEx", module); }
+EXPORT(cuModuleLoadDataEx, CUmodule *module) { return load_module("cuModuleLoadDataEx", module); }
 
 CUresult cuModuleUnload(CUmodule module) { return CUDA_SUCCESS; }
 
 CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name) {
-  return return_handle(__func__, kernel);
+  if (!name) return CUDA_ERROR_INVALID_VALUE;
+  *kernel = kernel_of(module, name);
+  return check_call(__func__);
 }
 
 CUresult cuFuncSetAttribute(CUfunction kernel, CUfunction_attribute attribute, int value) {
@@ -59,19 +74,19 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned grid_x, unsigned grid_y, uns
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments,
                         void **extra) {
   IN_CONTEXT();
-  return launch_kernel(stream);
+  return launch_kernel(stream, kernel);
 }
 
 CUresult cuLaunchCooperativeKernel(CUfunction kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
                                    CUstream stream, void **arguments) {
   IN_CONTEXT();
-  return launch_kernel(stream);
+  return launch_kernel(stream, kernel);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *launch, CUfunction kernel, void **arguments, void **extra) {
   IN_CONTEXT();
-  return launch_kernel(launch->hStream);
+  return launch_kernel(launch->hStream, kernel);
 }
 
 /* ---- The runtime, with the calls that nvcc writes ---- */
@@ -113,8 +128,8 @@ EXPORT_AS(void, __cudaRegisterVar, void) {}
 EXPORT_AS(void, __cudaRegisterManagedVar, void) {}
 EXPORT_AS(char, __cudaInitModule, void) { return 1; }
 
-EXPORT(__cudaGetKernel, void **kernel) {
-  *kernel = &dummy_handle;
+EXPORT(__cudaGetKernel, const void **kernel, const void *host_function) {
+  *kernel = host_function;
   return 0;
 }
 
@@ -132,21 +147,21 @@ EXPORT(__cudaPopCallConfiguration, dim3 *grid, dim3 *block, size_t *shared, CUst
   return 0;
 }
 
-static int launch(CUstream stream) {
+static int launch(CUstream stream, const void *kernel) {
   CUresult result = ensure_context();
-  return set_last_error(result ? result : launch_kernel(stream));
+  return set_last_error(result ? result : launch_kernel(stream, kernel));
 }
 
 #define LAUNCHER(name)                                                                                  \
   EXPORT(name, void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, CUstream stream) { \
-    return launch(stream);                                                                              \
+    return launch(stream, kernel);                                                                      \
   }
 
 LAUNCHER(cudaLaunchKernel)
 LAUNCHER(cudaLaunchCooperativeKernel)
 LAUNCHER(__cudaLaunchKernel)
 
-EXPORT(cudaLaunchKernelExC, const configuration *given) { return launch(given->stream); }
+EXPORT(cudaLaunchKernelExC, const configuration *given, const void *kernel) { return launch(given->stream, kernel); }
 
 EXPORT(cudaFuncSetAttribute, void) { return set_last_error(ensure_context()); }
 

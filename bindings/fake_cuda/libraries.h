@@ -23,6 +23,12 @@ typedef struct {
   EXPORT(name, library_object **out) {                                               \
     return !ensure_context() && (*out = calloc(1, sizeof **out)) ? 0 : ALLOC_FAILED; \
   }
+/* A handle, which loads its library. */
+#define OPENS(name)                                                               \
+  EXPORT(name, library_object **out) {                                            \
+    bool is_loaded = !ensure_context() && !load_code(current_device(), __func__); \
+    return is_loaded && (*out = calloc(1, sizeof **out)) ? 0 : ALLOC_FAILED;      \
+  }
 #define DESTROYS(name)                   \
   EXPORT(name, library_object *object) { \
     free(object);                        \
@@ -41,6 +47,7 @@ typedef struct {
 /* A setting that matters only to real kernels. */
 #define ACCEPTS(name) \
   EXPORT(name, void) { return 0; }
-#define LAUNCH_ON(stream) (ensure_context() || launch_kernel(stream) ? EXECUTION_FAILED : 0)
+/* Each function stands for one kernel. */
+#define LAUNCH_ON(stream) (ensure_context() || launch_kernel(stream, __func__) ? EXECUTION_FAILED : 0)
 #define LAUNCHES(name) \
   EXPORT(name, const library_object *handle) { return LAUNCH_ON(handle->stream); }

@@ -8,13 +8,13 @@
 #include "state.h"
 #include "unimplemented.h"
 
-enum { PATIENCE_US = 20000000, QUEUE_DEPTH = 1 << 16, MOST_RULES = 64, EXIT_VIOLATED = 70 };
+enum { PATIENCE_US = 20000000, QUEUE_DEPTH = 1 << 16, MOST_RULES = 64, EXIT_VIOLATED = 70, KERNEL_BYTES = 256 << 10 };
 enum { OLDEST_VERSION = 12000, OLD_VERSION = 12010, DEFAULT_VERSION = 13020, LARGEST_VERSION = 99990 };
 
 _Atomic stage process_stage;
 mp_fake *gpu;
 mp_driver *driver;
-size_t capacity_bytes;
+size_t capacity_bytes, kernel_bytes;
 bool backed, can_map;
 atomic_bool work_is_async;
 pthread_mutex_t lists_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -112,6 +112,7 @@ static void start(void) {
                              .queue_depth = QUEUE_DEPTH,
                              .on_violation = print_violation};
   capacity_bytes = options.capacity_bytes;
+  kernel_bytes = setting("MOONPOOL_FAKE_KERNEL_BYTES", KERNEL_BYTES);
   can_map = !options.no_mapping;
   work_is_async = options.lag;
   backed = setting("MOONPOOL_FAKE_BACKED", 0);

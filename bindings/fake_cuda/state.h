@@ -56,7 +56,7 @@ typedef enum { UNSTARTED, RUNNING, NO_DEVICE, FORKED } stage;
 extern _Atomic stage process_stage;
 extern mp_fake *gpu;
 extern mp_driver *driver;
-extern size_t capacity_bytes;
+extern size_t capacity_bytes, kernel_bytes;
 extern bool backed, can_map;
 /* False while all work finishes at once, so that a launch need not tell the fake GPU. */
 extern atomic_bool work_is_async;
@@ -160,7 +160,12 @@ CUresult describe_capture(CUstream stream, CUstreamCaptureStatus *status, cuuint
 
 /* ---- The other files ---- */
 
-CUresult launch_kernel(CUstream stream);
+/* Charges the device for a kernel or a library, the first time. Any address that is its own will do to name it. */
+CUresult load_code(int device, const void *code);
+/* Loads a kernel, and runs it. */
+CUresult launch_kernel(CUstream stream, const void *kernel);
+/* Runs one that is loaded, or adds it to the stream's capture. */
+CUresult run_kernel(CUstream stream);
 CUresult elapsed_ms(float *ms, CUevent start, CUevent end);
 bool is_pinned(uintptr_t address);
 /* Zeroes a whole allocation of pinned memory without touching it. False if these bytes are anything else. */

@@ -41,7 +41,7 @@ static void collect_orphans(mp_fake *fake) {
 static size_t free_bytes_of(mp_fake *fake, int device) {
   collect_orphans(fake);
   const fake_device *d = &fake->devices[device];
-  return mp_excess(fake->options.capacity_bytes, d->used_bytes + d->foreign_bytes);
+  return mp_excess(fake->options.capacity_bytes, d->used_bytes + d->charged_bytes + d->foreign_bytes);
 }
 
 static fake_memory *new_memory(mp_fake *fake, int device, size_t size) {
@@ -344,6 +344,13 @@ void mp_fake_collect_exports(mp_fake *fake) {
 }
 
 /* ---- The whole ---- */
+
+bool mp_fake_charge(mp_fake *fake, int device, size_t bytes) {
+  FAKE_LOCKED(fake);
+  bool fits = bytes <= free_bytes_of(fake, device);
+  if (fits) fake->devices[device].charged_bytes += bytes;
+  return fits;
+}
 
 void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes) {
   FAKE_LOCKED(fake);
