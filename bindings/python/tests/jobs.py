@@ -76,6 +76,7 @@ def run(function, policy, card_mib=1024, options=None, **variables):
             Path(folder, "job.lua").write_text('local mp = require "moonpool"\n' + policy)
             policy = "job.lua"
         variables["MOONPOOL_FAKE_BYTES"] = str(int(card_mib * MIB))
+        variables.setdefault("MOONPOOL_FAKE_KERNEL_BYTES", "0")  # Jobs count on every byte of their small cards.
         order = [function.__module__, function.__name__, options or {}, policy, variables, folder]
         print(json.dumps(order), file=server().stdin, flush=True)
         status = int(server().stdout.readline())

@@ -182,6 +182,7 @@ function job.run(what, capacity_bytes, label)
   table.move({ "--fake", ("%dx%.0f"):format(what.devices, capacity_bytes), "--" }, 1, 3, #words + 1, words)
   table.move(what.words, 1, #what.words, #words + 1, words)
   local variables = {
+    MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The overhead has allowed for them.
     MOONPOOL_FIT_FOLDER = folder,
     MOONPOOL_FIT_STEPS = what.steps and ("%.0f"):format(what.steps) or "",
     MOONPOOL_OUT = "none",
