@@ -211,7 +211,7 @@ int moonpool_sleep(moonpool *, const char *name, int keep);
 int moonpool_wake(moonpool *, const char *name);
 
 /* Says that another process is about to map a live block, whose region then cannot sleep until it is freed. It fails
- * for a block that is asleep, or has bytes in host pages. */
+ * for a block that is asleep. */
 int moonpool_declare_shared(moonpool *, void *ptr);
 
 /* ---- History, snapshots and the run ---- */

@@ -87,7 +87,8 @@ int mp_load_script(moonpool *allocator, const mp_script_options *options) {
   if (!options->folder && !getcwd(script->origin.folder, sizeof script->origin.folder))
     memcpy(script->origin.folder, ".", 2);
   script->policy.destroy = destroy;
-  script->policy.oversize = script->policy.max_pending = script->policy.host_budget = SIZE_MAX;
+  script->policy.oversize = script->policy.max_pending = script->policy.host_budget = script->policy.headroom =
+      SIZE_MAX;
   for (int device = 0; device < MP_MAX_DEVICES; device++) script->policy.limits[device] = MP_NO_LIMIT;
   script->origin.log = options->log ? options->log : log_to_stderr;
   script->origin.log_context = options->log_context;

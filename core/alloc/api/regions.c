@@ -35,12 +35,7 @@ int moonpool_declare_shared(moonpool *allocator, void *ptr) {
   if (!device) return mp_not_live(__func__, ptr);
   mp_block *block = *link;
   bool is_asleep = mp_is_closed(block->heap->arena);
-  size_t host_bytes = mp_host_bytes_of(block);
-  if (!is_asleep && !host_bytes) block->marks |= MP_SHARED;
+  if (!is_asleep) block->marks |= MP_SHARED;
   mp_unlock(&device->cache);
-  if (is_asleep) return MP_MISUSE("the block at %p cannot be shared while its region is asleep", ptr);
-  if (!host_bytes) return MOONPOOL_OK;
-  return MP_MISUSE(
-      "the block at %p cannot be shared, since %s of it is in host pages: share a copy that is on the device", ptr,
-      mp_format_size(host_bytes).text);
+  return is_asleep ? MP_MISUSE("the block at %p cannot be shared while its region is asleep", ptr) : MOONPOOL_OK;
 }

@@ -18,6 +18,7 @@ typedef struct {
   /* The core decides these. */
   bool may_unmap;           /* Old stitches may make room for a new one. */
   bool capturing;           /* So an undo that needs an unmap stays queued. */
+  size_t headroom;          /* the bytes of the device that must stay free */
   struct mp_heap *spill_to; /* the host heap that gives what the request's own idle pages cannot; or NULL */
 } mp_growth;
 
@@ -25,4 +26,5 @@ typedef struct {
 typedef struct {
   size_t bytes;
   bool by_limit;
+  bool is_unmappable; /* The driver gave no addresses or no mapping, so a plain segment may still do. */
 } mp_refusal;

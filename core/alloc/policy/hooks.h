@@ -88,6 +88,7 @@ typedef enum {
   MP_NO_SPILL_TO_TELL, /* None was tried, or the device has no host pages. */
   MP_OVER_BUDGET,
   MP_HOST_IS_FULL,
+  MP_NOT_MAPPABLE,
   MP_NOT_IN_PLAIN,
   MP_NOT_IN_POOL,
   MP_NOT_IN_CAPTURE,
@@ -97,6 +98,9 @@ typedef struct {
   mp_miss miss;
   size_t needed, free; /* what was refused, and what the driver says is left */
   size_t shortfall, room;
+  size_t headroom;                     /* that the refused growth had to leave free */
+  bool may_use_headroom, spills_again; /* as a last resort */
+  enum { MP_GARBAGE_LEFT, MP_GARBAGE_PUT_OFF, MP_GARBAGE_COLLECTED } garbage; /* the host's, for this request */
   bool by_limit, capturing;
   int tried[MP_REMEDIES];
   mp_spill_refusal spill_refusal;
@@ -168,6 +172,7 @@ struct mp_policy {
   bool host_gc;
   bool spills;        /* It has said so, and wants to hear at once if it cannot. */
   size_t host_budget; /* SIZE_MAX for a share of what is free */
+  size_t headroom;    /* SIZE_MAX for none, or if it spills for a share of the device */
   size_t local_ranks;
   bool grow_is_shipped; /* No shipped `grow` reads `releasable` or `borrowable`. */
 

@@ -13,6 +13,7 @@ static void adopt_settings(mp_policy_view *view) {
   view->has_gc_target = policy && policy->gc_target;
   view->has_on_watermark = policy && policy->notices >> MP_ON_WATERMARK & 1;
   view->spills = policy && policy->spills;
+  view->headroom = policy ? policy->headroom : SIZE_MAX;
   view->watermark = 0;
   mp_unlock(cache);
 }

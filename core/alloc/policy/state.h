@@ -47,8 +47,9 @@ typedef struct mp_policy_view {
   struct mp_policy_view *next;
   size_t max_pending;
   bool grow_reads_totals, has_gc_target, has_on_watermark; /* so that a miss works out no figure in vain */
-  atomic_bool spills;
-  size_t watermark; /* the most reserved that observers have been told of */
+  atomic_bool spills;                                      /* The policy has said so, or has asked for one. */
+  _Atomic size_t headroom;                                 /* the policy's */
+  size_t watermark;                                        /* the most reserved that observers have been told of */
 } mp_policy_view;
 
 /* Gives the policy, which is good until the lock is let go. */

@@ -131,6 +131,7 @@ static void name_kinds(mp_oom_info oom, char *text, size_t room) {
 
 static void name_away(const mp_oom_report *oom, char *text, size_t room) {
   static const char *const refusals[] = {[MP_HOST_IS_FULL] = " The host refused the pages for a spill.",
+                                         [MP_NOT_MAPPABLE] = " The driver refused the addresses for a spill.",
                                          [MP_NOT_IN_PLAIN] = " Memory that must be plain cannot spill.",
                                          [MP_NOT_IN_POOL] = " A private pool cannot spill.",
                                          [MP_NOT_IN_CAPTURE] = " Nothing can spill during a graph capture."};

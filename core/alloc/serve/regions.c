@@ -10,6 +10,7 @@
 #include "alloc/backing/stitches.h"
 #include "alloc/policy/labels.h"
 #include "alloc/serve/collect.h"
+#include "alloc/serve/host_pages.h"
 #include "alloc/serve/remedies.h"
 #include "alloc/serve/wake_oom.h"
 #include "alloc/streams/borrow.h"
@@ -102,9 +103,10 @@ static int require_sleepable(const share *s) {
   if (is_shared)
     return MP_MISUSE("region \"%.200s\" cannot sleep: one of its blocks is shared with another process", s->name);
   if (!plain_bytes) return MOONPOOL_OK;
-  bool can_map = s->device->gpu.granularity && !s->device->backing.mapping_refused;
+  bool can_map = s->device->gpu.granularity && !s->device->backing.has_refused;
   return MP_MISUSE("region \"%.200s\" cannot sleep: %s of it is in plain segments, %s", s->name, SIZE(plain_bytes),
-                   can_map ? "as the policy or a pool's options have asked" : "since the driver does not map memory");
+                   can_map ? "as the policy or a pool's options have asked"
+                           : "since the driver does not map memory, or had no addresses for it");
 }
 
 /* A peer's work may use the pages too. */
@@ -178,7 +180,7 @@ static int prepare_wake(share *s, bool unused) {
   size_t bytes = 0, free_bytes = 0;
   EACH_ARENA (arena, s) bytes += mp_page_bytes(arena, false);
   *s->shortage = (shortage){device, bytes};
-  bool is_short = !MP_DRIVE(&device->gpu, available, &free_bytes) && free_bytes < bytes;
+  bool is_short = !MP_DRIVE(&device->gpu, available, &free_bytes) && free_bytes < bytes + mp_headroom(device);
   status = is_short ? MOONPOOL_ERROR_OOM : wake_arenas(s);
   if (status != MOONPOOL_ERROR_OOM) return status;
   status = mp_release_cache(device, NULL, (mp_scope){.forced = true}, false);

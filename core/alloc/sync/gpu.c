@@ -17,6 +17,11 @@ mp_outcome mp_call_ended(mp_gpu *gpu, int64_t began_ns, mp_outcome outcome) {
   return outcome;
 }
 
+bool mp_leaves_headroom(mp_gpu *gpu, size_t size, size_t headroom) {
+  size_t free_bytes;
+  return !headroom || MP_DRIVE(gpu, available, &free_bytes) || mp_excess(free_bytes, headroom) >= size;
+}
+
 int mp_driver_error(mp_outcome outcome) {
   if (outcome == MP_DRIVER_NO_MEMORY)
     return MP_FAIL(MOONPOOL_ERROR_OOM, "CUDA out of memory. %s", moonpool_last_error());

@@ -38,5 +38,8 @@ typedef struct mp_gpu {
 
 mp_outcome mp_call_ended(mp_gpu *gpu, int64_t began_ns, mp_outcome outcome);
 
+/* Whether the device would have `headroom` bytes free after giving `size`. If the driver does not say, it would. */
+bool mp_leaves_headroom(mp_gpu *gpu, size_t size, size_t headroom);
+
 /* The public error code for a failed call, whose message is already set. */
 int mp_driver_error(mp_outcome outcome);

@@ -293,6 +293,8 @@ void mp_script_connect(mp_script *script) {
   read_size_at(L, -1, &policy->host_budget);
   lua_getfield(L, -7, "local_ranks");
   read_size_at(L, -1, &policy->local_ranks);
+  lua_getfield(L, -8, "headroom");
+  read_size_at(L, -1, &policy->headroom);
   policy->spills = policy->notices >> MP_ON_SPILL & 1;
-  lua_pop(L, 8);
+  lua_pop(L, 9);
 }

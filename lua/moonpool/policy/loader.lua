@@ -30,6 +30,7 @@ local MOST_BYTES, MOST_DEPTH = 2 ^ 22, 16
 ---@field max_pending number?
 ---@field host_gc boolean?
 ---@field host_budget number?
+---@field headroom number?
 
 ---All that it takes to load a policy again, whatever has become of its files.
 ---@class moonpool.Origin
@@ -82,7 +83,7 @@ function loader.check(definition)
       error(('"%s" must be a %s, not %s'):format(key, ENTRIES[key], strict.show(value)), 0)
     end
   end
-  for _, key in ipairs({ "oversize", "max_pending", "watermark", "host_budget" }) do
+  for _, key in ipairs({ "oversize", "max_pending", "watermark", "host_budget", "headroom" }) do
     local bytes = rawget(definition, key) or 0
     if bytes ~= bytes or bytes < 0 then error(('"%s" must be 0 or more'):format(key), 0) end
   end
@@ -236,6 +237,7 @@ local function flatten(definition, path, layers, seen)
   local layer = { path = path, shipped = path:find("^<shipped>/") ~= nil, hooks = {}, calls = {} }
   layer.oversize, layer.max_pending = rawget(definition, "oversize"), rawget(definition, "max_pending")
   layer.host_gc, layer.host_budget = rawget(definition, "host_gc"), rawget(definition, "host_budget")
+  layer.headroom = rawget(definition, "headroom")
   for _, hook in ipairs(schema.functions) do
     layer.hooks[hook.name] = rawget(definition, hook.name)
     layer.calls[hook.name] = layer.hooks[hook.name] and 0

@@ -59,6 +59,7 @@ end
 ---@field max_pending number?
 ---@field host_gc boolean?
 ---@field host_budget number?
+---@field headroom number?
 ---@field local_ranks integer
 ---@field grow_is_shipped boolean
 ---@field plain boolean
@@ -276,7 +277,7 @@ function runner.start(policy, source)
   for _, layer in ipairs(layers) do
     self.oversize, self.max_pending = self.oversize or layer.oversize, self.max_pending or layer.max_pending
     self.grow_is_shipped = self.grow_is_shipped and (layer.shipped or not layer.hooks.grow)
-    self.host_budget = self.host_budget or layer.host_budget
+    self.host_budget, self.headroom = self.host_budget or layer.host_budget, self.headroom or layer.headroom
     if self.host_gc == nil then self.host_gc = layer.host_gc end
   end
   for _, hook in ipairs(schema.hooks) do
