@@ -3,7 +3,10 @@
 
 local mp = require("moonpool")
 
-local options = mp.options({ budget = { type = "size" } })
+local options = mp.options({
+  budget = { type = "size" },
+  headroom = { type = "size" }, -- what stays free for CUDA's kernels and handles: by default up to 512 MiB
+})
 
 ---By device.
 ---@class moonpool.SpillRecord
@@ -41,6 +44,7 @@ end
 return mp.policy({
   name = "spill",
   host_budget = options.budget,
+  headroom = options.headroom,
   tick = 60,
 
   grow = function(miss)
@@ -56,10 +60,9 @@ return mp.policy({
   -- those that could recover enough are worth their time.
   oom = function(oom)
     local tried = oom.tried
-    if tried.spill > math.min(tried.host, 1) then return nil end
-    if oom.rounded > math.min(oom.capacity, oom.limit or math.huge) then
-      return tried.release == 0 and "release" or "spill"
-    end
+    local exceeds_device = oom.rounded > math.min(oom.capacity, oom.limit or math.huge)
+    if tried.spill > math.min(tried.host, 1) then return exceeds_device and tried.host == 0 and "host" or nil end
+    if exceeds_device then return tried.release == 0 and "release" or "spill" end
     local can_recover = tried.release <= tried.host and oom.pending + oom.releasable > 0 and not oom.capturing
     if tried.host > 0 and not (can_recover and oom.rounded <= oom.room) then
       return can_recover and tried.release == 0 and "release" or "spill"

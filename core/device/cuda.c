@@ -191,25 +191,30 @@ static mp_outcome cuda_free(mp_driver *self, int device, uintptr_t address) {
 }
 
 /* Some drivers, such as WSL2's, say that they can map memory and then refuse, with codes that say little. */
-static mp_outcome mapping_outcome_of(const char *call, CUresult code) {
-  static atomic_flag warned = ATOMIC_FLAG_INIT;
+static mp_outcome refusable_outcome_of(const char *call, CUresult code) {
   bool refused = code == CUDA_ERROR_UNKNOWN || code == CUDA_ERROR_NOT_READY || code == CUDA_ERROR_NOT_PERMITTED ||
                  code == CUDA_ERROR_NOT_SUPPORTED;
   if (!refused) return outcome_of(call, code);
   describe_failure(call, code);
-  if (!atomic_flag_test_and_set(&warned))
+  return MP_DRIVER_UNSUPPORTED;
+}
+
+static mp_outcome mapping_outcome_of(const char *call, CUresult code) {
+  static atomic_flag warned = ATOMIC_FLAG_INIT;
+  mp_outcome outcome = refusable_outcome_of(call, code);
+  if (outcome == MP_DRIVER_UNSUPPORTED && !atomic_flag_test_and_set(&warned))
     fprintf(stderr, "moonpool: the driver will not map memory, so plain segments are used: %s\n",
             moonpool_last_error());
-  return MP_DRIVER_UNSUPPORTED;
+  return outcome;
 }
 
 #define MAPPING_CALL(device, name, ...) mapping_outcome_of(#name, IN_CONTEXT(device, api.name(__VA_ARGS__)))
 
 static mp_outcome cuda_reserve(mp_driver *self, int device, size_t size, uintptr_t *address) {
   CUdeviceptr pointer = 0;
-  mp_outcome outcome = MAPPING_CALL(device, cuMemAddressReserve, &pointer, size, granularities[device], 0, 0);
+  CUresult code = IN_CONTEXT(device, api.cuMemAddressReserve(&pointer, size, granularities[device], 0, 0));
   *address = pointer;
-  return outcome;
+  return refusable_outcome_of("cuMemAddressReserve", code);
 }
 
 static mp_outcome cuda_unreserve(mp_driver *self, int device, uintptr_t address, size_t size) {

@@ -1,11 +1,13 @@
 """Checks of host pages and of regions that sleep, with what each costs."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable
 
 import torch
 from kit import (
+    FAKE,
     MIB,
     QUICK,
     Busy,
@@ -51,6 +53,12 @@ def seam() -> None:
         "the driver maps host pages after device pages", 100 * MIB <= moonpool.stats()["host_live_bytes"] <= 104 * MIB
     )
     values("kernels and copies see the data on both sides", wrong_words(both, 1))
+    flags, host_numa = ctypes.c_ulonglong(), (ctypes.c_int * 2)(3, 0)
+    last_word = both[-1:].data_ptr()
+    failed = ctypes.CDLL("libcuda.so.1").cuMemGetAccess(ctypes.byref(flags), host_numa, ctypes.c_void_p(last_word))
+    shown("the CPU has access to the host pages", not failed and flags.value)
+    if FAKE or flags.value:
+        values("it reads them", FAKE or ctypes.c_int64.from_address(last_word).value != (1 << 32) + len(both) - 1)
     tail = both[-1024:].zero_()
     tail.index_add_(
         0, torch.zeros(4096, dtype=torch.long, device="cuda"), torch.ones(4096, dtype=torch.long, device="cuda")
@@ -59,6 +67,29 @@ def seam() -> None:
     del both, tail
     torch.cuda.empty_cache()
     shown("the host pages go back", moonpool.stats()["host_reserved_bytes"] == 0)
+
+
+def full_card() -> None:
+    """No kernel has run and no library has a handle until the card is full. No limit leaves them room."""
+    moonpool.install("spill")
+    card_mib = torch.cuda.mem_get_info()[1] // MIB
+    ballast = [block(torch.cuda.mem_get_info()[0] // MIB - 1024)]
+    while not moonpool.stats()["host_live_bytes"]:
+        ballast.append(block(64))
+    free_mib, headroom_mib = torch.cuda.mem_get_info()[0] // MIB, min(card_mib // 1024 * 32, 512)
+    shown("a card that spills has its headroom free", free_mib >= 0.9 * headroom_mib, f"{free_mib} MiB")
+
+    def work(x: torch.Tensor) -> list[torch.Tensor]:
+        image, weight = x.view(1, 4, 32, 32), x[:9].reshape(16, 4, 3, 3)
+        kinds = x.sin(), x.softmax(1), x.cumsum(0), x.sort().values, torch.layer_norm(x, [64]), x @ x
+        return [*kinds, torch.addmm(x[0], x, x), torch.conv2d(image, weight)]
+
+    given = torch.rand(64, 64)
+    found = [result.cpu() for result in work(given.cuda())]
+    taken_mib = free_mib - torch.cuda.mem_get_info()[0] // MIB
+    shown("cold kernels, cuBLAS and cuDNN start there", taken_mib < free_mib, f"they took {taken_mib} MiB")
+    pairs = zip(found, work(given), strict=True)
+    values("their results are the CPU's", sum(not torch.allclose(a, b, rtol=0.01, atol=0.01) for a, b in pairs))
 
 
 def train(lengths: list[int]) -> tuple[list[str], list[float]]:

@@ -19,7 +19,7 @@ CHECKS = [
     "memory_checks.out_of_memory",
     "memory_checks.empty_cache",
 ]
-PAST_THE_CARD = "seam spill sleep sleep_speed"
+PAST_THE_CARD = "seam full_card spill sleep sleep_speed"
 # Those whose sizes vary most go first.
 WORKLOADS = "varied_length experts graph_net generation serving sharded offloading checkpointed resnet fixed_length"
 ON_A_TIGHT_CARD = "varied_length experts graph_net"
@@ -43,6 +43,7 @@ class Plan:
             ("gpt", partial(self.repeatable, "gpt", "training.gpt")),
             self.job("sharing: mapped", "moonpool", "sharing_checks.mapped", 60, backed=True),
             *(self.job(name, "moonpool", f"past_the_card.{name}", 60) for name in PAST_THE_CARD.split()),
+            self.job("sharing: spilled", "moonpool", "sharing_checks.spilled", 60, backed=True),
             ("ranks", self.ranks),
             ("costs", partial(driver_checks.costs, self.launcher, self.results)),
             ("C: default", partial(self.cases_in_c, "default")),

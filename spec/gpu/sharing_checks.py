@@ -8,6 +8,8 @@ from multiprocessing.connection import Connection
 import torch
 from kit import MIB, block, require, segment_of, shown, stitched_block
 
+import moonpool
+
 WORDS_IN_MIB = MIB // 8
 
 
@@ -57,6 +59,11 @@ class Receiver:
         self.pipe.send(None)
         self.pipe.recv()
 
+    def end(self) -> None:
+        self.pipe.send(None)
+        self.process.join()
+        shown("the receiver ends cleanly", self.process.exitcode == 0)
+
     def exchange(self, what: str, tensor: torch.Tensor) -> None:
         self.pipe.send(put(tensor, 1))
         seen = [self.finds(1, then_writes=2), holds(tensor, 2)]
@@ -95,14 +102,23 @@ def share(large: torch.Tensor, what: str, mapped: bool) -> None:
     torch.cuda.ipc_collect()
     shown("it comes back once the receiver lets go", before - torch.cuda.memory_allocated() >= 6 * MIB)
 
-    receiver.pipe.send(None)
-    receiver.process.join()
-    shown("the receiver ends cleanly", receiver.process.exitcode == 0)
+    receiver.end()
 
 
 def mapped() -> None:
     stitched, _neighbours = stitched_block()
     share(stitched, "a stitched tensor", mapped=True)
+
+
+def spilled() -> None:
+    moonpool.install("spill")
+    torch.cuda.set_per_process_memory_fraction(100 * MIB / torch.cuda.mem_get_info()[1])
+    both, on_host = block(120), block(6)
+    require(moonpool.stats()["host_live_bytes"] > on_host.nbytes, "nothing has spilled")
+    receiver = Receiver()
+    receiver.exchange("a tensor that has spilled in part", both)
+    receiver.exchange("one that is wholly in host pages", on_host)
+    receiver.end()
 
 
 def plain() -> None:

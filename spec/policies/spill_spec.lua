@@ -151,17 +151,16 @@ describe("spill", function()
       local path = ("spec/bench/traces/%s.pickle.gz"):format(name)
       local peak = shell.json("replay", path)[1].peak_live_bytes
       local row = shell.json("replay", path, "--policy", "spill", "--capacity", ("%d"):format(0.9 * peak))[1]
-      assert.is_true(row.completed and row.peak_host_bytes >= 0.1 * peak and row.peak_host_bytes <= 0.13 * peak, name)
+      local headroom = math.min(32 * math.floor(0.9 * peak / 1024 / MiB), 512) * MiB
+      local beyond = (row.peak_host_bytes - headroom) / peak
+      assert.is_true(row.completed and beyond >= 0.1 and beyond <= 0.13, name)
+      assert.is_true(row.peak_reserved_bytes <= 0.9 * peak - headroom, name)
     end
   end)
 
-  it("refuses to share a block that has host pages", function()
+  it("lets a block that has host pages be shared", function()
     local device = card()
-    assert.is_true(device.machine:declare_shared(device:alloc("100MiB").address))
-    assert.matches(
-      "20.00 MiB of it is in host pages",
-      (select(2, device.machine:declare_shared(device:alloc("120MiB").address)))
-    )
+    assert.is_true(device.machine:declare_shared(device:alloc("220MiB").address))
   end)
 
   it("is as default on a device without host pages, which it asks once", function()
@@ -203,6 +202,146 @@ describe("spill", function()
     device:step()
     local metrics = require("cjson").decode(device:log()[2])
     assert.same({ 0.052429, 1 }, { metrics["memory/current_host_mem"], metrics["memory/spills"] })
+  end)
+end)
+
+describe("the headroom", function()
+  local function free_mib(device)
+    return (device:stats().capacity_bytes - device.machine:read_fake(0).used_bytes) / MiB
+  end
+
+  local function tight(policy_name, options)
+    options = options or {}
+    options.policy = policy_name or "spill:budget=100MiB,headroom=30MiB"
+    return card(options)
+  end
+
+  it("is 32 MiB for each GiB of the card, and at most 512", function()
+    for gib, mib in pairs({ [2] = 64, [8] = 256, [80] = 512 }) do
+      local device = card({ capacity = gib .. "GiB", policy = "spill" })
+      device:alloc((gib * 1024 + 100) * MiB)
+      assert.same({ mib, 100 + mib }, { free_mib(device), on_host(device) })
+    end
+  end)
+
+  it("is left by ordinary growth, of large blocks and small ones", function()
+    for _, mib in ipairs({ 1, 10 }) do
+      local device = tight()
+      for _ = 1, 190 / mib do
+        device:alloc(mib * MiB)
+      end
+      assert.same({ 30, 20 }, { free_mib(device), on_host(device) })
+    end
+  end)
+
+  it("is left by a policy that grows by plain segments", function()
+    local device = policy.device('headroom = 30 * mp.MiB, use = { mp.use("pytorch") }', { capacity = "200MiB" })
+    device:free(device:alloc("80MiB"))
+    device:alloc("100MiB")
+    assert.equal(100, free_mib(device))
+  end)
+
+  it("is left by any policy once it has asked for a spill", function()
+    local device = policy.device('oom = function() return "spill" end', { capacity = "2GiB" })
+    device:alloc("2100MiB")
+    device:alloc("20MiB")
+    assert.same({ 64, 2100 + 20 + 64 - 2048 }, { free_mib(device), on_host(device) })
+  end)
+
+  it("counts what others have taken of the card", function()
+    local device = tight()
+    device:alloc("100MiB")
+    device.machine:set_foreign(0, 50 * MiB)
+    device:alloc("40MiB")
+    assert.equal(20, on_host(device))
+  end)
+
+  it("is used before a request fails, so that the card and the budget hold all that they add up to", function()
+    local device = tight()
+    device:alloc("270MiB")
+    assert.matches("The spill budget of 100.00 MiB", refusal(device, "32MiB"))
+    assert.equal(30, free_mib(device))
+    device:alloc("30MiB")
+    assert.same({ 0, 100 }, { free_mib(device), on_host(device) })
+    device = tight()
+    device:alloc("290MiB")
+    assert.same({ 0, 90 }, { free_mib(device), on_host(device) })
+  end)
+
+  it("is open to what cannot spill, with no remedy", function()
+    local in_pool, plain = tight(), tight()
+    in_pool:pool({ mapped = true }):route(function()
+      in_pool:alloc("200MiB")
+    end)
+    plain.machine:require_plain(true)
+    plain:alloc("200MiB")
+    local no_pages = card({ capacity = "2GiB", policy = "spill", no_host_pages = true })
+    no_pages:alloc("2040MiB")
+    for _, device in ipairs({ in_pool, plain, no_pages }) do
+      assert.equal(0, device:stats().num_alloc_retries)
+    end
+  end)
+
+  it("is left by a wake that can empty the cache instead", function()
+    local device = tight()
+    device:region("r", function()
+      device:alloc("100MiB")
+    end)
+    device:sleep("r")
+    device:free(device:alloc("100MiB"))
+    device:wake("r")
+    assert.equal(100, free_mib(device))
+  end)
+
+  it("is in the spill that `why` names, unless a limit kept it free", function()
+    for limit, expected in pairs({ [2048] = 2100 - 2048 + 64, [2000] = 2100 - 2048 + 64, [1900] = 200 }) do
+      local path = os.tmpname()
+      local failed, spilled =
+        card({ capacity = "2GiB", policy = "default" }), card({ capacity = "2GiB", policy = "spill" })
+      for _, device in ipairs({ failed, spilled }) do
+        if limit < 2048 then device:set_limit(limit * MiB) end
+        device:alloc("1000MiB")
+        device:try_alloc("1100MiB")
+      end
+      assert(failed.machine:save_snapshot(path))
+      assert.same({ expected, expected }, { shell.json("why", path).spill_bytes / MiB, on_host(spilled) })
+      os.remove(path)
+    end
+  end)
+end)
+
+describe("a refusal by the driver", function()
+  local function in_region(device)
+    device:region("r", function()
+      device:alloc("20MiB")
+    end)
+  end
+
+  it("of addresses ends neither mapping, spill nor sleep, whichever request meets it", function()
+    for skipped = 0, 3 do
+      local device = card()
+      device.machine:fail("reserve", "oom", skipped, 1)
+      device:alloc("20MiB")
+      in_region(device)
+      device:alloc("200MiB")
+      assert.equal(40, on_host(device))
+      device:sleep("r")
+      assert.equal(20 * MiB, device:stats().asleep_bytes)
+    end
+  end)
+
+  it("of the addresses for a spill is named in the OOM", function()
+    local device = card()
+    device.machine:fail("reserve", "oom", 0, math.huge)
+    assert.matches("The driver refused the addresses for a spill", refusal(device, "240MiB"))
+  end)
+
+  it("of the first host page, for lack of room, does not last", function()
+    local device = card()
+    device.machine:fail("host_page_create", "oom", 0, 1)
+    device:alloc("20MiB")
+    device:alloc("200MiB")
+    assert.equal(20, on_host(device))
   end)
 end)
 

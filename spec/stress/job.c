@@ -358,8 +358,8 @@ void job_share(int slot) {
   job_block *block = &job.blocks[slot];
   if (!block->address) return;
   int status = moonpool_declare_shared(job.allocator, block->address);
-  bool is_barred = job.is_asleep[block->region] || ends_on_host(block);
-  REQUIRE(status || !is_barred, "a block is shared that is not on the device");
+  bool is_barred = job.is_asleep[block->region];
+  REQUIRE(status || !is_barred, "a block is shared that is asleep");
   block->is_shared |= job_did(status, is_barred || is_any_asleep() ? ERROR_BIT(MISUSE) : 0);
 }
 

@@ -28,7 +28,7 @@ static const struct {
       "roundup_power2_divisions=[4:1,32:2,>:8]", "expandable_segments=true"}},
     {"serving", {NULL}},
     {"snapshot_window", {"skip=0", "steps=1", "file=window.json", "remote=copies", "overwrite=true"}},
-    {"spill", {"budget=0", "budget=70MiB"}},
+    {"spill", {"budget=0", "budget=70MiB", "headroom=0", "headroom=30MiB"}},
     {"watermark", {"fraction=0.2", "file=level.pickle", "remote=copies"}},
 };
 

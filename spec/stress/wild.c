@@ -83,6 +83,7 @@ void load_wild_policy(moonpool *allocator, uint64_t seed) {
   *policy = (mp_policy){on_round, on_split, on_grow, on_gc_target, on_gc, on_oom, observe, destroy, .notices = ~0U};
   policy->oversize = PICK(&seed, 0, 20 * MP_MIB, SIZE_MAX);
   policy->max_pending = PICK(&seed, 0, 30 * MP_MIB, SIZE_MAX, SIZE_MAX);
+  policy->headroom = PICK(&seed, 0, 1, 30 * MP_MIB, SIZE_MAX - 1, SIZE_MAX);
   policy->host_budget = PICK(&seed, 0, 50 * MP_MIB, SIZE_MAX, SIZE_MAX);
   for (int device = 0; device < MP_MAX_DEVICES; device++) policy->limits[device] = MP_NO_LIMIT;
   made->dice = seed;

@@ -56,18 +56,105 @@ def test_gpt2_survives_one_long_batch_under_the_policy_that_why_names(tmp_path):
 
 
 @on_moonpool("spill")
-def test_a_tensor_that_stays_on_the_host_is_named_and_cannot_be_shared():
+def test_a_tensor_that_stays_on_the_host_is_named():
     batch = alloc(1024)
     table = torch.empty(10 * MIB, dtype=torch.uint8, device="cuda")
     del batch
     moonpool.step(), moonpool.step()
     assert re.search(r"10.0 MiB from \S*test_past_the_card.py:\d+ \S+ is still in host memory", printed())
-    with pytest.raises(RuntimeError, match="in host pages: share a copy"):
-        table.untyped_storage()._share_cuda_()
-    assert table.clone().untyped_storage()._share_cuda_()
+    assert table.is_cuda
 
 
-@on_moonpool("spill", MOONPOOL_FAKE_OLD_DRIVER="1")
+def launch_cold_kernels_on_a_full_card():
+    kept = [alloc(2) for _ in range(520)]
+    x = torch.empty(8, 8, device="cuda")
+    (x @ x).sin().cumsum(0)
+    return torch.cuda.mem_get_info()[0] // MIB, len(kept)
+
+
+def test_cold_kernels_find_room_on_a_card_that_spills():
+    charged = {"MOONPOOL_FAKE_KERNEL_BYTES": ""}  # the fake's default
+    assert 28 <= run(launch_cold_kernels_on_a_full_card, "spill", **charged)[0] < 32
+    with pytest.raises(AssertionError, match="CUBLAS_STATUS_ALLOC_FAILED"):
+        run(launch_cold_kernels_on_a_full_card, "spill:headroom=0", **charged)
+
+
+def spill_across_a_seam():
+    """Gives the bytes on the host, and the CPU's access to the first byte and the last."""
+    both, flags, access = alloc(1100), ctypes.c_ulonglong(), []
+    for address in both.data_ptr(), both.data_ptr() + both.nbytes - 1:
+        host_numa = (ctypes.c_int * 2)(3, 0)
+        assert not driver().cuMemGetAccess(ctypes.byref(flags), host_numa, ctypes.c_void_p(address))
+        access.append(flags.value)
+    return moonpool.stats()["host_live_bytes"], access
+
+
+@pytest.mark.parametrize("version", ["12020", "12080", "12090", "13000"])
+def test_each_driver_from_12_2_on_spills_to_pages_that_the_cpu_can_use(version):
+    none, read_write = 0, 3
+    expected = (1100 - 1024 + 32) * MIB, [none, read_write]
+    assert run(spill_across_a_seam, "spill", MOONPOOL_FAKE_DRIVER_VERSION=version) == expected
+
+
+@on_moonpool("spill")
+def test_a_driver_that_keeps_the_cpu_out_of_host_pages_still_spills():
+    full = alloc(1024 - 32)
+    driver().fake_cuda_fail(b"cuMemSetAccess", 1, 1)
+    spilled = alloc(20)
+    assert moonpool.stats()["host_live_bytes"] == spilled.nbytes and "and not the CPU" in printed() and full.is_cuda
+
+
+@on_moonpool("spill")
+def test_steps_that_spill_put_off_collecting_garbage_until_a_request_would_fail():
+    gc.disable()
+    collections, appeals = [], []
+    gc.callbacks.append(lambda phase, _: phase == "start" and collections.append(True))
+    moonpool.on_shortage(lambda *_: appeals.append(True))
+    for _ in range(20):
+        alloc(600), alloc(600)
+        moonpool.step()
+    assert (len(collections), len(appeals)) == (1, 20)
+    cycle = [alloc(600)]
+    cycle.append(cycle)
+    del cycle
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):  # It cannot spill.
+        assert alloc(600).is_cuda and len(collections) == 2
+
+
+def ask_beside_garbage(mib):
+    gc.disable()
+    alloc(600), alloc(600)
+    cycle = [alloc(900)]
+    cycle.append(cycle)
+    del cycle
+    return alloc(mib).is_cuda
+
+
+@pytest.mark.parametrize("mib", [900, 1200])
+def test_garbage_is_collected_when_the_budget_is_too_small(mib):
+    assert run(ask_beside_garbage, "spill:budget=300MiB", options={"mib": mib})
+
+
+def spill_after_one_refusal(function, code):
+    first = alloc(0.5)
+    driver().fake_cuda_fail(function.encode(), code, 1)
+    plain, spilled = alloc(600), alloc(600)
+    with moonpool.region("engine"):
+        weights = alloc(20)
+    moonpool.sleep("engine")
+    assert not segment_of(plain)["is_expandable"] and "plain segments" in printed()
+    assert moonpool.stats()["asleep_bytes"] == weights.nbytes and first.is_cuda
+    assert moonpool.stats()["host_live_bytes"] == plain.nbytes + spilled.nbytes + 2 * MIB - (1024 - 32) * MIB
+
+
+@pytest.mark.parametrize(
+    "function, code", [("cuMemAddressReserve", 2), ("cuMemAddressReserve", 801), ("cuMemSetAccess", 999)]
+)
+def test_one_refusal_by_the_driver_is_told_of_and_ends_neither_spill_nor_sleep(function, code):
+    run(spill_after_one_refusal, "spill", options={"function": function, "code": code})
+
+
+@on_moonpool("spill", MOONPOOL_FAKE_DRIVER_VERSION="12010")
 def test_a_driver_without_host_pages_is_told_of_once_and_at_the_start():
     kept = alloc(600)
     assert "cannot use host pages" in printed()

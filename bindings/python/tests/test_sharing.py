@@ -20,7 +20,7 @@ from typing import Any
 
 import pytest
 import torch
-from jobs import MIB, alloc, launch, on_moonpool
+from jobs import MIB, alloc, launch, on_moonpool, printed
 from torch.multiprocessing.reductions import reduce_tensor
 
 import moonpool
@@ -133,6 +133,47 @@ def descriptors() -> int:
 
 
 # ---- What can be sent ----
+
+spilling = on_moonpool("spill", card_mib=100, MOONPOOL_FAKE_BACKED="1", MOONPOOL_SOCKETS="none")
+
+
+def cpu_may_use_the_end(tensor: torch.Tensor) -> bool:
+    flags, host_numa = ctypes.c_ulonglong(), (ctypes.c_int * 2)(3, 0)
+    assert not fake().cuMemGetAccess(ctypes.byref(flags), host_numa, ctypes.c_void_p(tensor[-1:].data_ptr()))
+    return bool(flags.value)
+
+
+@spilling
+def test_tensors_that_have_spilled_in_part_or_wholly_are_shared() -> None:
+    peer = Peer()
+    tensors = alloc(120), alloc(30), alloc(0.5)
+    assert moonpool.stats()["host_live_bytes"] == 50.5 * MIB
+    for tensor in tensors:
+        exchange(peer, tensor)
+        assert peer(cpu_may_use_the_end, tensor)
+    assert "gets a copy" not in printed()
+
+
+@spilling
+def test_a_queue_delivers_copies_of_host_pages_that_cannot_be_shared() -> None:
+    queue = multiprocessing.get_context("fork").Queue()
+    held.append(queue)
+    peer = Peer()
+    held.clear()
+    torch.cuda.init()
+    fake().fake_cuda_fail(b"cuMemCreate", 1, 2)  # As in a container, no page can name its node.
+    tensors = marked(104, 1), marked(4, 2), marked(4, 2)
+    for tensor in *tensors, tensors[0][MIB:]:
+        queue.put(tensor)
+    for mark in 1, 2, 2, 2:
+        assert peer(take_and_read, mark)
+    assert printed().count("gets a copy") == 1
+
+
+def take_and_read(mark: int) -> bool:
+    """The tensors are kept, so that two with the same contents would be taken for one."""
+    held.append(tensor := held[0].get(timeout=100))
+    return tensor.is_cuda and reads(tensor, mark) and len({each.data_ptr() for each in held[1:]}) == len(held) - 1
 
 
 @backed

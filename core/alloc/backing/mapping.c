@@ -153,6 +153,8 @@ static mp_outcome probe(transaction *t) {
 
 static mp_outcome make_pages(transaction *t) {
   bool on_host = t->heap->medium == MP_ON_HOST;
+  if (!on_host && !mp_leaves_headroom(t->arena->backing->gpu, t->plan.fresh, t->growth->headroom))
+    return MP_DRIVER_NO_MEMORY;
   mp_outcome outcome = on_host ? MP_DRIVER_OK : probe(t);
   for (size_t offset = 0; !outcome && t->created < t->page_count; offset += t->growth->page) {
     mp_page *page = &t->pages[t->created];
@@ -263,7 +265,7 @@ static uintptr_t commit_stitch(transaction *t) {
 }
 
 /* Without an `address` the new pages stay idle. */
-static int carry_out(transaction *t, uintptr_t *address) {
+static int carry_out(transaction *t, mp_refusal *refusal, uintptr_t *address) {
   mp_arena *arena = t->arena;
   mp_outcome outcome = map_at_home(t);
   if (!outcome && t->stitch) outcome = map_stitch(t);
@@ -277,7 +279,11 @@ static int carry_out(transaction *t, uintptr_t *address) {
   if (!outcome && address) *address = idle ? mp_hand_out(arena->cache, &t->recipe, idle) : commit_stitch(t);
   mp_unlock(arena->cache);
 
-  if (outcome == MP_DRIVER_UNSUPPORTED && t->heap->medium != MP_ON_HOST) arena->backing->mapping_refused = true;
+  mp_backing *backing = arena->backing;
+  refusal->is_unmappable = outcome == MP_DRIVER_UNSUPPORTED && t->heap->medium != MP_ON_HOST;
+  backing->has_mapped |= !outcome;
+  backing->has_refused |= refusal->is_unmappable;
+  backing->mapping_refused |= refusal->is_unmappable && !backing->has_mapped;
   if (outcome == MP_DRIVER_NO_MEMORY || outcome == MP_DRIVER_UNSUPPORTED) return MOONPOOL_ERROR_OOM;
   return outcome ? mp_driver_error(outcome) : MOONPOOL_OK;
 }
@@ -300,6 +306,7 @@ int mp_grow_mapped(const mp_recipe *recipe, const mp_growth *growth, mp_refusal 
   size_t capacity = arena->backing->gpu->capacity;
   if (recipe->rounded > capacity && t.heap->medium != MP_ON_HOST) return MOONPOOL_ERROR_OOM;
   int status = mp_find_site(t.heap, refusal->bytes, &t.site);
+  refusal->is_unmappable = status == MOONPOOL_ERROR_OOM;
   if (status) return status;
   /* Stitches must have settled by the time that they have to make room. */
   if (growth->may_unmap && growth->stitch != SIZE_MAX && arena->stitches.count)
@@ -308,7 +315,7 @@ int mp_grow_mapped(const mp_recipe *recipe, const mp_growth *growth, mp_refusal 
   mp_lock(arena->cache);
   status = claim(&t, refusal, address);
   mp_unlock(arena->cache);
-  return finish(&t, status || *address ? status : carry_out(&t, address));
+  return finish(&t, status || *address ? status : carry_out(&t, refusal, address));
 }
 
 int mp_add_idle_pages(mp_heap *heap, size_t size, size_t page) {
@@ -317,7 +324,8 @@ int mp_add_idle_pages(mp_heap *heap, size_t size, size_t page) {
   int status = mp_find_site(heap, size, &t.site);
   if (status) return status;
   mp_lock(t.arena->cache);
-  status = claim_plan(&t, &(mp_refusal){0});
+  mp_refusal refusal;
+  status = claim_plan(&t, &refusal);
   mp_unlock(t.arena->cache);
-  return finish(&t, status ? status : carry_out(&t, NULL));
+  return finish(&t, status ? status : carry_out(&t, &refusal, NULL));
 }

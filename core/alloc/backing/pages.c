@@ -1,6 +1,7 @@
 /* Where pages have their home: ranges of addresses, the mapped segments in them, and the table of pages. */
 #include "alloc/backing/pages.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "alloc/backing/segments.h"
@@ -100,17 +101,38 @@ static size_t range_size(const mp_arena *arena, const mp_heap *heap, size_t leas
   return mp_max(mp_max(least, share), mp_min(LEAST_ROOM * (mapped + least), full));
 }
 
+static bool is_refusal(mp_outcome outcome) {
+  return outcome == MP_DRIVER_NO_MEMORY || outcome == MP_DRIVER_UNSUPPORTED;
+}
+
+/* Under a limit on address space, a request that can do with a plain segment leaves what is left to the program. A
+ * region and a spill cannot, so they ask again for just what they need. */
+static mp_outcome reserve_range(mp_arena *arena, mp_range *range, size_t least) {
+  mp_gpu *gpu = arena->backing->gpu;
+  mp_outcome outcome = MP_DRIVE(gpu, reserve, range->size, &range->address);
+  if (is_refusal(outcome) && (arena->region || range->on_host)) {
+    range->size = mp_round_up(least, gpu->granularity);
+    outcome = MP_DRIVE(gpu, reserve, range->size, &range->address);
+  }
+  static atomic_flag warned = ATOMIC_FLAG_INIT;
+  if (is_refusal(outcome) && !atomic_flag_test_and_set(&warned))
+    fprintf(stderr,
+            "moonpool: GPU %d was refused %s of addresses, as under `ulimit -v`. While that lasts it grows by plain "
+            "segments, which fragment more and cannot sleep: %s\n",
+            gpu->ordinal, mp_format_size(range->size).text, moonpool_last_error());
+  arena->backing->has_refused |= is_refusal(outcome);
+  return outcome;
+}
+
 static int add_range(mp_arena *arena, const mp_heap *heap, size_t least, mp_site *site) {
   mp_range *range = malloc(sizeof *range);
   if (!range) return MP_NO_HOST_MEMORY();
   size_t size = mp_round_up(range_size(arena, heap, least), arena->backing->gpu->granularity);
   *range = (mp_range){.size = size, .next = arena->ranges, .kind = heap->kind, .on_host = heap->medium == MP_ON_HOST};
-  mp_outcome outcome = MP_DRIVE(arena->backing->gpu, reserve, size, &range->address);
+  mp_outcome outcome = reserve_range(arena, range, least);
   if (outcome) {
     free(range);
-    if (outcome != MP_DRIVER_NO_MEMORY && outcome != MP_DRIVER_UNSUPPORTED) return mp_driver_error(outcome);
-    arena->backing->mapping_refused = true; /* as under a limit on address space */
-    return MOONPOOL_ERROR_OOM;
+    return is_refusal(outcome) ? MOONPOOL_ERROR_OOM : mp_driver_error(outcome);
   }
   mp_lock(arena->cache);
   arena->ranges = range;

@@ -28,7 +28,7 @@ typedef struct {
 } mp_site;
 
 /* With the slow-path lock, and no lock: finds room for `size` bytes, and opens the segment before
- * it. MOONPOOL_ERROR_OOM, with no message, means that the driver refuses to map. */
+ * it. MOONPOOL_ERROR_OOM, with no message, means that the driver refuses the addresses. */
 int mp_find_site(const mp_heap *heap, size_t size, mp_site *site);
 
 /* With the slow-path lock, and no lock: gives a page its handle; and maps `size` bytes of pages, one after another, at

@@ -28,8 +28,9 @@ typedef struct {
   uint32_t releases_epoch;  /* They wait until this is settled. */
   size_t awaited_bytes;     /* that threads have asked a pool's own source for, and not yet got */
   size_t range_count;
-  size_t host_budget;      /* the bound on host pages */
-  bool mapping_refused;    /* by the driver, though the device said that it could */
+  size_t host_budget;           /* the bound on host pages */
+  bool has_mapped, has_refused; /* the driver, ever: a page; and addresses or a mapping */
+  bool mapping_refused;         /* It has never mapped a page and says that it cannot, so it is not asked again. */
   atomic_bool chose_plain; /* at the default pool's last growth that the host left free; read without the lock too */
   _Atomic uint64_t users;  /* a bit for each device that may use the pages; read without the lock too */
 } mp_backing;

@@ -12,9 +12,12 @@
 
 /* See host_pages.h. */
 typedef struct {
-  bool is_probed, is_supported,
-      has_refused; /* These four are under the slow-path lock, and the rest under the device lock. */
+  /* Under the slow-path lock. */
+  bool is_probed, is_supported, has_refused;
   size_t default_budget;
+  uint32_t collections_to_put_off; /* of the host's garbage; see remedies.c */
+
+  /* Under the device lock. */
   bool is_used;       /* in this step */
   uint32_t countdown; /* the requests until idle ones go back, after a spill */
   size_t live_before; /* what was live in them before it */

@@ -1,4 +1,4 @@
-/* A device's host pages: whether it can have any, their budget, and when idle ones go back. */
+/* A device's host pages: whether it can have any, their budget, the headroom, and when idle ones go back. */
 #include "alloc/serve/host_pages.h"
 
 #include <stdio.h>
@@ -16,6 +16,19 @@ enum { KEPT_FOR_REQUESTS = 1 << 16 };
 /* The default budgets of a node's ranks add up to this part of what it has free. */
 enum { HOST_DIVISOR = 2 };
 
+/* CUDA loads a kernel at its first launch, and allocates for each of cuBLAS's handles and NCCL's communicators. All
+ * fail on a full card, and a spill would keep it full. lua/moonpool/report/advice.lua counts on these two. */
+#define HEADROOM_PER_GIB (32 * MP_MIB)
+#define MOST_HEADROOM (512 * MP_MIB)
+
+size_t mp_headroom(const mp_device *device) {
+  MP_ASSERT(mp_holds_slow_path(&device->slow_path));
+  size_t given = device->view.headroom;
+  if (given != SIZE_MAX) return mp_min(given, device->gpu.capacity);
+  if (!device->view.spills || !device->host_pages.is_supported) return 0;
+  return mp_min(device->gpu.capacity / (1024 * MP_MIB) * HEADROOM_PER_GIB, MOST_HEADROOM);
+}
+
 bool mp_has_host_pages(mp_device *device) {
   MP_ASSERT(mp_holds_slow_path(&device->slow_path));
   mp_host_pages *own = &device->host_pages;
@@ -23,13 +36,13 @@ bool mp_has_host_pages(mp_device *device) {
   mp_page page = {.size = device->gpu.granularity, .on_host = true};
   mp_outcome outcome =
       page.size ? mp_create_page(&device->gpu, &page) : MP_FAIL(MP_DRIVER_UNSUPPORTED, "the driver cannot map memory");
-  own->is_probed = true;
+  own->is_probed = outcome != MP_DRIVER_NO_MEMORY; /* The host may have room later. */
   own->is_supported = !outcome;
   if (outcome) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     if (!atomic_flag_test_and_set(&warned))
-      fprintf(stderr, "moonpool: GPU %d cannot use host pages, so nothing will spill or be placed there: %s\n",
-              device->gpu.ordinal, moonpool_last_error());
+      fprintf(stderr, "moonpool: GPU %d cannot use host pages%s, so nothing will spill or be placed there: %s\n",
+              device->gpu.ordinal, own->is_probed ? "" : " for now", moonpool_last_error());
   } else if (MP_DRIVE_COUNTED(&device->gpu, page_release, page.handle)) {
     mp_defer_release(&device->backing, mp_release_of(&page), 0);
   }

@@ -1,4 +1,4 @@
-/* A device's host pages: whether it can have any, their budget, and when idle ones go back. */
+/* A device's host pages: whether it can have any, their budget, the headroom, and when idle ones go back. */
 #pragma once
 
 #include "alloc/serve/allocator.h"
@@ -8,6 +8,9 @@ bool mp_has_host_pages(mp_device *device);
 
 /* With the slow-path lock: brings the backing's budget up to date with the policy, and gives it. */
 size_t mp_update_host_budget(mp_device *device);
+
+/* With the slow-path lock: the bytes of the device that growth leaves free, where a request could spill instead. */
+size_t mp_headroom(const mp_device *device);
 
 /* With the slow-path lock, and captures excluded. */
 int mp_release_idle_host_pages(mp_device *device, int64_t timeout_us);

@@ -69,15 +69,23 @@ static int borrow_settled(mp_device *device, const mp_recipe *recipe, uintptr_t 
   return status ? status : search(device, recipe, address);
 }
 
-static int grow_plain(mp_device *device, const mp_recipe *recipe, size_t size, mp_refusal *refusal,
+static int grow_plain(mp_device *device, const mp_recipe *recipe, const mp_growth *growth, mp_refusal *refusal,
                       uintptr_t *address) {
+  size_t size = growth->segment;
   mp_lock(&device->cache);
   size_t reserved =
       mp_reserved_bytes(&device->cache.ledger) + mp_deferred_bytes(&device->backing) + device->backing.awaited_bytes;
   moonpool_pool_options source = mp_pool_of(recipe->heap)->options;
   *refusal = (mp_refusal){size, reserved + size > mp_limit_bytes(&device->cache.ledger)};
   mp_unlock(&device->cache);
-  return refusal->by_limit ? MOONPOOL_ERROR_OOM : mp_grow_plain(recipe, &source, size, address);
+  if (refusal->by_limit || !mp_leaves_headroom(&device->gpu, size, growth->headroom)) return MOONPOOL_ERROR_OOM;
+  return mp_grow_plain(recipe, &source, size, address);
+}
+
+/* What cannot spill has nowhere else to go. */
+static size_t headroom_for(const mp_device *device, const mp_heap *heap, const mp_oom_question *oom) {
+  bool cannot_spill = heap->pool_id || heap->medium == MP_PLAIN || oom->capturing || device->backing.mapping_refused;
+  return cannot_spill || oom->may_use_headroom ? 0 : mp_headroom(device);
 }
 
 /* The backing is plain while a release is unfinished, since a gap is not free until it has been unmapped. So it is for
@@ -93,20 +101,20 @@ static int grow(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom
   int status;
   do {
     oom->miss.plain = heap->medium == MP_PLAIN || (oom->capturing && !recipe->key.pool) ||
-                      device->backing.mapping_refused || device->backing.releases.count;
+                      device->backing.mapping_refused || refusal.is_unmappable || device->backing.releases.count;
     describe_miss(device, recipe, false, &oom->miss);
     growth = mp_ask_grow(&device->view, &oom->miss, needs_pages);
     growth.may_unmap = !heap->pool_id && !oom->capturing && (!device->gpu.unseen_captures || oom->miss.attempt);
     growth.capturing = oom->capturing;
+    growth.headroom = oom->headroom = headroom_for(device, heap, oom);
     status = growth.borrow ? borrow_settled(device, recipe, address) : MOONPOOL_ERROR_OOM;
     if (status == MOONPOOL_ERROR_OOM && !growth.segment) status = mp_grow_mapped(recipe, &growth, &refusal, address);
-  } while (status == MOONPOOL_ERROR_OOM && !growth.segment && device->backing.mapping_refused);
+  } while (status == MOONPOOL_ERROR_OOM && !growth.segment && refusal.is_unmappable);
   if (!oom->capturing) mp_admit_captures(&device->gpu);
   if (!oom->capturing && !recipe->key.pool && !device->view.state->plain) device->backing.chose_plain = growth.segment;
 
   /* A plain segment spoils no capture, and a pool's own source of them may wait for a thread that is beginning one. */
-  if (status == MOONPOOL_ERROR_OOM && growth.segment)
-    status = grow_plain(device, recipe, growth.segment, &refusal, address);
+  if (status == MOONPOOL_ERROR_OOM && growth.segment) status = grow_plain(device, recipe, &growth, &refusal, address);
   oom->needed = refusal.bytes;
   oom->by_limit = refusal.by_limit;
   return status;
@@ -118,10 +126,11 @@ static void describe_refusal(mp_device *device, const mp_recipe *recipe, mp_oom_
   describe_miss(device, recipe, true, &oom->miss);
   const mp_memory *memory = &oom->miss.memory;
   size_t most = knows_free ? oom->free + memory->reserved + mp_deferred_bytes(&device->backing) : memory->capacity;
+  most = mp_excess(most, oom->headroom);
   oom->room = mp_excess(mp_min(most, memory->limit), mp_excess(memory->live, memory->host_live + memory->asleep_live));
   size_t over_limit = mp_excess(memory->reserved + oom->needed, memory->limit);
   /* The driver can refuse what it says is free. */
-  oom->shortfall = mp_max(mp_max(over_limit, mp_excess(oom->needed, oom->free)), MP_SEGMENT_UNIT);
+  oom->shortfall = mp_max(mp_max(over_limit, mp_excess(oom->needed + oom->headroom, oom->free)), MP_SEGMENT_UNIT);
 }
 
 static int give_up(mp_device *device, const mp_recipe *recipe, const mp_oom_question *oom, mp_miss_report *report) {
@@ -147,6 +156,25 @@ int mp_refuse_absurd(mp_device *device, size_t size) {
                  mp_format_size(size).text, device->gpu.ordinal, mp_format_size(device->gpu.capacity).text);
 }
 
+/* A spill has not served the request, or the policy has given up. Neither a collection's time nor the headroom is worth
+ * an OOM. False if there is nothing more to try. */
+static bool try_last_resort(mp_device *device, mp_oom_question *oom, mp_remedy_kind kind) {
+  if (kind != MP_REMEDY_SPILL && kind != MP_REMEDY_FAIL) return false;
+  if (mp_collect_put_off_garbage(device, oom)) return true;
+  if (kind != MP_REMEDY_FAIL || !oom->headroom) return false;
+  oom->may_use_headroom = true;
+  oom->spills_again = oom->spill_refusal == MP_OVER_BUDGET;
+  return true;
+}
+
+static mp_remedy choose_remedy(mp_device *device, mp_oom_question *oom) {
+  oom->miss.attempt++;
+  if (!oom->spills_again)
+    return oom->miss.attempt > MOST_REMEDIES ? (mp_remedy){MP_REMEDY_FAIL} : mp_ask_oom(&device->view, oom);
+  oom->spills_again = false;
+  return (mp_remedy){MP_REMEDY_SPILL};
+}
+
 /* With the slow-path lock. Growth and remedies alternate, and the cache is searched again after each remedy. */
 static int grow_or_recover(mp_device *device, const mp_recipe *recipe, uintptr_t *address, mp_miss_report *report) {
   MP_ASSERT(mp_holds_slow_path(&device->slow_path));
@@ -164,17 +192,18 @@ static int grow_or_recover(mp_device *device, const mp_recipe *recipe, uintptr_t
     if (*address) return MOONPOOL_OK;
 
     describe_refusal(device, recipe, &oom);
-    mp_remedy remedy =
-        ++oom.miss.attempt > MOST_REMEDIES ? (mp_remedy){MP_REMEDY_FAIL} : mp_ask_oom(&device->view, &oom);
+    mp_remedy remedy = choose_remedy(device, &oom);
     oom.tried[remedy.kind]++;
     status = remedy.kind == MP_REMEDY_SPILL ? mp_spill(device, recipe, &oom, address)
                                             : mp_apply_remedy(device, recipe, &oom, remedy);
+    if (*address) mp_note_spill(device, &oom);
     if (*address) *report = (mp_miss_report){MP_ON_SPILL, .oom = {request, .host_budget = oom.host_budget}};
     if (status || *address) return status;
 
+    bool goes_on = try_last_resort(device, &oom, remedy.kind);
     status = search(device, recipe, address);
     if (status != MOONPOOL_ERROR_OOM) return status;
-    status = remedy.kind == MP_REMEDY_FAIL ? give_up(device, recipe, &oom, report) : MOONPOOL_OK;
+    status = remedy.kind == MP_REMEDY_FAIL && !goes_on ? give_up(device, recipe, &oom, report) : MOONPOOL_OK;
   }
   return status;
 }

@@ -5,6 +5,10 @@
 #include "alloc/streams/borrow.h"
 #include "alloc/streams/pending.h"
 
+/* A full collection takes a good part of a second in a large program, and a job may spill in every step. So after one
+ * that did not avert a spill, this many are put off until a request would fail. */
+enum { COLLECTIONS_PUT_OFF = 64 };
+
 static bool should_collect_garbage(mp_device *device, const mp_oom_question *oom) {
   if (!device->allocator->host.collect_garbage || oom->tried[MP_REMEDY_HOST] > 1) return false;
   const mp_policy *policy = mp_lock_policy(device->view.state);
@@ -13,30 +17,55 @@ static bool should_collect_garbage(mp_device *device, const mp_oom_question *oom
   return wanted && !oom->capturing;
 }
 
-static void ask_host(mp_device *device, const mp_oom_question *oom, size_t bytes) {
+static void call_host(mp_device *device, mp_oom_question *oom, size_t bytes, bool reclaims, bool collects) {
   static _Thread_local bool inside; /* An allocation by the callback does not call it again. */
   mp_callbacks host = mp_copy_callbacks(device->view.state);
-  bool collects = should_collect_garbage(device, oom);
-  if ((!host.reclaim && !collects) || inside) return;
+  reclaims = reclaims && host.reclaim;
+  if ((!reclaims && !collects) || inside) return;
   mp_unlock_slow_path(&device->slow_path);
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   inside = true;
-  if (host.reclaim) host.reclaim(host.reclaim_context, device->gpu.ordinal, bytes);
+  if (reclaims) host.reclaim(host.reclaim_context, device->gpu.ordinal, bytes);
   /* A collection runs finalisers, which may do what a capture on any device forbids. */
-  if (collects && !device->allocator->captures)
+  if (collects && !device->allocator->captures) {
     device->allocator->host.collect_garbage(device->gpu.ordinal, oom->miss.request->size);
+    oom->garbage = MP_GARBAGE_COLLECTED;
+  }
   inside = false;
   mp_lock_slow_path(&device->slow_path);
+}
+
+static void ask_host(mp_device *device, mp_oom_question *oom, size_t bytes) {
+  bool collects = should_collect_garbage(device, oom);
+  bool puts_off = collects && device->host_pages.collections_to_put_off && !oom->tried[MP_REMEDY_SPILL];
+  if (puts_off) {
+    device->host_pages.collections_to_put_off--;
+    oom->garbage = MP_GARBAGE_PUT_OFF;
+  }
+  call_host(device, oom, bytes, true, collects && !puts_off);
+}
+
+bool mp_collect_put_off_garbage(mp_device *device, mp_oom_question *oom) {
+  MP_ASSERT(mp_holds_slow_path(&device->slow_path));
+  if (oom->garbage != MP_GARBAGE_PUT_OFF) return false;
+  oom->garbage = MP_GARBAGE_LEFT;
+  call_host(device, oom, 0, false, true);
+  return true;
+}
+
+void mp_note_spill(mp_device *device, const mp_oom_question *oom) {
+  MP_ASSERT(mp_holds_slow_path(&device->slow_path));
+  if (oom->garbage == MP_GARBAGE_COLLECTED) device->host_pages.collections_to_put_off = COLLECTIONS_PUT_OFF;
 }
 
 void mp_appeal_to_host(mp_device *device, size_t bytes) {
   mp_oom_question oom = {.miss.request = &(mp_request){bytes}};
   mp_lock_slow_path(&device->slow_path);
-  ask_host(device, &oom, bytes);
+  call_host(device, &oom, bytes, true, should_collect_garbage(device, &oom));
   mp_unlock_slow_path(&device->slow_path);
 }
 
-int mp_apply_remedy(mp_device *device, const mp_recipe *recipe, const mp_oom_question *oom, mp_remedy remedy) {
+int mp_apply_remedy(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom, mp_remedy remedy) {
   MP_ASSERT(mp_holds_slow_path(&device->slow_path));
   mp_stream *stream = recipe->heap->stream;
   switch (remedy.kind) {

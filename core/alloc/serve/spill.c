@@ -39,11 +39,12 @@ static int grow_within_budget(mp_device *device, const mp_recipe *recipe, const 
   return status == MOONPOOL_ERROR_OOM ? MOONPOOL_OK : status;
 }
 
-/* Gives the request's heap all the pages that it needs and the device still has. MOONPOOL_ERROR_OOM, with nothing done,
+/* Gives the request's heap all the pages that it needs and the device can spare. MOONPOOL_ERROR_OOM, with nothing done,
  * means that the rest would be over the budget. */
-static int take_what_is_left(mp_device *device, const mp_recipe *recipe, const mp_growth *growth) {
+static int take_what_is_left(mp_device *device, const mp_recipe *recipe, const mp_growth *growth, size_t headroom) {
   size_t free_bytes, unit = growth->unit;
   if (MP_DRIVE(&device->gpu, available, &free_bytes)) free_bytes = 0;
+  free_bytes = mp_excess(free_bytes, headroom);
   const mp_ledger *ledger = &device->cache.ledger;
   mp_plan plan = {0};
   mp_lock(&device->cache);
@@ -78,10 +79,10 @@ static int spill(mp_device *device, const mp_recipe *recipe, mp_oom_question *oo
   growth.remember = mp_max(growth.remember, recipe->heap->arena->stitch_bytes + 2 * recipe->rounded);
   oom->host_budget = mp_update_host_budget(device);
   mp_refusal refusal = {.by_limit = true};
-  status = take_what_is_left(device, recipe, &growth);
+  status = take_what_is_left(device, recipe, &growth, oom->may_use_headroom ? 0 : mp_headroom(device));
   if (!status && !device->backing.releases.count)
     status = grow_within_budget(device, recipe, &growth, &refusal, address);
-  oom->spill_refusal = refusal.by_limit ? MP_OVER_BUDGET : MP_HOST_IS_FULL;
+  oom->spill_refusal = refusal.by_limit ? MP_OVER_BUDGET : refusal.is_unmappable ? MP_NOT_MAPPABLE : MP_HOST_IS_FULL;
   return status == MOONPOOL_ERROR_OOM ? MOONPOOL_OK : status;
 }
 
@@ -89,6 +90,7 @@ static int spill(mp_device *device, const mp_recipe *recipe, mp_oom_question *oo
 int mp_spill(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom, uintptr_t *address) {
   MP_ASSERT(mp_holds_slow_path(&device->slow_path));
   *address = 0;
+  device->view.spills = true;
   if (!mp_has_host_pages(device) || device->backing.mapping_refused || mp_is_closed(recipe->heap->arena))
     return MOONPOOL_OK;
   if (recipe->heap->pool_id) {
@@ -115,9 +117,10 @@ int mp_place_on_host(mp_device *device, const mp_recipe *recipe, const mp_miss *
   mp_growth growth = exact_growth(device, miss);
   growth.may_unmap = false;
   mp_update_host_budget(device);
-  if (!status && !device->backing.releases.count) status = mp_grow_mapped(recipe, &growth, &(mp_refusal){0}, address);
+  mp_refusal refusal = {0};
+  if (!status && !device->backing.releases.count) status = mp_grow_mapped(recipe, &growth, &refusal, address);
   mp_admit_captures(&device->gpu);
-  if (status == MOONPOOL_ERROR_OOM && !device->host_pages.has_refused) {
+  if (status == MOONPOOL_ERROR_OOM && !refusal.is_unmappable && !device->host_pages.has_refused) {
     device->host_pages.has_refused = true;
     fprintf(stderr,
             "moonpool: GPU %d has used up its host memory, whose budget is %s, so what the policy places there "

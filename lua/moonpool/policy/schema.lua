@@ -81,8 +81,8 @@ schema.observers = {
   {
     name = "on_spill",
     parameters = { { "spill", "Spill" } },
-    doc = "The remedy `spill` has served a request. A policy that has this observer hears at the device's first miss "
-      .. "if there can be no host pages.",
+    doc = "The remedy `spill` has served a request. A policy that has this observer keeps its `headroom` from the "
+      .. "start, and hears at the device's first miss if there can be no host pages.",
   },
   { name = "on_oom", parameters = { { "oom", "Failure" } }, doc = "A request is about to fail for want of memory." },
   {
@@ -105,8 +105,12 @@ schema.remedies = {
     "release",
     "Waits for all pending frees, and releases all idle segments and pages. It raises `num_alloc_retries`.",
   },
-  { "host", "Asks the program to drop `bytes` of its own caches, and under Python collects garbage once." },
-  { "spill", "Serves the request from all that the device has left, and from host pages for the rest." },
+  {
+    "host",
+    "Asks the program to drop `bytes` of its own caches, and under Python collects garbage once. For a while after "
+      .. "that has failed to avert a spill, the collection waits until a request would fail.",
+  },
+  { "spill", "Serves the request from what the device has beyond `headroom`, and from host pages for the rest." },
   { "fail", "Gives the caller an out-of-memory error." },
 }
 
@@ -128,6 +132,12 @@ schema.settings = {
     "number?",
     "The bound on each device's host pages. By default, this rank's share of half the host memory that is free at the "
       .. "first need.",
+  },
+  {
+    "headroom",
+    "number?",
+    "The bytes of each device that are left free for CUDA, unless a request would otherwise fail. By default none; "
+      .. "under a policy that spills, 32 MiB for each whole GiB of the device, up to 512 MiB.",
   },
   { "host_gc", "boolean?", "False keeps the `host` remedy from running Python's `gc.collect()`." },
   { "oversize", "number?", "The size from which blocks and segments count in the `oversize_*` statistics." },

@@ -7,8 +7,8 @@
 ---| "borrow" Takes other streams' idle memory now. The request's stream waits for theirs; the thread does not.
 ---| "collect" Asks `gc` for victims worth `bytes`, and releases them; later, if that would wait past `timeout_ms`.
 ---| "release" Waits for all pending frees, and releases all idle segments and pages. It raises `num_alloc_retries`.
----| "host" Asks the program to drop `bytes` of its own caches, and under Python collects garbage once.
----| "spill" Serves the request from all that the device has left, and from host pages for the rest.
+---| "host" Asks the program to drop `bytes` of its own caches, and under Python collects garbage once. For a while after that has failed to avert a spill, the collection waits until a request would fail.
+---| "spill" Serves the request from what the device has beyond `headroom`, and from host pages for the rest.
 ---| "fail" Gives the caller an out-of-memory error.
 
 ---What the caller asked for.
@@ -282,6 +282,9 @@
 ---The bound on each device's host pages. By default, this rank's share of half the host memory that is free at the
 ---first need.
 ---@field host_budget number?
+---The bytes of each device that are left free for CUDA, unless a request would otherwise fail. By default none; under a
+---policy that spills, 32 MiB for each whole GiB of the device, up to 512 MiB.
+---@field headroom number?
 ---False keeps the `host` remedy from running Python's `gc.collect()`.
 ---@field host_gc boolean?
 ---The size from which blocks and segments count in the `oversize_*` statistics.
@@ -314,8 +317,8 @@
 ---@field on_phase? fun(run: moonpool.Run)
 ---A device's reserved memory has passed this layer's `watermark` for the first time.
 ---@field on_watermark? fun(level: moonpool.Level)
----The remedy `spill` has served a request. A policy that has this observer hears at the device's first miss if there
----can be no host pages.
+---The remedy `spill` has served a request. A policy that has this observer keeps its `headroom` from the start, and
+---hears at the device's first miss if there can be no host pages.
 ---@field on_spill? fun(spill: moonpool.Spill)
 ---A request is about to fail for want of memory.
 ---@field on_oom? fun(oom: moonpool.Failure)

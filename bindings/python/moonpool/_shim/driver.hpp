@@ -29,6 +29,7 @@ struct SharingDriver {
   MP_FUNCTION(cuMemExportToShareableHandle);
   MP_FUNCTION(cuMemGetAddressRange);
   MP_FUNCTION(cuMemGetAllocationGranularity);
+  MP_FUNCTION(cuMemGetAllocationPropertiesFromHandle);
   MP_FUNCTION(cuMemImportFromShareableHandle);
   MP_FUNCTION(cuMemMap);
   MP_FUNCTION(cuMemRelease);
@@ -54,6 +55,12 @@ inline void check_sharing(const char *function, CUresult code) {
 }
 
 #define MP_DRIVER_CHECK(function, ...) check_sharing(#function, driver().function(__VA_ARGS__))
+
+inline CUmemAllocationProp properties_of(CUmemGenericAllocationHandle page) {
+  CUmemAllocationProp properties{};
+  MP_DRIVER_CHECK(cuMemGetAllocationPropertiesFromHandle, &properties, page);
+  return properties;
+}
 
 inline CUcontext current_context() {
   static MP_FUNCTION(cuCtxGetCurrent);

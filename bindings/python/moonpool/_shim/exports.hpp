@@ -4,6 +4,7 @@
 // ends with the block.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 #include <sys/random.h>
 
@@ -39,7 +40,9 @@ class Exports {
     Entry entry{random_token(), device, page_at(address).begin, page_at(address + block.requested - 1).end};
     {
       std::lock_guard no_fork(fork_mutex());
-      export_page(entry.begin);  // If the device cannot, it is the sender that should hear of it.
+      // If the driver cannot, it is the sender that should hear of it. Host pages come last.
+      export_page(page_at(entry.end - 1).begin);
+      export_page(entry.begin);
     }
     std::lock_guard lock(mutex_);
     const Token &token = tokens_.emplace(address, entry.token).first->second;
@@ -91,8 +94,11 @@ class Exports {
     CUmemGenericAllocationHandle page = 0;
     int number = -1;
     MP_DRIVER_CHECK(cuMemRetainAllocationHandle, &page, reinterpret_cast<void *>(address));
+    auto release = c10::make_scope_exit([&] { driver().cuMemRelease(page); });
     CUresult code = driver().cuMemExportToShareableHandle(&number, page, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    driver().cuMemRelease(page);
+    // _sharing.py knows these words, and sends a copy.
+    TORCH_CHECK(code == CUDA_SUCCESS || properties_of(page).location.type == CU_MEM_LOCATION_TYPE_DEVICE,
+                "moonpool: the driver cannot share this tensor's host pages");
     check_sharing("cuMemExportToShareableHandle", code);
     fcntl(number, F_SETFD, FD_CLOEXEC);
     return Descriptor(number);

@@ -30,7 +30,10 @@ class ImportedBlock {
                     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     auto release = c10::make_scope_exit([&] { driver().cuMemRelease(page); });  // The mapping keeps the page.
     MP_DRIVER_CHECK(cuMemMap, address_ + mapped_bytes_, page_bytes, 0, page, 0);
-    mapped_bytes_ += page_bytes;
+    CUdeviceptr mapped = address_ + std::exchange(mapped_bytes_, mapped_bytes_ + page_bytes);
+    // As in the sender, the CPU may use host pages where the driver allows. Kernels and copies do without that.
+    CUmemAccessDesc for_cpu{properties_of(page).location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    if (for_cpu.location.type != CU_MEM_LOCATION_TYPE_DEVICE) driver().cuMemSetAccess(mapped, page_bytes, &for_cpu, 1);
   }
 
   void grant(DeviceIndex user) {
