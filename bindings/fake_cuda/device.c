@@ -140,7 +140,7 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   TRY(check_device(__func__, device));
-  if (!has_attribute((int)attribute)) return CUDA_ERROR_INVALID_VALUE;
+  if (!has_attribute(driver_version(), (int)attribute)) return CUDA_ERROR_INVALID_VALUE;
   *value = attribute_of(device, attribute);
   return CUDA_SUCCESS;
 }

@@ -45,7 +45,7 @@ static void *find(const char *name, int version) {
   char versioned[128];
   bool third = version >= 12030 && driver_version() >= 12030 && !strcmp(name, "cuStreamGetCaptureInfo");
   snprintf(versioned, sizeof versioned, "%s_v%d", name, third ? 3 : 2);
-  void *function = has_function(versioned) ? implementation_of(versioned) : NULL;
+  void *function = has_function(driver_version(), versioned) ? implementation_of(versioned) : NULL;
   return function ? function : implementation_of(name);
 }
 
@@ -53,7 +53,7 @@ static void *find(const char *name, int version) {
 static CUresult resolve(const char *name, void **out, int version, CUdriverProcAddressQueryResult *status) {
   *out = has_changed(name, version) ? NULL : find(name, version);
   if (!*out) *out = stub_for(name);
-  if (!has_function(name)) *out = NULL;
+  if (!has_function(driver_version(), name)) *out = NULL;
   if (status) *status = *out ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;
 }

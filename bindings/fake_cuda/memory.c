@@ -127,7 +127,7 @@ CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size) {
 /* The one node is 0, and only a page that names it can be exported. None can be used for RDMA. */
 static CUresult check_host_page(const CUmemAllocationProp *page) {
   int location = (int)page->location.type;
-  if (!can_map || !has_host_location(location) || page->allocFlags.gpuDirectRDMACapable)
+  if (!can_map || !has_host_location(driver_version(), location) || page->allocFlags.gpuDirectRDMACapable)
     return CUDA_ERROR_INVALID_VALUE;
   bool is_wrong =
       location == MP_CU_MEM_LOCATION_TYPE_HOST_NUMA ? page->location.id != 0 : page->requestedHandleTypes != 0;
@@ -209,7 +209,8 @@ CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *user, CU
   IN_CONTEXT();
   mp_fake_place place = mp_fake_locate(gpu, pointer);
   bool is_device = user->type == CU_MEM_LOCATION_TYPE_DEVICE;
-  if (!place.size || place.plain || !(is_device || has_host_location((int)user->type))) return CUDA_ERROR_INVALID_VALUE;
+  if (!place.size || place.plain || !(is_device || has_host_location(driver_version(), (int)user->type)))
+    return CUDA_ERROR_INVALID_VALUE;
   if (is_device) TRY(check_device(__func__, user->id));
   bool may = is_device ? mp_fake_can_access(gpu, user->id, pointer, 1) : place.host_access;
   *flags = may ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;

@@ -44,10 +44,13 @@ int driver_version(void) {
   if (known) return known;
   uint64_t otherwise = setting("MOONPOOL_FAKE_OLD_DRIVER", 0) ? OLD_VERSION : DEFAULT_VERSION;
   uint64_t version = setting("MOONPOOL_FAKE_DRIVER_VERSION", otherwise);
-  if (version >= OLDEST_VERSION && version <= LARGEST_VERSION) return known = (int)version;
-  fputs("moonpool: MOONPOOL_FAKE_DRIVER_VERSION is ignored: give one from CUDA 12.0 on, such as 12080 for 12.8\n",
-        stderr);
-  return known = (int)otherwise;
+  if (version < OLDEST_VERSION || version > LARGEST_VERSION) {
+    fputs("moonpool: MOONPOOL_FAKE_DRIVER_VERSION is ignored: give one from CUDA 12.0 on, such as 12080 for 12.8\n",
+          stderr);
+    version = otherwise;
+  }
+  known = (int)version;
+  return (int)version;
 }
 
 int installed_devices(void) { return (int)mp_min(setting("MOONPOOL_FAKE_DEVICES", 1), MP_MAX_DEVICES); }
@@ -106,7 +109,7 @@ static void start(void) {
                              .host_bytes = setting("MOONPOOL_HOST_BYTES", 0),
                              .lag = setting("MOONPOOL_FAKE_LAG", 0),
                              .no_mapping = setting("MOONPOOL_FAKE_NO_MAPPING", 0),
-                             .old_driver = !has_function("cuCtxRecordEvent"),
+                             .old_driver = !has_function(driver_version(), "cuCtxRecordEvent"),
                              .unseen_captures = true,
                              .patience_us = PATIENCE_US,
                              .queue_depth = QUEUE_DEPTH,
@@ -140,7 +143,8 @@ static CUresult injected_fault(const char *function) {
 
 CUresult check_call(const char *function) {
   if (MP_LIKELY(process_stage == RUNNING)) {
-    if (driver_version() < DEFAULT_VERSION && !has_function(function)) return CUDA_ERROR_NOT_SUPPORTED;
+    if (driver_version() < DEFAULT_VERSION && !has_function(driver_version(), function))
+      return CUDA_ERROR_NOT_SUPPORTED;
     return fault.times > 0 ? injected_fault(function) : CUDA_SUCCESS;
   }
   if (process_stage == FORKED && !mp_fake_for_job) {

@@ -79,11 +79,11 @@ static inline CUresult ensure_started(void) { return process_stage == RUNNING ? 
 
 /* ---- versions.c ---- */
 
-bool has_attribute(int attribute);
+bool has_attribute(int version, int attribute);
 /* By its symbol's name. */
-bool has_function(const char *name);
+bool has_function(int version, const char *name);
 /* Whether pages can be made at a CUmemLocationType that is on the host. */
-bool has_host_location(int type);
+bool has_host_location(int version, int type);
 
 /* ---- context.c ---- */
 

@@ -27,19 +27,19 @@ static const struct {
     {13050, {159, 160}},
 };
 
-bool has_attribute(int attribute) {
+bool has_attribute(int version, int attribute) {
   if (attribute < 1) return false;
   for (size_t i = 0; i < MP_COUNT(releases); i++) {
     for (size_t at = 0; at < MOST_NEW_ATTRIBUTES; at++) {
-      if (releases[i].attributes[at] == attribute) return driver_version() >= releases[i].version;
+      if (releases[i].attributes[at] == attribute) return version >= releases[i].version;
     }
   }
   return attribute <= LAST_ATTRIBUTE_OF_12_0;
 }
 
-bool has_function(const char *name) {
+bool has_function(int version, const char *name) {
   for (size_t i = 0; i < MP_COUNT(releases); i++) {
-    if (releases[i].version <= driver_version()) continue;
+    if (releases[i].version <= version) continue;
     for (size_t at = 0; at < MOST_NEW_FUNCTIONS && releases[i].functions[at]; at++) {
       if (!strcmp(releases[i].functions[at], name)) return false;
     }
@@ -48,7 +48,7 @@ bool has_function(const char *name) {
 }
 
 /* HOST is in cuda.h from 12.2, but until 13.0 cuMemCreate is documented to refuse it. */
-bool has_host_location(int type) {
-  if (type == MP_CU_MEM_LOCATION_TYPE_HOST_NUMA) return driver_version() >= 12020;
-  return type == MP_CU_MEM_LOCATION_TYPE_HOST && driver_version() >= 13000;
+bool has_host_location(int version, int type) {
+  if (type == MP_CU_MEM_LOCATION_TYPE_HOST_NUMA) return version >= 12020;
+  return type == MP_CU_MEM_LOCATION_TYPE_HOST && version >= 13000;
 }

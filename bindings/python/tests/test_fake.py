@@ -64,7 +64,7 @@ def check_device():
     assert (properties.max_threads_per_multi_processor, properties.shared_memory_per_block_optin) == (2048, 163 * 1024)
     host_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     large = torch.zeros(20 * GIB, dtype=torch.uint8, device="cuda")
-    assert torch.cuda.mem_get_info() == (4 * GIB, 24 * GIB)
+    assert torch.cuda.mem_get_info() == (4 * GIB - 256 * 1024, 24 * GIB)  # The kernel that fills has been loaded.
     assert reading()[:2] == [20 * GIB, 20 * GIB]
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - host_kib < 100 * 1024
     with pytest.raises(torch.OutOfMemoryError, match="total capacity of 24.00 GiB of which 4.00 GiB is free"):

@@ -7,7 +7,7 @@
 ---| "borrow" Takes other streams' idle memory now. The request's stream waits for theirs; the thread does not.
 ---| "collect" Asks `gc` for victims worth `bytes`, and releases them; later, if that would wait past `timeout_ms`.
 ---| "release" Waits for all pending frees, and releases all idle segments and pages. It raises `num_alloc_retries`.
----| "host" Asks the program to drop `bytes` of its own caches, and under Python collects garbage once. For a while after that has failed to avert a spill, the collection waits until a request would fail.
+---| "host" Asks the program to drop `bytes` of its own caches, and under Python collects garbage once.
 ---| "spill" Serves the request from what the device has beyond `headroom`, and from host pages for the rest.
 ---| "fail" Gives the caller an out-of-memory error.
 
@@ -285,7 +285,8 @@
 ---The bytes of each device that are left free for CUDA, unless a request would otherwise fail. By default none; under a
 ---policy that spills, 32 MiB for each whole GiB of the device, up to 512 MiB.
 ---@field headroom number?
----False keeps the `host` remedy from running Python's `gc.collect()`.
+---False keeps the `host` remedy from running Python's `gc.collect()`. While a job spills, most of those are put off
+---until a request would fail.
 ---@field host_gc boolean?
 ---The size from which blocks and segments count in the `oversize_*` statistics.
 ---@field oversize number?
