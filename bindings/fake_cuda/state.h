@@ -14,6 +14,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "device/cuda_names.h"
 #include "tools/fake/fake.h"
 
 /* These define a function that cuda.h does not declare, or declares differently from version to version. Its C name is
@@ -44,9 +45,9 @@
     answer;                             \
   })
 
-/* What the device claims to be: an A100 under the driver of CUDA 13.2. */
+/* What the device claims to be: an A100. */
 #define DEVICE_NAME "moonpool fake GPU"
-enum { DRIVER_VERSION = 13020, CAPABILITY = 80, MOST_THREADS = 1024, SHARED_BYTES = 48 << 10, HIGHEST_PRIORITY = -5 };
+enum { CAPABILITY = 80, MOST_THREADS = 1024, SHARED_BYTES = 48 << 10, HIGHEST_PRIORITY = -5 };
 
 /* ---- process.c ---- */
 
@@ -55,8 +56,8 @@ typedef enum { UNSTARTED, RUNNING, NO_DEVICE, FORKED } stage;
 extern _Atomic stage process_stage;
 extern mp_fake *gpu;
 extern mp_driver *driver;
-extern size_t capacity_bytes;
-extern bool backed, can_map, has_host_pages;
+extern size_t capacity_bytes, kernel_bytes;
+extern bool backed, can_map;
 /* False while all work finishes at once, so that a launch need not tell the fake GPU. */
 extern atomic_bool work_is_async;
 
@@ -65,14 +66,24 @@ extern pthread_mutex_t lists_mutex;
 static inline void unlock_lists(const int *unused) { pthread_mutex_unlock(&lists_mutex); }
 #define LISTS_LOCKED() __attribute__((cleanup(unlock_lists), unused)) int locked_ = pthread_mutex_lock(&lists_mutex)
 
+/* Such as 12080 for CUDA 12.8. It does not start CUDA. */
+int driver_version(void);
 /* The number of devices before CUDA_VISIBLE_DEVICES hides any. It does not start CUDA. */
 int installed_devices(void);
 /* A visible device's place among those. */
 int installed_ordinal(int device);
-/* Fails if the driver has not started, or a fault was injected. */
+/* Fails if the driver has not started, is older than the function, or a fault was injected. */
 CUresult check_call(const char *function);
 CUresult result_of(mp_outcome outcome);
 static inline CUresult ensure_started(void) { return process_stage == RUNNING ? CUDA_SUCCESS : AS_JOB(cuInit(0)); }
+
+/* ---- versions.c ---- */
+
+bool has_attribute(int version, int attribute);
+/* By its symbol's name. */
+bool has_function(int version, const char *name);
+/* Whether pages can be made at a CUmemLocationType that is on the host. */
+bool has_host_location(int version, int type);
 
 /* ---- context.c ---- */
 
@@ -149,7 +160,12 @@ CUresult describe_capture(CUstream stream, CUstreamCaptureStatus *status, cuuint
 
 /* ---- The other files ---- */
 
-CUresult launch_kernel(CUstream stream);
+/* Charges the device for a kernel or a library, the first time. Any address that is its own will do to name it. */
+CUresult load_code(int device, const void *code);
+/* Loads a kernel, and runs it. */
+CUresult launch_kernel(CUstream stream, const void *kernel);
+/* Runs one that is loaded, or adds it to the stream's capture. */
+CUresult run_kernel(CUstream stream);
 CUresult elapsed_ms(float *ms, CUevent start, CUevent end);
 bool is_pinned(uintptr_t address);
 /* Zeroes a whole allocation of pinned memory without touching it. False if these bytes are anything else. */

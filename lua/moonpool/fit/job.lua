@@ -296,7 +296,12 @@ function job.run(what, capacity_bytes, label)
   words[#words + 1] = what.writes and "--write" or nil
   words[#words + 1] = "--"
   table.move(what.words, 1, #what.words, #words + 1, words)
-  local variables = { MOONPOOL_FIT_FOLDER = folder, MOONPOOL_OUT = "none", MOONPOOL_SOCKETS = "none" }
+  local variables = {
+    MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The overhead has allowed for them.
+    MOONPOOL_FIT_FOLDER = folder,
+    MOONPOOL_OUT = "none",
+    MOONPOOL_SOCKETS = "none",
+  }
   local kept, cause = native.start_job(words, variables, folder)
   if not kept then return failure.raise("cannot start the job: %s", cause) end
   local run = setmetatable({
