@@ -6,7 +6,6 @@
 #include "alloc/host.h"
 #include "control/server.h"
 #include "control/sockets.h"
-#include "control/started.h"
 #include "support/error.h"
 #include "support/host_memory.h"
 
@@ -62,7 +61,6 @@ moonpool *moonpool_default(void) {
   if (instance) return instance;
   pthread_mutex_lock(&starting);
   if (!instance) {
-    mp_tell_watcher(); /* If the start fails, its error says why. */
     instance = start();
     if (instance) open_socket();
     if (instance && !mp_start_ticks(instance)) fputs("moonpool: no thread can be started for on_tick\n", stderr);

@@ -132,7 +132,7 @@
 ---@field pickle table
 ---@field program_path fun(): string
 ---@field environment fun(): string[] Each is NAME=VALUE.
----@field exec fun(words: string[], variables: table, warning: string?, note: string?): string Returns only why not.
+---@field exec fun(words: string[], variables: table): string Returns only why not.
 ---@field search_paths fun(): string, string What package.path and package.cpath would be under luajit.
 ---@field can_write_in fun(folder: string): boolean?, string?
 ---@field make_folder fun(prefix: string): string?, string? A new and private one.

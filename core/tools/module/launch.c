@@ -6,7 +6,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "control/started.h"
 #include "tools/module/native.h"
 
 int mp_push_program_path(lua_State *L) {
@@ -32,15 +31,12 @@ bool mp_set_variables(lua_State *L, int at) {
   return true;
 }
 
-/* exec(words, variables, warning, note) returns only the reason why it could not. */
+/* exec(words, variables) returns only the reason why it could not. */
 int mp_exec(lua_State *L) {
-  const char *warning = luaL_optstring(L, 3, NULL), *note = luaL_optstring(L, 4, "");
   if (!mp_set_variables(L, 2)) return luaL_error(L, "%s", strerror(errno));
   const char *const *words = mp_check_strings(L, 1);
   fflush(NULL);
-  mp_start_watcher(warning, note);
   if (words[0]) execvp(words[0], (char *const *)words);
   lua_pushstring(L, strerror(errno));
-  mp_tell_watcher(); /* There is no job to warn of. */
   return 1;
 }

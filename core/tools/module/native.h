@@ -38,9 +38,6 @@ int mp_push_status(lua_State *L, int status);
 int mp_push_program_path(lua_State *L);
 int mp_push_environment(lua_State *L);
 int mp_exec(lua_State *L);
-/* Sees to it that `warning`, if not NULL, is printed when this process ends, unless its job has used moonpool.
- * A job that cannot have escaped gets `note` instead, or nothing if it failed. */
-void mp_start_watcher(const char *warning, const char *note);
 /* Sets the variables in the table at `at`. False, with errno, if it cannot. */
 bool mp_set_variables(lua_State *L, int at);
 int mp_make_folder(lua_State *L);

@@ -13,18 +13,6 @@ local terminal = require("moonpool.terminal")
 
 local files, setting = native.files, launch.setting
 
-local NEVER_USED = [[
-moonpool: if the job failed or was stopped early, ignore this: no process of it used moonpool on this machine.
-  It never started CUDA, or a script replaced PYTHONPATH (write PYTHONPATH="$PYTHONPATH:more"), or python -E,
-  env -i, sudo or a container dropped it (put `moonpool run` inside those, or call moonpool.install()).
-]]
-
----For a Python that had the hook and ran no other program, so that PYTHONPATH is no cause.
-local NEVER_STARTED = "moonpool: the job never started CUDA in PyTorch, so no process of it used moonpool.\n"
-
----Their jobs may use moonpool on other machines, or later, which cannot be seen from here.
-local REMOTE_LAUNCHERS = { srun = true, sbatch = true, salloc = true, mpirun = true, mpiexec = true }
-
 ---The job may change its folder before CUDA starts.
 ---@param path string
 ---@return string
@@ -137,9 +125,6 @@ return {
       PYTHONPATH = launch.before("PYTHONPATH", launch.python_package() .. "/_boot"),
     }
     if flags.fake then add_fake(variables, flags.fake, words, flags.write) end
-    -- `fit` has its own words for a job that never starts CUDA.
-    local is_watched = not setting("MOONPOOL_FIT_FOLDER") and not REMOTE_LAUNCHERS[words[1]:match("([^/.]*)[^/]*$")]
-    local cause = native.exec(words, variables, is_watched and NEVER_USED or nil, NEVER_STARTED)
-    return failure.raise("%s: %s", words[1], cause)
+    return failure.raise("%s: %s", words[1], native.exec(words, variables))
   end,
 }
