@@ -39,7 +39,6 @@ end
 ---@return string?
 function mp.env(name)
   if type(name) ~= "string" then error("mp.env takes a name, not " .. strict.show(name), 0) end
-  loader.note_read(name)
   return output.env(name)
 end
 
@@ -47,9 +46,8 @@ end
 ---@return table<string, string> values By key.
 ---@return string? variable The one that they came from, if any is set.
 function mp.torch_conf()
-  local values, variable = torch_conf.values()
-  if variable then loader.note_read(variable) end
-  return values, variable
+  loader.note_torch_conf()
+  return torch_conf.values()
 end
 
 ---Writes its arguments as one line on standard error.

@@ -300,29 +300,23 @@ function loader.load(api, policy, source, files)
   return with_one_oom_observer(without_second_monitor(layers, default_path), default_path)
 end
 
----@type table<string, moonpool.Loading[]>
-local readers = {}
+---@type table<moonpool.Loading, true>
+local torch_conf_readers = {}
 
----Notes that the file that is loading, if any, has read a variable.
----@param variable string
-function loader.note_read(variable)
-  if not stack[#stack] then return end
-  readers[variable] = readers[variable] or {}
-  table.insert(readers[variable], stack[#stack])
+---Notes that the file that is loading, if any, has read PyTorch's settings.
+function loader.note_torch_conf()
+  if stack[#stack] then torch_conf_readers[stack[#stack]] = true end
 end
 
----@return table<string, table<string, any>> options For each variable, those of the files that read it.
-function loader.options_by_variable()
-  local taken = {}
-  for variable, files in pairs(readers) do
-    taken[variable] = {}
-    for _, file in ipairs(files) do
-      for option in pairs(file.declared or {}) do
-        taken[variable][option] = true
-      end
+---@return table<string, true> keys The options of those files.
+function loader.torch_conf_keys()
+  local keys = {}
+  for file in pairs(torch_conf_readers) do
+    for option in pairs(file.declared or {}) do
+      keys[option] = true
     end
   end
-  return taken
+  return keys
 end
 
 ---@return table<string, string>

@@ -287,7 +287,7 @@ function runner.start(policy, source)
     self[observer.name] = observer.name == "on_tick" and tick_dispatcher(self) or observer_dispatcher(self, observer)
   end
   output.loaded(policy, source, layers)
-  torch_conf.warn(loader.options_by_variable())
+  torch_conf.warn(loader.torch_conf_keys())
   drop_unused(self)
   function self.describe()
     return describe(layers)

@@ -59,14 +59,14 @@ function torch_conf.forbids_pages()
 end
 
 ---Says which keys have no effect: once for each machine, and not again when the policy is reloaded.
----@param taken table<string, table<string, any>> By variable, the options of the files that read it.
+---@param taken table<string, true> The keys that the policy obeys.
 function torch_conf.warn(taken)
   local variable, settings = read()
   local ignored = {}
   for _, setting in ipairs(settings) do
     local key, value = setting.key, setting.value
     local harmless = key:find("^pinned_") or key == "expandable_segments" or value == "False" or value == "native"
-    if not harmless and not (taken[variable] or {})[key] then ignored[#ignored + 1] = key end
+    if not harmless and not taken[key] then ignored[#ignored + 1] = key end
   end
   if #ignored == 0 or core.replaces or output.run_info().local_rank ~= 0 then return end
   core.log(("%s: the policy ignores %s"):format(variable, table.concat(ignored, ", ")))
