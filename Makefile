@@ -28,7 +28,7 @@ CUDA_HOME ?= $(patsubst %/include/cuda.h,%,$(firstword $(wildcard $(addsuffix /i
   $(CUDA_PATH) /usr/local/cuda /opt/cuda /usr))))
 
 VERSION := $(shell sed -n 's/.*MOONPOOL_VERSION "\(.*\)"/\1/p' core/include/moonpool.h)
-SONAME := libmoonpool.so.0
+SONAME := libmoonpool.so.1
 HAVE_CUDA := $(wildcard $(CUDA_HOME)/include/cuda.h)
 PACKAGES := sh core/packages.sh
 

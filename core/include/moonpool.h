@@ -3,8 +3,8 @@
  * Every function may be called from any thread. Those that return int give MOONPOOL_OK or an error code, and
  * moonpool_last_error() then says why. A stream is a CUstream or cudaStream_t of the device's primary context.
  *
- * Set a struct's `struct_size` to its sizeof. Later releases add members only at the end: one that a shorter struct
- * lacks takes its default, and is not written. A struct that is filled in gets the size of what was written. */
+ * Set a struct's `struct_size` to its sizeof. Any other size than the library's is misuse: the program was built with
+ * another release's header, and must be recompiled. */
 #ifndef MOONPOOL_H
 #define MOONPOOL_H
 
@@ -16,7 +16,7 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-#define MOONPOOL_VERSION "0.2.0"
+#define MOONPOOL_VERSION "0.3.0"
 
 typedef struct moonpool moonpool;
 
@@ -316,6 +316,8 @@ typedef struct {
 } moonpool_stats;
 
 int moonpool_get_stats(moonpool *, int device, moonpool_stats *stats);
+/* The same, but it leaves largest_free_block_bytes at 0, since finding that takes longer with each pool and stream. */
+int moonpool_get_counters(moonpool *, int device, moonpool_stats *stats);
 int moonpool_reset_peak_stats(moonpool *, int device);
 int moonpool_reset_accumulated_stats(moonpool *, int device);
 

@@ -1,8 +1,6 @@
 /* Checks that the public functions share. */
 #include "alloc/api/arguments.h"
 
-#include <string.h>
-
 #include "alloc/serve/allocator.h"
 #include "support/error.h"
 
@@ -12,24 +10,10 @@ int mp_require_usable(const moonpool *allocator) {
   return MOONPOOL_OK;
 }
 
-static size_t size_of(const void *public_struct) { return *(const size_t *)public_struct; }
-
-int mp_require_struct(const char *function, const void *theirs) {
-  if (theirs && size_of(theirs) >= sizeof(size_t)) return MOONPOOL_OK;
-  return MP_MISUSE("%s needs a struct whose struct_size is set", function);
-}
-
-static void copy_members(void *to, const void *from) {
-  memcpy((size_t *)to + 1, (const size_t *)from + 1, mp_min(size_of(to), size_of(from)) - sizeof(size_t));
-}
-
-int mp_read_struct(const char *function, const void *theirs, void *ours) {
-  int status = mp_require_struct(function, theirs);
-  if (!status) copy_members(ours, theirs);
-  return status;
-}
-
-void mp_write_struct(void *theirs, const void *ours) {
-  copy_members(theirs, ours);
-  *(size_t *)theirs = mp_min(size_of(theirs), size_of(ours));
+int mp_require_struct(const char *function, const void *given, size_t size) {
+  size_t given_size = given ? *(const size_t *)given : 0;
+  if (given_size == size) return MOONPOOL_OK;
+  if (!given_size) return MP_MISUSE("%s needs a struct whose struct_size is set", function);
+  return MP_MISUSE("%s was given a struct_size of %zu, and needs %zu: recompile the program with the header of moonpool %s",
+                   function, given_size, size, MOONPOOL_VERSION);
 }

@@ -45,15 +45,14 @@ int moonpool_detach_oom_observer(moonpool *allocator, moonpool_oom_fn *observer,
 
 int moonpool_set_host(moonpool *allocator, const moonpool_host *host) {
   MP_REQUIRE_USABLE(allocator);
-  moonpool_host own = {sizeof own};
-  if (mp_read_struct(__func__, host, &own)) return MOONPOOL_ERROR_MISUSE;
-  if (!own.alloc != !own.free) return MP_MISUSE("moonpool_set_host needs both alloc and free, or neither");
+  MP_REQUIRE_STRUCT(host);
+  if (!host->alloc != !host->free) return MP_MISUSE("moonpool_set_host needs both alloc and free, or neither");
   mp_mutex_lock(&allocator->open_lock, MP_OPEN_LOCK);
   bool in_time = !allocator->host.struct_size && !mp_next_device(allocator, 0);
   if (in_time) {
-    allocator->host = own;
-    allocator->driver->host_alloc = own.alloc;
-    allocator->driver->host_free = own.free;
+    allocator->host = *host;
+    allocator->driver->host_alloc = host->alloc;
+    allocator->driver->host_free = host->free;
     allocator->policy.host_reads_settings = true;
   }
   mp_mutex_unlock(&allocator->open_lock, MP_OPEN_LOCK);

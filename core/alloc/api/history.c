@@ -5,10 +5,9 @@
 
 int moonpool_set_history(moonpool *allocator, const moonpool_history *history) {
   MP_REQUIRE_USABLE(allocator);
-  moonpool_history own = MP_DEFAULT_HISTORY;
-  if (mp_read_struct(__func__, history, &own)) return MOONPOOL_ERROR_MISUSE;
-  if ((unsigned)own.stacks > MOONPOOL_STACKS_ALL) return MP_MISUSE("%d is no level of stacks", own.stacks);
-  return mp_set_history_bounds(allocator, own);
+  MP_REQUIRE_STRUCT(history);
+  if ((unsigned)history->stacks > MOONPOOL_STACKS_ALL) return MP_MISUSE("%d is no level of stacks", history->stacks);
+  return mp_set_history_bounds(allocator, *history);
 }
 
 int moonpool_clear_history(moonpool *allocator) {

@@ -10,16 +10,15 @@ static bool is_edge(const mp_block *block) { return block->state == MP_EDGE || b
 
 int moonpool_find_block(moonpool *allocator, void *ptr, moonpool_block *out) {
   MP_REQUIRE_USABLE(allocator);
-  if (mp_require_struct(__func__, out)) return MOONPOOL_ERROR_MISUSE;
+  MP_REQUIRE_STRUCT(out);
   mp_block **link;
   mp_device *device = mp_lock_owner(allocator, (uintptr_t)ptr, &link);
   if (!device) return mp_not_live("moonpool_find_block", ptr);
   const mp_block *block = *link, *segment = block;
   bool mapped = block->marks & MP_STITCHED || mp_is_mapped(block->heap->arena, block->address);
   while (!mapped && !is_edge(segment)) segment = segment->prev;
-  moonpool_block found = mp_describe_block(block, (mp_extent){segment->address, segment->size}, mapped);
+  *out = mp_describe_block(block, (mp_extent){segment->address, segment->size}, mapped);
   mp_unlock(&device->cache);
-  mp_write_struct(out, &found);
   return MOONPOOL_OK;
 }
 

@@ -40,17 +40,16 @@ int moonpool_pool_release(moonpool *allocator, int ordinal, uint64_t id) {
 /* Recipes are made under the policy lock, so none can be stored that has the old options. */
 int moonpool_pool_configure(moonpool *allocator, int ordinal, uint64_t id, const moonpool_pool_options *options) {
   MP_OPEN(allocator, ordinal);
-  moonpool_pool_options own = {sizeof own};
-  if (mp_read_struct(__func__, options, &own)) return MOONPOOL_ERROR_MISUSE;
-  if (!own.alloc != !own.free) return MP_MISUSE("moonpool_pool_configure needs both alloc and free, or neither");
+  MP_REQUIRE_STRUCT(options);
+  if (!options->alloc != !options->free) return MP_MISUSE("moonpool_pool_configure needs both alloc and free, or neither");
   mp_lock_policy(&allocator->policy);
   mp_lock(&device->cache);
   mp_pool *pool = mp_retained_pool(&device->pools, id);
   if (pool) {
     if (pool->heaps) mp_memo_clear(&device->cache.memo);
-    pool->options = own;
-    device->pools.has_lenders |= own.lend_on_oom != 0;
-    unsigned bits = !!own.no_split + 2U * !!own.lend_on_oom + 4U * !!own.mapped;
+    pool->options = *options;
+    device->pools.has_lenders |= options->lend_on_oom != 0;
+    unsigned bits = !!options->no_split + 2U * !!options->lend_on_oom + 4U * !!options->mapped;
     mp_ring_push(&device->cache.ledger.ring, MP_EVENT_POOL_CONFIGURE, bits, id, 0);
   }
   mp_unlock(&device->cache);

@@ -23,10 +23,9 @@ int moonpool_set_run_folder(moonpool *allocator, const char *folder) {
 
 int moonpool_set_progress(moonpool *allocator, const moonpool_progress *progress) {
   MP_REQUIRE_USABLE(allocator);
-  moonpool_progress own = {sizeof own};
-  if (mp_read_struct(__func__, progress, &own)) return MOONPOOL_ERROR_MISUSE;
+  MP_REQUIRE_STRUCT(progress);
   mp_spin_lock(&allocator->run_lock, MP_RUN_LOCK);
-  allocator->run.progress = own;
+  allocator->run.progress = *progress;
   mp_spin_unlock(&allocator->run_lock, MP_RUN_LOCK);
   return MOONPOOL_OK;
 }

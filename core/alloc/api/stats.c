@@ -19,12 +19,9 @@ static bool is_mapping(const mp_device *device) {
   return chosen && device->gpu.granularity && !device->view.state->plain;
 }
 
-int moonpool_get_stats(moonpool *allocator, int ordinal, moonpool_stats *out) {
-  MP_OPEN(allocator, ordinal);
-  if (mp_require_struct(__func__, out)) return MOONPOOL_ERROR_MISUSE;
-  bool wants_largest = out->struct_size > offsetof(moonpool_stats, largest_free_block_bytes); /* It visits each heap. */
+static void read_stats(moonpool *allocator, mp_device *device, bool wants_largest, moonpool_stats *out) {
   mp_lock(&device->cache);
-  moonpool_stats stats = {.struct_size = sizeof stats,
+  *out = (moonpool_stats){.struct_size = sizeof *out,
                           .num_alloc_retries = device->cache.ledger.counts.retries,
                           .num_ooms = device->cache.ledger.counts.ooms,
                           .num_sync_all_streams = device->cache.ledger.counts.syncs,
@@ -46,9 +43,21 @@ int moonpool_get_stats(moonpool *allocator, int ordinal, moonpool_stats *out) {
                           .asleep_bytes = (int64_t)device->cache.ledger.asleep_bytes,
                           .num_spills = device->cache.ledger.counts.spills,
                           .max_live_bytes = (int64_t)mp_peak_live(&device->cache.ledger)};
-  mp_stats_export(&device->cache.ledger.stats, &stats);
+  mp_stats_export(&device->cache.ledger.stats, out);
   mp_unlock(&device->cache);
-  mp_write_struct(out, &stats);
+}
+
+int moonpool_get_stats(moonpool *allocator, int ordinal, moonpool_stats *out) {
+  MP_OPEN(allocator, ordinal);
+  MP_REQUIRE_STRUCT(out);
+  read_stats(allocator, device, true, out);
+  return MOONPOOL_OK;
+}
+
+int moonpool_get_counters(moonpool *allocator, int ordinal, moonpool_stats *out) {
+  MP_OPEN(allocator, ordinal);
+  MP_REQUIRE_STRUCT(out);
+  read_stats(allocator, device, false, out);
   return MOONPOOL_OK;
 }
 

@@ -30,7 +30,7 @@ static int copy_device(lua_State *L) {
   moonpool *allocator = mp_check_machine(L)->allocator;
   mp_copy copy;
   int device = mp_check_device(L, 2);
-  int status = moonpool_get_stats(allocator, device, &(moonpool_stats){sizeof(size_t)}); /* It opens the device. */
+  int status = moonpool_get_counters(allocator, device, &(moonpool_stats){sizeof(moonpool_stats)}); /* It opens it. */
   bool with_events = lua_toboolean(L, 3);
   lua_pushcfunction(L, push_protected);
   lua_pushlightuserdata(L, &copy);

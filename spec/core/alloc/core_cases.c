@@ -112,12 +112,14 @@ CASE("bad arguments are misuse") {
   close_bed(bed);
 }
 
-CASE("a program built with a shorter statistics struct gets only what it has room for") {
-  testbed bed = open_bed((mp_fake_options){0}, NULL);
-  must_alloc(bed.allocator, 0, 1, NULL);
-  moonpool_stats stats = {.struct_size = offsetof(moonpool_stats, segment), .segment.all.current = -7};
-  OK(moonpool_get_stats(bed.allocator, 0, &stats));
-  EXPECT(stats.allocation.all.current == 1 && stats.segment.all.current == -7);
+CASE("the counters are the statistics without the largest free block") {
+  testbed bed = open_bed((mp_fake_options){0}, "pytorch");
+  must_alloc(bed.allocator, 0, 3 * MIB, NULL);
+  moonpool_stats stats = stats_of(bed.allocator, 0), counters = {sizeof counters};
+  OK(moonpool_get_counters(bed.allocator, 0, &counters));
+  EXPECT(stats.largest_free_block_bytes == 17 * MIB && counters.largest_free_block_bytes == 0);
+  counters.largest_free_block_bytes = 17 * MIB;
+  EXPECT(!memcmp(&stats, &counters, sizeof stats));
   close_bed(bed);
 }
 
