@@ -13,7 +13,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CUDA_HEADERS = ["nvidia-cuda-runtime==13.0.*", "nvidia-cuda-crt==13.0.*"]
-BUILT = ["bin/moonpool", "lib/libmoonpool.so.0", "lib/moonpool/doctor_probe", "include/moonpool.h"]
+BUILT = ["bin/moonpool", "lib/libmoonpool.so.1", "lib/moonpool/doctor_probe", "include/moonpool.h"]
 FAKE = "lib/moonpool/fake_cuda"
 
 # Each library that auditwheel adds to the wheel, and the folders in which systems keep its licence.

@@ -8,5 +8,5 @@ PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE / "_native" if (PACKAGE / "_native").is_dir() else PACKAGE.parent.parent.parent.parent
 
 PROGRAM = ROOT / "bin" / "moonpool"
-LIBRARY = ROOT / "lib" / "libmoonpool.so.0"
+LIBRARY = ROOT / "lib" / "libmoonpool.so.1"
 INCLUDE = ROOT / "include"

@@ -196,7 +196,7 @@ def test_the_module_imports_without_torch_and_only_when_asked(installed: Install
     assert installed.run(installed.python, "-c", script) == f"False\n{installed.package}/__init__.py\n"
 
 
-@pytest.mark.parametrize("file", ["bin/moonpool", "lib/libmoonpool.so.0"])
+@pytest.mark.parametrize("file", ["bin/moonpool", "lib/libmoonpool.so.1"])
 def test_the_libraries_are_the_wheels_own_whatever_the_search_path(installed: Installed, file: str) -> None:
     """The search path is set to the folders of the system's LuaJIT and cjson."""
 

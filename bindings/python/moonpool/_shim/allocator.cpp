@@ -180,7 +180,7 @@ class Allocator final : public cache::CUDAAllocator {
   // cudnn.benchmark sizes its workspace by this.
   void cacheInfo(DeviceIndex device, size_t *largest) override {
     if (!*largest) *largest = getMemoryInfo(device).first;
-    *largest = std::max<size_t>(*largest, stats_of(device, sizeof(moonpool_stats)).largest_free_block_bytes);
+    *largest = std::max<size_t>(*largest, stats_of(device, moonpool_get_stats).largest_free_block_bytes);
   }
 
   std::vector<cache::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {

@@ -73,9 +73,9 @@ inline moonpool_block find_block(const void *ptr) {
 }
 
 // By default, only the members whose cost does not grow with the job.
-inline moonpool_stats stats_of(DeviceIndex device, size_t size = offsetof(moonpool_stats, largest_free_block_bytes)) {
-  moonpool_stats stats{size};
-  check(moonpool_get_stats(core_for(device), device, &stats));
+inline moonpool_stats stats_of(DeviceIndex device, decltype(moonpool_get_stats) *get = moonpool_get_counters) {
+  moonpool_stats stats{sizeof stats};
+  check(get(core_for(device), device, &stats));
   return stats;
 }
 

@@ -88,7 +88,7 @@ class Settings {
   static bool is_mapping() {
     if (!used_devices || is_forked) return true;
     for (DeviceIndex device = 0; device < 64; device++) {
-      if (is_used(device) && stats_of(device, sizeof(moonpool_stats)).is_mapping) return true;
+      if (is_used(device) && stats_of(device).is_mapping) return true;
     }
     return false;
   }
