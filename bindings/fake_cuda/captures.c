@@ -95,9 +95,9 @@ CUresult join_capture(stream_state *stream, uint64_t id) {
 
 node node_of(operation work) {
   node made = {work};
-  if (work.size && on_device(work.to)) made.physical[0] = mp_fake_locate(gpu, work.to).physical;
+  if (work.size && on_device(work.to)) made.spans[0] = mp_fake_locate(gpu, work.to).span;
   if (work.size && work.kind != FILL && on_device(work.from))
-    made.physical[1] = mp_fake_locate(gpu, work.from).physical;
+    made.spans[1] = mp_fake_locate(gpu, work.from).span;
   return made;
 }
 

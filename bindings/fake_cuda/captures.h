@@ -5,7 +5,7 @@
 
 typedef struct {
   operation work;
-  uintptr_t physical[2]; /* behind its first addresses when it was captured */
+  uint64_t spans[2]; /* the segments or reservations of its target and its source, when it was captured */
 } node;
 
 /* One struct is the capture, then the graph, and each executable graph made from it. */
@@ -22,6 +22,6 @@ struct CUgraph_st {
   size_t count, room;
 };
 
-/* The work, with the physical memory that is behind its addresses now. */
+/* The work, with the spans in which its addresses are mapped now. */
 node node_of(operation work);
 CUresult release_graph(graph *made);

@@ -17,9 +17,6 @@ void fake_cuda_fail(const char *function, int code, int times);
  * then has to write each kernel's result itself. Spans nest. */
 void fake_cuda_keep_copies(int keep);
 
-/* moonpool calls this around waking a region. Otherwise a graph whose addresses have got other pages is a violation. */
-void fake_cuda_set_waking(int waking);
-
 /* Returns the number of violations since the last call, and copies the first one's description. */
 size_t fake_cuda_violations(char *first, size_t room);
 

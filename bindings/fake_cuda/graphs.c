@@ -26,8 +26,9 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   if (!made) return CUDA_ERROR_INVALID_VALUE;
   for (size_t i = 0; i < made->count; i++) {
     node then = made->nodes[i], now = node_of(then.work);
-    bool target_moved = now.physical[0] != then.physical[0] && !mp_fake_locate(gpu, then.work.to).is_woken;
-    if (target_moved || (now.physical[1] != then.physical[1] && !mp_fake_locate(gpu, then.work.from).is_woken)) {
+    /* A graph holds addresses, so their pages may have been replaced, as a region's are when it wakes. */
+    bool target_moved = now.spans[0] != then.spans[0];
+    if (target_moved || now.spans[1] != then.spans[1]) {
       mp_fake_report(gpu, "a graph uses %#" PRIxPTR ", which was unmapped after its capture",
                      target_moved ? then.work.to : then.work.from);
       continue;

@@ -171,8 +171,6 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return result_of(driver->page_release(driver, device, handle));
 }
 
-void fake_cuda_set_waking(int waking) { driver->set_waking(waking); }
-
 CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
   IN_CONTEXT();

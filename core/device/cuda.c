@@ -395,7 +395,7 @@ static mp_outcome cuda_is_capturing(mp_driver *self, int device, uintptr_t strea
   return implicit ? MP_DRIVER_OK : outcome_of("cuStreamIsCapturing", code);
 }
 
-static bool load_functions(mp_driver *driver) {
+static bool load_functions(void) {
   static const struct {
     const char *name;
     void **slot;
@@ -408,7 +408,6 @@ static bool load_functions(mp_driver *driver) {
   }
   for (size_t i = 0; i < MP_COUNT(optional); i++) *optional[i].slot = dlsym(library, optional[i].name);
   *(void **)&api.record_context = dlsym(library, "cuCtxRecordEvent");
-  *(void **)&driver->set_waking = dlsym(library, "fake_cuda_set_waking");
   return true;
 }
 
@@ -443,7 +442,7 @@ mp_driver *mp_cuda_driver(void) {
       .is_capturing = cuda_is_capturing,
   };
   int count = 0;
-  if (!load_functions(&driver) || outcome_of("cuInit", api.cuInit(0))) return NULL;
+  if (!load_functions() || outcome_of("cuInit", api.cuInit(0))) return NULL;
   if (outcome_of("cuDeviceGetCount", api.cuDeviceGetCount(&count))) return NULL;
   if (count < 1) return MP_FAIL(NULL, "the NVIDIA driver finds no device");
   driver.device_count = (int)mp_min((size_t)count, MP_MAX_DEVICES);

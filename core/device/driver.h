@@ -36,9 +36,6 @@ struct mp_driver {
   int (*host_alloc)(void **segment, size_t size);
   int (*host_free)(void *segment);
 
-  /* Only a fake GPU has it. The mappings that this thread makes meanwhile stand in for those that a graph captured. */
-  void (*set_waking)(int waking);
-
   /* The first call for each device. It makes no context. */
   mp_outcome (*open)(mp_driver *, int device, mp_device_facts *facts);
   mp_outcome (*available)(mp_driver *, int device, size_t *free_bytes);

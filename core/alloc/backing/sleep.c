@@ -124,10 +124,7 @@ static mp_outcome restore(mp_arena *arena, const mp_backup *backup) {
 int mp_wake_arena(mp_arena *arena) {
   MP_ASSERT(mp_holds_slow_path(arena->backing->slow_path) && mp_is_closed(arena) && arena->is_asleep);
   progress done = {0};
-  const mp_driver *driver = arena->backing->gpu->driver;
-  if (driver->set_waking) driver->set_waking(true);
   mp_outcome outcome = map_again(arena, &done);
-  if (driver->set_waking) driver->set_waking(false);
   for (size_t at = 0; !outcome && at < arena->backups.count; at++) outcome = restore(arena, &arena->backups.items[at]);
   if (outcome) {
     give_back(arena, done);

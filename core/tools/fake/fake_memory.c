@@ -14,7 +14,7 @@ static uintptr_t place_span(mp_fake *fake, int device, size_t size, fake_memory 
   for (size_t at = 0; at < fake->spans.count && fake->spans.items[at].extent.address < address + size; at++) {
     address = mp_round_up(fake_end_of(&fake->spans.items[at]), alignment);
   }
-  fake_insert_range(&fake->spans, (fake_range){{address, size}, device, memory, UINT64_MAX});
+  fake_insert_range(&fake->spans, (fake_range){{address, size}, device, memory, UINT64_MAX, ++fake->spans_made});
   return address;
 }
 
@@ -130,15 +130,16 @@ mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address) {
   FAKE_LOCKED(fake);
   const fake_range *range = fake_backing(fake, address);
   if (!range) return (mp_fake_place){0};
+  const fake_range *span = fake_first_within(&fake->spans, address, 1);
   return (mp_fake_place){.base = range->extent.address,
+.span = span->serial,
                          .physical = range->memory->extent.address,
                          .size = range->extent.size,
                          .device = range->device,
-                         .plain = range == fake_first_within(&fake->spans, address, 1),
+                         .plain = range == span,
                          .imported = range->memory->imported,
                          .on_host = range->memory->on_host,
                          .location = range->memory->facts.location,
-                         .is_woken = range->is_woken,
                          .host_access = range->host_access};
 }
 
@@ -225,10 +226,6 @@ static mp_outcome fake_page_release(mp_driver *driver, int device, uint64_t page
   return MP_DRIVER_OK;
 }
 
-static _Thread_local bool is_waking;
-
-static void fake_set_waking(int waking) { is_waking = waking; }
-
 static mp_outcome fake_map(mp_driver *driver, int device, uintptr_t address, size_t size, uint64_t page) {
   MAPPING_CALL(MP_CALL_MAP, address, size);
   fake_memory *memory = find_page(fake, page);
@@ -240,7 +237,7 @@ static mp_outcome fake_map(mp_driver *driver, int device, uintptr_t address, siz
   if (fake_first_within(&fake->mappings, address, size)) return fake_violation(fake, "map over another mapping");
   memory->references++;
   memory->was_mapped = true;
-  fake_insert_range(&fake->mappings, (fake_range){{address, size}, memory->device, memory, 0, is_waking});
+  fake_insert_range(&fake->mappings, (fake_range){{address, size}, memory->device, memory});
   return MP_DRIVER_OK;
 }
 
@@ -360,7 +357,6 @@ void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes) {
 void fake_memory_init(mp_fake *fake) {
   fake->next_physical = MP_SEGMENT_UNIT;
   fake->page_file = -1;
-  fake->driver.set_waking = fake_set_waking;
   fake->driver.open = fake_open;
   fake->driver.available = fake_available;
   fake->driver.serves_peer = fake_serves_peer;

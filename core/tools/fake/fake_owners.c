@@ -100,6 +100,11 @@ void mp_fake_allow_sleep(mp_fake *fake, uintptr_t address) {
   if (block) block->may_sleep = true;
 }
 
+bool fake_may_sleep(mp_fake *fake, uintptr_t address) {
+  const claim *block = find(&fake->claims, (fake_extent){address, 1});
+  return block && block->may_sleep;
+}
+
 /* Visits each claim that overlaps these addresses. True if every visit was. */
 static bool each_claim(mp_fake *fake, fake_extent within, bool (*visit)(mp_fake *, claim *)) {
   claim *block = within.size ? find(&fake->claims, within) : NULL;

@@ -28,7 +28,7 @@ typedef struct {
   int device;
   fake_memory *memory;
   uint64_t access; /* a bit for each device */
-  bool is_woken;   /* see set_waking */
+  uint64_t serial; /* of a segment or a reservation, from 1 */
   bool host_access;
 } fake_range;
 
@@ -55,6 +55,7 @@ typedef struct fake_work {
   fake_piece piece;
   struct fake_stream *after; /* It cannot finish before this stream's work up to `after_serial` has. */
   uint64_t after_serial;
+  uint64_t sleeper_span; /* In a graph, for a block that may sleep: its reservation, where a wake puts other pages. */
 } fake_work;
 
 typedef struct fake_stream {
@@ -96,7 +97,7 @@ struct mp_fake {
   uint64_t pages_opened, pages_unmapped;
   void *events; /* a tsearch tree */
   size_t event_count;
-  uint64_t serial, late_queries;
+  uint64_t serial, spans_made, late_queries;
   uint64_t recorded; /* the serial when an event was last recorded */
 
   uint64_t calls[MP_CALL_ANY + 1];
@@ -175,6 +176,8 @@ mp_outcome fake_forbid_on_captured(mp_fake *fake, fake_stream *stream, mp_call c
 void fake_owners_destroy(mp_fake *fake);
 /* Reports a violation if these addresses lead to a live block or to outstanding work. */
 void fake_check_unused(mp_fake *fake, fake_extent addresses, const char *action, bool may_sleep);
+/* Whether the address is in a live block that may sleep. */
+bool fake_may_sleep(mp_fake *fake, uintptr_t address);
 /* Blocks that were asleep at these addresses own the bytes that are there now. */
 void fake_wake_claims(mp_fake *fake, fake_extent addresses);
 /* The host mapping that holds some memory's bytes. */

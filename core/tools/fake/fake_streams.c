@@ -82,6 +82,10 @@ static void finish_due(fake_device *d) {
   }
 }
 
+static uint64_t span_at(const mp_fake *fake, uintptr_t address) {
+  return fake_first_within(&fake->spans, address, 1)->serial;
+}
+
 static void launch(mp_fake *fake, int device, fake_stream *target, fake_extent rest) {
   fake_device *d = &fake->devices[device];
   d->clock += !target->capturing;
@@ -90,6 +94,7 @@ static void launch(mp_fake *fake, int device, fake_stream *target, fake_extent r
   for (fake_piece piece; fake_next_piece(fake, device, &rest, &piece);) {
     if (target->capturing) {
       target->graph = new_work((fake_work){.next = target->graph, .piece = piece});
+      if (fake_may_sleep(fake, piece.address)) target->graph->sleeper_span = span_at(fake, piece.address);
     } else if (is_async) {
       fake_queue_work(fake, target, d->clock + target->lag, piece);
     }
@@ -181,7 +186,7 @@ void mp_fake_launch_graph(mp_fake *fake, int device, uintptr_t handle) {
     fake_extent rest = addresses_of(work);
     fake_piece now;
     if (fake_next_piece(fake, device, &rest, &now) &&
-        (fake_backing(fake, now.address)->is_woken ||
+        (work->sleeper_span == span_at(fake, now.address) ||
          (!rest.size && now.physical.address == work->piece.physical.address))) {
       launch(fake, device, stream, addresses_of(work));
     } else {

@@ -27,19 +27,23 @@ static void *plain(size_t size) {
 
 static void *try_malloc(void *unused) { return (void *)(uintptr_t)cudaMalloc(&unused, 1); }
 
-/* One page that only its own device may use. */
-static char *mapped(int device) {
+static void map_new_page(int device, CUdeviceptr address) {
   CUmemAllocationProp page = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                               .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
                               .location = {CU_MEM_LOCATION_TYPE_DEVICE, device},
                               .allocFlags.gpuDirectRDMACapable = 1};
   CUmemGenericAllocationHandle handle;
-  CUdeviceptr address;
-  OK(cudaSetDevice(device));
-  OK(cuMemAddressReserve(&address, 2 * MIB, 0, 0, 0));
   OK(cuMemCreate(&handle, 2 * MIB, &page, 0));
   OK(cuMemMap(address, 2 * MIB, 0, handle, 0));
   OK(cuMemSetAccess(address, 2 * MIB, &(CUmemAccessDesc){page.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1));
+}
+
+/* One page that only its own device may use. */
+static char *mapped(int device) {
+  CUdeviceptr address;
+  OK(cudaSetDevice(device));
+  OK(cuMemAddressReserve(&address, 2 * MIB, 0, 0, 0));
+  map_new_page(device, address);
   return (char *)address;
 }
 
@@ -309,6 +313,24 @@ CASE("a graph whose memory was freed is reported, even if the address is in use 
   OK(cudaGraphDestroy(graph));
   EXPECT(byte_at(block) == 0 && !cudaGraphLaunch(executable, stream) && byte_at(block) == 9);
   EXPECT(!cudaFree(block) && plain(MIB) == block && !cudaGraphLaunch(executable, stream));
+  expect_violation("unmapped after its capture");
+}
+
+CASE("a graph's addresses may get other pages, but must be mapped, in the same reservation") {
+  cudaStream_t stream = new_stream();
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  char *block = mapped(0);
+  CUdeviceptr address = (CUdeviceptr)block;
+  OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) || cudaMemsetAsync(block, 9, 4, stream));
+  OK(cudaStreamEndCapture(stream, &graph) || cudaGraphInstantiateWithFlags(&executable, graph, 0));
+  OK(cuMemUnmap(address, 2 * MIB) || cudaGraphLaunch(executable, stream));
+  expect_violation("unmapped after its capture");
+  map_new_page(0, address);
+  EXPECT(!cudaGraphLaunch(executable, stream) && byte_at(block) == 9);
+  expect_violation(NULL);
+  OK(cuMemUnmap(address, 2 * MIB) || cuMemAddressFree(address, 2 * MIB));
+  EXPECT(mapped(0) == block && !cudaGraphLaunch(executable, stream));
   expect_violation("unmapped after its capture");
 }
 

@@ -269,6 +269,23 @@ CASE("the fake reports a graph whose address was unmapped, and mapped memory tha
   EXPECT(reported(fake, "which was unmapped after its capture"));
 }
 
+CASE("the fake lets a graph's addresses get other pages only if their block may sleep") {
+  for (int may_sleep = 0; may_sleep < 2; may_sleep++) {
+    begin_mapped();
+    mp_fake_claim(fake, 0, A, home, PAGE);
+    if (may_sleep) mp_fake_allow_sleep(fake, home);
+    mp_fake_begin_capture(fake, 0, A);
+    mp_fake_launch(fake, 0, A, home, PAGE);
+    mp_fake_end_capture(fake, 0, A);
+    mp_fake_unclaim(fake, home);
+    uint64_t other;
+    OK(driver->unmap(driver, 0, home, PAGE) || driver->page_create(driver, 0, PAGE, &other));
+    OK(driver->map(driver, 0, home, PAGE, other) || driver->set_access(driver, 0, home, PAGE, 1));
+    mp_fake_launch_graph(fake, 0, A);
+    EXPECT(mp_fake_take_violations(fake, (char[1]){0}, 1) == !may_sleep);
+  }
+}
+
 CASE("the fake reports mapping on a device that cannot") {
   fake = mp_fake_create(&(mp_fake_options){.devices = 1, .no_mapping = true});
   EXPECT(mp_fake_driver(fake)->reserve(mp_fake_driver(fake), 0, PAGE, &home) && reported(fake, "cannot map memory"));
