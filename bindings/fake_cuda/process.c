@@ -9,7 +9,7 @@
 #include "unimplemented.h"
 
 enum { PATIENCE_US = 20000000, QUEUE_DEPTH = 1 << 16, MOST_RULES = 64, EXIT_VIOLATED = 70, KERNEL_BYTES = 256 << 10 };
-enum { OLDEST_VERSION = 12000, OLD_VERSION = 12010, DEFAULT_VERSION = 13020, LARGEST_VERSION = 99990 };
+enum { OLDEST_VERSION = 12000, DEFAULT_VERSION = 13020, LARGEST_VERSION = 99990 };
 
 _Atomic stage process_stage;
 mp_fake *gpu;
@@ -42,12 +42,11 @@ static uint64_t setting(const char *name, uint64_t otherwise) {
 int driver_version(void) {
   static atomic_int known;
   if (known) return known;
-  uint64_t otherwise = setting("MOONPOOL_FAKE_OLD_DRIVER", 0) ? OLD_VERSION : DEFAULT_VERSION;
-  uint64_t version = setting("MOONPOOL_FAKE_DRIVER_VERSION", otherwise);
+  uint64_t version = setting("MOONPOOL_FAKE_DRIVER_VERSION", DEFAULT_VERSION);
   if (version < OLDEST_VERSION || version > LARGEST_VERSION) {
     fputs("moonpool: MOONPOOL_FAKE_DRIVER_VERSION is ignored: give one from CUDA 12.0 on, such as 12080 for 12.8\n",
           stderr);
-    version = otherwise;
+    version = DEFAULT_VERSION;
   }
   known = (int)version;
   return (int)version;

@@ -387,7 +387,7 @@ CASE("frees put up with a driver that is shutting down") {
 
 CASE("a driver without context-wide events still releases memory") {
   need_fake();
-  setenv("MOONPOOL_FAKE_OLD_DRIVER", "1", 1);
+  setenv("MOONPOOL_FAKE_DRIVER_VERSION", "12010", 1);
   begin();
   OK(moonpool_free(allocator, must_alloc(allocator, 0, MIB, NULL)));
   OK(moonpool_empty_cache(allocator, 0));

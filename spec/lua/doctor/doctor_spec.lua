@@ -246,7 +246,7 @@ describe("moonpool doctor", function()
         "plain segments, which fragment more, and cannot spill. ",
         "\n1 problem"
       )
-      result = doctor("--fake 1GiB", "MOONPOOL_FAKE_OLD_DRIVER=1")
+      result = doctor("--fake 1GiB", "MOONPOOL_FAKE_DRIVER_VERSION=12010")
       has(result, "\nok | mapped memory", "\nwarning | host pages | GPU 0: ", "Nothing can spill", "\n1 problem")
     end)
 
