@@ -55,14 +55,16 @@ Device.__index = Device
 ---@param value moonpool.spec.Size
 ---@return integer
 local function bytes(value)
-  if type(value) == "string" then return assert(size.parse(value)) end
-  return value
+  if type(value) == "number" then return value end
+  if type(value) ~= "string" then error('a size is a number or a string such as "2MiB", not ' .. strict.show(value)) end
+  local parsed, problem = size.parse(value)
+  return parsed or error(problem)
 end
 
 ---@param stream moonpool.spec.Stream?
 ---@return integer
 local function handle(stream)
-  if stream and getmetatable(stream) ~= Stream then error("a stream comes from device:stream()", 3) end
+  if stream and getmetatable(stream) ~= Stream then error("a stream comes from device:stream()") end
   return stream and stream.id or 0
 end
 
@@ -75,11 +77,11 @@ local function audited(self, ...)
   local lines = machine:take_log()
   table.move(lines, 1, #lines, #shared.log + 1, shared.log)
   local problem = machine:take_violation() or select(2, machine:check())
-  if problem then error(problem, 0) end
+  if problem then error(problem) end
   if lines[1] and not shared.options.allow_faults then
     local before = shared.faults
     shared.faults = machine:stats(self.id).policy_faults
-    if shared.faults > before then error(table.concat(lines, "\n"), 0) end
+    if shared.faults > before then error(table.concat(lines, "\n")) end
   end
   return ...
 end
@@ -89,7 +91,7 @@ end
 ---@param problem string?
 ---@return any
 local function must(self, result, problem)
-  return audited(self, result) or error(problem, 0)
+  return audited(self, result) or error(problem)
 end
 
 ---@param body function
@@ -109,7 +111,8 @@ end
 ---@return moonpool.spec.Device ...
 function spec.devices(count, options)
   options = options or {}
-  strict.keys("option", options, OPTIONS)
+  local are_known, problem = pcall(strict.keys, "option", options, OPTIONS)
+  if not are_known then error(problem) end
   local machine = native.machine({
     devices = count,
     capacity = bytes(options.capacity or "80GiB"),
@@ -166,13 +169,13 @@ end
 ---@return moonpool.spec.Block
 function Device:alloc(amount, stream)
   local block, message = self:try_alloc(amount, stream)
-  return block or error(message, 2)
+  return block or error(message)
 end
 
 ---@param ... moonpool.spec.Block
 function Device:free(...)
   for index = 1, select("#", ...) do
-    local block = select(index, ...) or error(("block %d is nil"):format(index), 2)
+    local block = select(index, ...) or error(("block %d is nil"):format(index))
     must(self, self.machine:free(block.address))
   end
 end
@@ -185,7 +188,7 @@ end
 ---@param seconds number
 function Device:wait(seconds)
   if type(seconds) ~= "number" or not (seconds >= 0 and seconds <= 1e8) then
-    error("wait takes from 0 to 100000000 seconds, not " .. strict.show(seconds), 2)
+    error("wait takes from 0 to 100000000 seconds, not " .. strict.show(seconds))
   end
   local next_tick = audited(self, self.machine:pass_time(0))
   while next_tick <= seconds + 1e-6 do
@@ -408,6 +411,28 @@ end
 
 function Pool:release()
   must(self.device, self.device.machine:pool_release(self.device.id, self.id))
+end
+
+local OWN_LINE = "^" .. debug.getinfo(1, "S").short_src:gsub("%p", "%%%0") .. ":%d+: (.*)"
+
+---Moves an error from a line of this file to the line that called it. Call it in tail position.
+---@param ok boolean
+---@param ... any
+---@return any ...
+local function at_callers_line(ok, ...)
+  if ok then return ... end
+  local own = type((...)) == "string" and (...):match(OWN_LINE)
+  error(own or (...), own and 2 or 0)
+end
+
+for _, functions in ipairs({ spec, Device, Stream, Pool }) do
+  for name, body in pairs(functions) do
+    if type(body) == "function" then
+      functions[name] = function(...)
+        return at_callers_line(pcall(body, ...))
+      end
+    end
+  end
 end
 
 return spec

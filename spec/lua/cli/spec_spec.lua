@@ -44,6 +44,27 @@ describe("moonpool spec", function()
     assert.matches("1 success / 0 failures", run("").out)
   end)
 
+  it("names the spec's line for an error of the kit, and the policy's too if it has one", function()
+    for statement, message in pairs({
+      ['spec.device({ policy = "./absent.lua" })'] = "./absent.lua: No such file",
+      ['spec.device({ polcy = "default" })'] = 'unknown option "polcy"',
+      ['spec.device({ capacity = "big" })'] = '"big"',
+      ['spec.device({ source = "return {" })'] = "inline.lua:1: ",
+      ['spec.device({ source = "return { round = function() return 3 end }" }):alloc(1)'] = "inline.lua:1: the answer",
+      ['gpu:alloc("2GiB")'] = "CUDA out of memory",
+      ["gpu:alloc()"] = "a size is a number",
+      ["gpu:alloc(-1)"] = "bad argument",
+      ["gpu:alloc(1, 5)"] = "a stream comes from",
+      ["local block = gpu:alloc(1) gpu:free(block, block)"] = "moonpool_free",
+      ['gpu:region("r", function() gpu:wake("other") end)'] = "moonpool_wake",
+      ['gpu:pool():route(function() error("mine") end)'] = "mine",
+    }) do
+      local source = 'local spec = require("moonpool.spec")\nlocal gpu = spec.device({ capacity = "1GiB" })\n'
+      shell.write(folder .. "/bad_spec.lua", source .. ('it("fails", function()\n%s\nend)'):format(statement))
+      assert.matches("\nbad_spec.lua:4: " .. message, run("bad_spec.lua").out, 1, true)
+    end
+  end)
+
   it("reads a spec in UTF-16, as a policy is read", function()
     local wide = ('it("passes", function() end)\r\n'):gsub(".", "%0\0")
     shell.write(folder .. "/wide_spec.lua", "\255\254" .. wide)
