@@ -35,9 +35,14 @@ local function stitch_slack(miss, peak)
   return math.min(MOST_SLACK, options.slack + SLACK_PER_PEAK * math.max(0, bucket.level / peak - FREE_PEAKS))
 end
 
+-- A policy replaces these by their names, and so does a second `default`.
+local observer, monitor = mp.use("oom_observer"), mp.use("memory_monitor", { file = "", every = 1, seconds = 10 })
+observer.name, observer.replaces = "default.oom_observer", { "default.oom_observer" }
+monitor.name, monitor.replaces, monitor.metrics_only = "default.memory_monitor", { "default.memory_monitor" }, true
+
 return mp.policy({
   name = "default",
-  use = { mp.use("oom_observer"), mp.use("memory_monitor", { file = "", every = 1, seconds = 10 }) },
+  use = { observer, monitor },
 
   grow = function(miss)
     local unit = miss.small and SMALL_PAGE or PAGE

@@ -56,6 +56,7 @@ end
 
 return mp.policy({
   name = "memory_monitor",
+  replaces = { "default.memory_monitor" },
   tick = options.seconds,
 
   on_start = function(run)

@@ -4,6 +4,7 @@
 
 local mp = require("moonpool")
 
+local NAME = "shipped.oom_observer"
 local COMPOSERS_NAME = "rank{rank}_oom"
 
 local options = mp.options({
@@ -54,7 +55,8 @@ local function dump(device, is_latest)
 end
 
 return mp.policy({
-  name = "oom_observer",
+  name = NAME,
+  replaces = { "default.oom_observer", NAME }, -- An OOM is dumped once.
 
   reports = {
     ["trace_plot.html"] = mp.reports.trace_plot,

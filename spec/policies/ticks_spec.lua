@@ -221,6 +221,14 @@ describe("default", function()
     end
   end)
 
+  it("sends them once, though it is used twice", function()
+    local gpu = policy.device('use = { mp.use("default"), mp.use("default") }')
+    gpu.machine:log_metrics()
+    gpu:alloc(1)
+    gpu:step()
+    assert.equal(1, #metrics_of(gpu))
+  end)
+
   it("leaves that to a memory_monitor that the policy names", function()
     local gpu = spec.device({ policy = "memory_monitor:every=2" })
     gpu.machine:log_metrics()

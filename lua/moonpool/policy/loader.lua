@@ -13,19 +13,20 @@ local text = require("moonpool.text")
 local loader = {}
 
 local NAMING_CALLS = { [":save"] = true, [":dump"] = true, [".append"] = true, [".name"] = true }
-local OOM_OBSERVER, MEMORY_MONITOR = "<shipped>/oom_observer.lua", "<shipped>/memory_monitor.lua"
 local MOST_BYTES, MOST_DEPTH = 2 ^ 22, 16
 
 ---One policy's hooks, out of reach of its own code.
 ---@class moonpool.Layer
 ---@field path string
+---@field name string?
+---@field replaces string[]
 ---@field hooks table<string, function>
 ---@field calls table<string, integer> For each hook that it had at first.
 ---@field reports table<string, function>
 ---@field watermark number
 ---@field tick number
 ---@field shipped boolean
----@field only_if_heard boolean? It is called only while the program has a metrics function.
+---@field metrics_only boolean?
 ---@field oversize number?
 ---@field max_pending number?
 ---@field host_gc boolean?
@@ -94,6 +95,11 @@ function loader.check(definition)
   for index, layer in pairs(use) do
     if type(index) ~= "number" or type(layer) ~= "table" then
       error('"use" is a list of policies, such as { mp.use("pytorch") }', 0)
+    end
+  end
+  for index, other in pairs(rawget(definition, "replaces") or {}) do
+    if type(index) ~= "number" or type(other) ~= "string" then
+      error('"replaces" is a list of names, such as { "default.oom_observer" }', 0)
     end
   end
   return definition
@@ -229,7 +235,8 @@ local function flatten(definition, path, layers, seen)
   local layer = { path = path, shipped = path:find("^<shipped>/") ~= nil, hooks = {}, calls = {} }
   layer.oversize, layer.max_pending = rawget(definition, "oversize"), rawget(definition, "max_pending")
   layer.host_gc, layer.host_budget = rawget(definition, "host_gc"), rawget(definition, "host_budget")
-  layer.headroom = rawget(definition, "headroom")
+  layer.headroom, layer.metrics_only = rawget(definition, "headroom"), rawget(definition, "metrics_only")
+  layer.name, layer.replaces = rawget(definition, "name"), rawget(definition, "replaces") or {}
   for _, hook in ipairs(schema.functions) do
     layer.hooks[hook.name] = rawget(definition, hook.name)
     layer.calls[hook.name] = layer.hooks[hook.name] and 0
@@ -246,34 +253,28 @@ local function flatten(definition, path, layers, seen)
   end
 end
 
----One that the job names stands in for the one that comes with `default`.
+---Of two layers that replace each other, the later stays.
 ---@param layers moonpool.Layer[]
----@param default_path string
 ---@return moonpool.Layer[]
-local function with_one_oom_observer(layers, default_path)
-  local chosen, kept = nil, {}
-  for index, layer in ipairs(layers) do
-    local is_defaults = index > 1 and layers[index - 1].path == default_path
-    if layer.path == OOM_OBSERVER and (not chosen or not is_defaults) then chosen = layer end
+local function without_replaced(layers)
+  local by_name, is_replaced, kept = {}, {}, {}
+  for _, layer in ipairs(layers) do
+    if layer.name then
+      by_name[layer.name] = by_name[layer.name] or {}
+      table.insert(by_name[layer.name], layer)
+    end
+  end
+  for index = #layers, 1, -1 do
+    local layer = layers[index]
+    for _, wanted in pairs(layer.replaces) do
+      if not by_name[wanted] then error(("%s: %s"):format(layer.path, suggest.unknown("layer", wanted, by_name)), 0) end
+      for _, other in ipairs(by_name[wanted]) do
+        if other ~= layer and not is_replaced[layer] then is_replaced[other] = true end
+      end
+    end
   end
   for _, layer in ipairs(layers) do
-    if layer.path ~= OOM_OBSERVER or layer == chosen then kept[#kept + 1] = layer end
-  end
-  return kept
-end
-
----The monitor that comes with `default` gives way to any that the job names.
----@param layers moonpool.Layer[]
----@param default_path string
----@return moonpool.Layer[]
-local function without_second_monitor(layers, default_path)
-  local has_other, kept = false, {}
-  for index, layer in ipairs(layers) do
-    layer.only_if_heard = layer.path == MEMORY_MONITOR and index > 2 and layers[index - 2].path == default_path
-    has_other = has_other or layer.path == MEMORY_MONITOR and not layer.only_if_heard
-  end
-  for _, layer in ipairs(layers) do
-    kept[#kept + 1] = not (layer.only_if_heard and has_other) and layer or nil
+    if not is_replaced[layer] then kept[#kept + 1] = layer end
   end
   return kept
 end
@@ -297,7 +298,7 @@ function loader.load(api, policy, source, files)
     has_default = has_default or layer.path == default_path
   end
   if not has_default then flatten(run(default_path, default_source, {}), default_path, layers, {}) end
-  return with_one_oom_observer(without_second_monitor(layers, default_path), default_path)
+  return without_replaced(layers)
 end
 
 ---@type table<moonpool.Loading, true>

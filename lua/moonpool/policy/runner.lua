@@ -164,7 +164,7 @@ end
 ---@param name string
 ---@return boolean
 local function observes(layer, name)
-  return layer.hooks[name] ~= nil and (not layer.only_if_heard or core.wants_metrics())
+  return layer.hooks[name] ~= nil and (not layer.metrics_only or core.wants_metrics())
 end
 
 ---@param self moonpool.Runner
@@ -247,7 +247,7 @@ local function describe(layers)
   local lines = {}
   for _, layer in ipairs(layers) do
     for _, hook in ipairs(schema.functions) do
-      local calls = not layer.only_if_heard and layer.calls[hook.name]
+      local calls = not layer.metrics_only and layer.calls[hook.name]
       if calls then lines[#lines + 1] = ("%s\t%s\t%d\n"):format(text.one_line(layer.path), hook.name, calls) end
     end
   end

@@ -113,7 +113,13 @@ schema.remedies = {
 ---@type moonpool.schema.Field[]
 schema.settings = {
   { "api", "integer?", "The version of these hooks that the file is written for. It is 1, the default." },
-  { "name", "string?", "A name for people." },
+  { "name", "string?", "A name for people, and for `replaces`." },
+  {
+    "replaces",
+    "string[]?",
+    "The names of other layers, which are then left out. Those that come with `default` are `default.oom_observer` and "
+      .. "`default.memory_monitor`. Of two layers that replace each other, the later stays.",
+  },
   { "use", "Policy[]?", "The layers that are asked after this one, each from `mp.use`." },
   {
     "reports",
@@ -141,6 +147,7 @@ schema.settings = {
     "False keeps the `host` remedy from running Python's `gc.collect()`. While a job spills, most of those are put off "
       .. "until a request would fail.",
   },
+  { "metrics_only", "boolean?", "True calls its observers only while the program has a metrics function." },
   { "oversize", "number?", "The size from which blocks and segments count in the `oversize_*` statistics." },
 }
 

@@ -43,6 +43,33 @@ describe("loading a policy", function()
     assert.equal(path .. ":2: unexpected symbol near '<eof>'", refusal({ policy = path }))
   end)
 
+  it("leaves out the layers that another replaces, wherever they stand", function()
+    local function count(entries, file, hook)
+      local described = policy.device(entries).machine:describe()
+      return select(2, described:gsub(file .. "%.lua\t" .. hook, ""))
+    end
+    local default, named = 'mp.use("default")', 'mp.use("oom_observer")'
+    for _, uses in ipairs({ { named }, { default, named }, { named, default }, { default, default }, { named, named } }) do
+      assert.equal(1, count("use = { " .. table.concat(uses, ", ") .. " }", "oom_observer", "on_oom"))
+    end
+    assert.equal(0, count('replaces = { "default.oom_observer" }', "oom_observer", "on_oom"))
+    assert.equal(2, count('use = { mp.use("memory_monitor"), mp.use("memory_monitor") }', "memory_monitor", "on_step"))
+    assert.equal(1, count('name = "oom_observer", on_oom = print, use = { ' .. named .. " }", "inline", "on_oom"))
+
+    local rival = '{ name = "a", replaces = { "a" }, round = function() return %d end }'
+    local gpu = policy.device("use = { " .. rival:format(1024) .. ", " .. rival:format(2048) .. " }")
+    gpu:alloc(1)
+    assert.equal(2048, gpu:stats().allocated_bytes.all.current)
+  end)
+
+  it("refuses to replace what is no layer", function()
+    assert.matches('^inline.lua: "replaces" is a list of names', refusal({ source = "return { replaces = { {} } }" }))
+    assert.matches(
+      '^inline.lua: unknown layer "default.oom_obsever".*"default.oom_observer"',
+      refusal({ source = 'return { replaces = { "default.oom_obsever" } }' })
+    )
+  end)
+
   it("says why a file cannot be read", function()
     assert.equal(folder .. "/no.lua: No such file or directory", refusal({ policy = folder .. "/no.lua" }))
     assert.equal(folder .. ": Is a directory", refusal({ policy = folder }))
