@@ -26,7 +26,7 @@ for _, policy in ipairs({ "default", "pytorch" }) do
   cases(title, environment:format(shell.BUILD, policy), shell.BUILD .. "/spec/cuda_cases")
 end
 cases(
-  "on the fake CUDA runtime,",
+  "on the fake CUDA,",
   ("LD_LIBRARY_PATH=%s/lib/moonpool/fake_cuda MOONPOOL_FAKE_DEVICES=2 "):format(shell.BUILD),
-  shell.BUILD .. "/spec/runtime_cases"
+  shell.BUILD .. "/spec/fake_cuda_cases"
 )

@@ -9,7 +9,7 @@ export MOONPOOL_BUILD := $(abspath $(BUILD))
 export MOONPOOL_BUILD_NAME := $(BUILD)
 
 HARNESS := $(call objects,spec/support/harness.c)
-CUDA_SOURCES := $(wildcard core/device/cuda.c bindings/fake_cuda/*.c spec/gpu/*.c spec/gpu/*/*.c spec/bindings/fake_cuda/*.c)
+CUDA_SOURCES := $(wildcard core/device/cuda.c bindings/fake_cuda/*/*.c spec/gpu/*.c spec/gpu/*/*.c spec/bindings/fake_cuda/*/*.c)
 C_FILES := $(sort $(shell find core bindings spec -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu'))
 C_SOURCES := $(filter-out bindings/python/% $(if $(HAVE_CUDA),,$(CUDA_SOURCES)),$(filter %.c,$(C_FILES)))
 LUA_FOLDERS := lua policies spec docs core

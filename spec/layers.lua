@@ -7,9 +7,13 @@
 
 ---@param list string
 ---@param prefix string
+---@param before table<string, integer>? Ranks that all of these follow, and that they are added to.
 ---@return table<string, integer> ranks By path, without a final slash.
-local function ranked(list, prefix)
-  local ranks, count = {}, 0
+local function ranked(list, prefix, before)
+  local ranks, count = before or {}, 0
+  for _ in pairs(ranks) do
+    count = count + 1
+  end
   for name in list:gmatch("%S+") do
     count = count + 1
     ranks[name == "." and prefix or prefix .. "/" .. name] = count
@@ -24,7 +28,7 @@ local C_LAYERS = ranked(
     tools/module tools]],
   "core"
 )
-C_LAYERS["bindings/fake_cuda"] = math.huge
+ranked(". state driver runtime nccl libraries", "bindings/fake_cuda", C_LAYERS)
 
 -- The two files that users require stand apart from the helpers beside them.
 local LUA_LAYERS = ranked(

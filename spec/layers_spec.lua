@@ -89,7 +89,7 @@ describe("the check of layers", function()
   end)
 
   it("finds a cycle of an include and a call, in the core or the fake GPU", function()
-    for _, place in ipairs({ "core/support/", "bindings/fake_cuda/" }) do
+    for _, place in ipairs({ "core/support/", "bindings/fake_cuda/driver/" }) do
       local found = check("c obj", {
         [place .. "a.c"] = '#include "b.h"\nint a(void) { return 0; }',
         [place .. "b.h"] = "",
@@ -97,6 +97,26 @@ describe("the check of layers", function()
       })
       assert.matches((("a cycle: @a.c includes @b.h; @b.c uses a of @a.c\n"):gsub("@", place)), found, 1, true)
     end
+  end)
+
+  it("holds the fake GPU's folders to their order, after the core's", function()
+    local fake = "bindings/fake_cuda/"
+    local found = check("c obj", {
+      ["core/tools/a.h"] = '#include "bindings/fake_cuda/state/b.h"',
+      [fake .. "state/b.h"] = '#include "../driver/c.h"',
+      [fake .. "driver/c.h"] = "",
+      [fake .. "driver/d.c"] = "int e(void);\nint d(void) { return e(); }",
+      [fake .. "runtime/e.c"] = "int e(void) { return 0; }",
+      [fake .. "libraries/f.c"] = '#include "../driver/c.h"\nint e(void);\nint f(void) { return e(); }',
+      [fake .. "cufft/g.h"] = "",
+    })
+    assert.equal(
+      "cufft/g.h is in a folder that has no place in spec/layers.lua\n"
+        .. "state/b.h includes driver/c.h, which stands after it\n"
+        .. "core/tools/a.h includes state/b.h, which stands after it\n"
+        .. "driver/d.c uses e of runtime/e.c, which stands after it\n",
+      (found:gsub(fake, ""))
+    )
   end)
 
   it("finds an include and a call that go upwards, and a header that is the allocator's own", function()

@@ -7,7 +7,7 @@ FAKE_ALIASES := $(FAKE_FOLDER)/libcuda.so $(FAKE_FOLDER)/libnvidia-ml.so.1
 .PHONY: install-fake
 
 # Each function in cuda.h, in all its versions, fails by name unless the fake implements it.
-$(BUILD)/obj/unimplemented_driver.o: bindings/fake_cuda/unimplemented.h bindings/fake_cuda/fake_cuda.mk $(BUILD)/settings
+$(BUILD)/obj/unimplemented_driver.o: bindings/fake_cuda/state/unimplemented.h bindings/fake_cuda/fake_cuda.mk $(BUILD)/settings
 	@mkdir -p $(@D)
 	@for versions in -U -D; do \
 	  $(CC) -E -P $${versions}__CUDA_API_VERSION_INTERNAL $(CUDA_HOME)/include/cuda.h; done | \
@@ -15,7 +15,7 @@ $(BUILD)/obj/unimplemented_driver.o: bindings/fake_cuda/unimplemented.h bindings
 	@$(COMPILE) -include $< -c $(@:.o=.c) -o $@
 
 # nodelete: its fork handler, and the imports that point into it, outlive a dlclose.
-$(FAKE_CUDA): $(call objects,$(wildcard bindings/fake_cuda/*.c core/tools/fake/*.c)) \
+$(FAKE_CUDA): $(call objects,$(wildcard bindings/fake_cuda/*/*.c core/tools/fake/*.c)) \
   $(call objects,core/support/array.c core/support/error.c) $(BUILD)/obj/unimplemented_driver.o
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete,-z,defs \
@@ -26,7 +26,7 @@ $(FAKE_CUDA): $(call objects,$(wildcard bindings/fake_cuda/*.c core/tools/fake/*
 $(FAKE_ALIASES): $(FAKE_CUDA)
 	@$(LINK) -shared -Wl,-soname,$(@F),-rpath,'$$ORIGIN',--no-as-needed $< -o $@
 
-$(BUILD)/spec/runtime_cases: $(call objects,$(wildcard spec/bindings/fake_cuda/*.c) spec/support/harness.c) \
+$(BUILD)/spec/fake_cuda_cases: $(call objects,$(wildcard spec/bindings/fake_cuda/*/*.c) spec/support/harness.c) \
   $(FAKE_CUDA) $(LIBRARY)
 	@mkdir -p $(@D)
 	@$(LINK) $(filter %.o,$^) $(BESIDE_LIBRARY) $(FAKE_CUDA) -pthread -ldl -o $@
@@ -35,5 +35,5 @@ install-fake: $(FAKE_CUDA) $(FAKE_ALIASES)
 	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/lib/moonpool/fake_cuda' $^
 
 all: $(if $(HAVE_CUDA),$(FAKE_CUDA) $(FAKE_ALIASES))
-test-programs: $(if $(HAVE_CUDA),$(BUILD)/spec/runtime_cases)
+test-programs: $(if $(HAVE_CUDA),$(BUILD)/spec/fake_cuda_cases)
 install: $(if $(HAVE_CUDA),install-fake)

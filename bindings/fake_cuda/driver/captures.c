@@ -1,9 +1,9 @@
 /* Stream captures and their modes. */
-#include "captures.h"
+#include "bindings/fake_cuda/driver/captures.h"
 
 #include <stdlib.h>
 
-#include "unimplemented.h"
+#include "bindings/fake_cuda/state/unimplemented.h"
 
 static graph *_Atomic open_captures;
 static _Thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -96,8 +96,7 @@ CUresult join_capture(stream_state *stream, uint64_t id) {
 node node_of(operation work) {
   node made = {work};
   if (work.size && on_device(work.to)) made.spans[0] = mp_fake_locate(gpu, work.to).span;
-  if (work.size && work.kind != FILL && on_device(work.from))
-    made.spans[1] = mp_fake_locate(gpu, work.from).span;
+  if (work.size && work.kind != FILL && on_device(work.from)) made.spans[1] = mp_fake_locate(gpu, work.from).span;
   return made;
 }
 

@@ -1,7 +1,7 @@
 /* What a capture builds, and a graph launch reads. */
 #pragma once
 
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 typedef struct {
   operation work;

@@ -1,5 +1,5 @@
 /* Contexts: one for each device, a stack of them for each thread, and peer access between them. */
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 enum { CONTEXT_DEPTH = 16 };
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 enum { HOST = -1 };
 

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fake_cuda.h"
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
+#include "bindings/fake_cuda/fake_cuda.h"
 #include "support/array.h"
 
 enum { MOST_ENTRIES = 256 };

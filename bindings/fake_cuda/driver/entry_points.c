@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "state.h"
-#include "unimplemented.h"
+#include "bindings/fake_cuda/driver/driver.h"
+#include "bindings/fake_cuda/state/unimplemented.h"
 
 /* The calls for which the allocator's rules are stricter than CUDA's. */
 /* clang-format off */
@@ -50,27 +50,13 @@ static void *find(const char *name, int version) {
 }
 
 /* A name that is not implemented resolves too: PyTorch refuses to start otherwise, and it does no harm uncalled. */
-static CUresult resolve(const char *name, void **out, int version, CUdriverProcAddressQueryResult *status) {
+CUresult cuGetProcAddress(const char *name, void **out, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status) {
   *out = has_changed(name, version) ? NULL : find(name, version);
   if (!*out) *out = stub_for(name);
   if (!has_function(driver_version(), name)) *out = NULL;
   if (status) *status = *out ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;
-}
-
-CUresult cuGetProcAddress(const char *name, void **out, int version, cuuint64_t flags,
-                          CUdriverProcAddressQueryResult *status) {
-  return resolve(name, out, version, status);
-}
-
-EXPORT(cudaGetDriverEntryPointByVersion, const char *name, void **out, int version, uint64_t flags,
-       CUdriverProcAddressQueryResult *status) {
-  CUresult ready = ensure_started();
-  return set_last_error(ready ? ready : resolve(name, out, version, status));
-}
-
-EXPORT(cudaGetDriverEntryPoint, const char *name, void **out, uint64_t flags, CUdriverProcAddressQueryResult *status) {
-  return export_cudaGetDriverEntryPointByVersion(name, out, 12000, flags, status);
 }
 
 /* NVIDIA's libraries reach the driver's private functions this way. NVRTC asks, and does without. */

@@ -1,5 +1,5 @@
-/* The names and descriptions of errors, and the runtime's last error. */
-#include "state.h"
+/* The names and descriptions of errors. */
+#include "bindings/fake_cuda/driver/driver.h"
 
 typedef struct {
   CUresult code;
@@ -81,24 +81,7 @@ CUresult cuGetErrorString(CUresult code, const char **text) {
   return CUDA_SUCCESS;
 }
 
-EXPORT_AS(const char *, cudaGetErrorName, CUresult code) { return find(code)->runtime_name; }
-
-EXPORT_AS(const char *, cudaGetErrorString, CUresult code) { return find(code)->text; }
-
-static _Thread_local int last_error;
-
-int set_last_error(CUresult result) {
-  if (result && result != CUDA_ERROR_NOT_READY) last_error = (int)result;
-  return (int)result;
-}
-
-EXPORT(cudaPeekAtLastError, void) { return last_error; }
-
-EXPORT(cudaGetLastError, void) {
-  int last = last_error;
-  last_error = 0;
-  return last;
-}
+const char *runtime_error_name(CUresult code) { return find(code)->runtime_name; }
 
 /* The driver's log, which PyTorch adds to its error messages, stays empty. */
 EXPORT(cuLogsRegisterCallback, void *function, void *argument, void **handle) {

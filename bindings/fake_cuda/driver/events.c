@@ -1,7 +1,7 @@
 /* Events: the fake GPU's own, with a time and the capture that they were recorded in. */
 #include <stdlib.h>
 
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 #include "support/clock.h"
 
 /* A destroyed event is kept for reuse, so that a late use of it is reported and does not crash. */

@@ -1,7 +1,7 @@
 /* The graphs that come of captures: instantiating, launching and destroying them. */
 #include <inttypes.h>
 
-#include "captures.h"
+#include "bindings/fake_cuda/driver/captures.h"
 
 CUresult cuGraphGetNodes(CUgraph made, CUgraphNode *nodes, size_t *count) {
   TRY(check_call(__func__));

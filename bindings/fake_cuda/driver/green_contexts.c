@@ -1,5 +1,5 @@
 /* Green contexts. Each has a device's memory and all its multiprocessors, and its NULL stream is the primary one's. */
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 #if CUDA_VERSION >= 12050
 

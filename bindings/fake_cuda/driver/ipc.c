@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 #define MAGIC 0x6c6f6f706e6f6f6dULL
 enum { NO_FILE = -1, HOST_PAGE = 4096 };

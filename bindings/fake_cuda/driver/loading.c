@@ -2,7 +2,7 @@
  */
 #include <search.h>
 
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 static void *loaded[MP_MAX_DEVICES]; /* tsearch trees */
 

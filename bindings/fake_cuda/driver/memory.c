@@ -1,7 +1,7 @@
 /* Device memory: plain segments, pages and mappings, and what a pointer leads to. */
-#include "fake_cuda.h"
-#include "state.h"
-#include "unimplemented.h"
+#include "bindings/fake_cuda/driver/driver.h"
+#include "bindings/fake_cuda/fake_cuda.h"
+#include "bindings/fake_cuda/state/unimplemented.h"
 
 /* A copy would take an address beyond that for the host's. */
 static bool fits_below_host(uintptr_t address, size_t size) { return on_device(address + size - 1); }

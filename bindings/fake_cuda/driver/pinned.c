@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 typedef struct {
   uintptr_t address;

@@ -1,6 +1,6 @@
 /* Streams. A handle is an index into a table, so that looking at a stream takes no lock. */
-#include "fake_cuda.h"
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
+#include "bindings/fake_cuda/fake_cuda.h"
 
 enum { MOST_STREAMS = 1 << 16, HANDLE_STEP = 0x1000 };
 

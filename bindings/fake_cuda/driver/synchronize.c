@@ -1,5 +1,5 @@
 /* Waiting for a stream or a context, which a capture may prohibit. */
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 static CUresult wait_for(const char *function, CUstream stream, int64_t timeout_us) {
   int device;

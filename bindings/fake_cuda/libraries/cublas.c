@@ -1,5 +1,5 @@
 /* cuBLAS and cuBLASLt: a product is a kernel on the handle's stream. Their workspaces are the caller's. */
-#include "libraries.h"
+#include "bindings/fake_cuda/libraries/libraries.h"
 
 enum { ALLOC_FAILED = 3, EXECUTION_FAILED = 13 };
 

@@ -1,5 +1,5 @@
 /* cuDNN: convolutions through its graph interface, which offers one engine for everything, and batch normalisation. */
-#include "libraries.h"
+#include "bindings/fake_cuda/libraries/libraries.h"
 
 enum { ALLOC_FAILED = 4003, EXECUTION_FAILED = 5000 };
 

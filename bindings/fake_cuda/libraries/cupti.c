@@ -1,5 +1,5 @@
 /* CUPTI, which declines. PyTorch's profiler subscribes even when it is to watch only the CPU, and then does without. */
-#include "state.h"
+#include "bindings/fake_cuda/state/state.h"
 
 enum { NOT_SUPPORTED = 27 };
 

@@ -1,10 +1,11 @@
-/* What the fakes of cuBLAS and cuDNN share. Their headers may be absent, so a function declares its parameters only as
- * far as the last one that it reads. */
+/* What the fakes of NVIDIA's libraries share. Each library is one file in this folder, and what it leaves out fails
+ * with the error that state/unimplemented.c lists for its prefix. The real headers may be absent, so a function
+ * declares its parameters only as far as the last one that it reads. */
 #pragma once
 
 #include <stdlib.h>
 
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
 
 /* A parameter that is not read: a pointer or an integer, which take up the same room. */
 #define SKIPPED_AT(n) void *skipped_##n

@@ -3,8 +3,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "fake_cuda.h"
-#include "state.h"
+#include "bindings/fake_cuda/fake_cuda.h"
+#include "bindings/fake_cuda/state/state.h"
 
 enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
 

@@ -1,7 +1,7 @@
 /* NCCL's collectives, sends and groups. A call waits for the other ranks' on the host, as NCCL says that any may. */
 #include <stdlib.h>
 
-#include "communicator.h"
+#include "bindings/fake_cuda/nccl/communicator.h"
 #include "support/array.h"
 
 static _Thread_local struct {

@@ -1,8 +1,8 @@
 /* What the parts of the fake NCCL share. Its header may be absent, so its numbers are repeated here. */
 #pragma once
 
-#include "mesh.h"
-#include "state.h"
+#include "bindings/fake_cuda/driver/driver.h"
+#include "bindings/fake_cuda/nccl/mesh.h"
 
 enum { NCCL_OK, CUDA_FAILED, SYSTEM_ERROR, INVALID_ARGUMENT = 4, INVALID_USAGE, REMOTE_ERROR };
 typedef int nccl_result;

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <sys/random.h>
 
-#include "communicator.h"
-#include "unimplemented.h"
+#include "bindings/fake_cuda/nccl/communicator.h"
+#include "bindings/fake_cuda/state/unimplemented.h"
 
 enum { NO_COLOR = -1 };
 

@@ -2,7 +2,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "communicator.h"
+#include "bindings/fake_cuda/nccl/communicator.h"
 
 static _Thread_local char last_error[256];
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "communicator.h"
+#include "bindings/fake_cuda/nccl/communicator.h"
 
 typedef struct {
   const char *name;

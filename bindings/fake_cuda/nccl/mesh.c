@@ -1,6 +1,6 @@
 /* The ranks' messages go over abstract Unix sockets, which reach no network and leave no file behind. A thread reads
  * all that arrives, so that a send never waits for the peer to ask for it. */
-#include "mesh.h"
+#include "bindings/fake_cuda/nccl/mesh.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 /* Reductions of integers, floats and doubles. Any other gives zeros, as a kernel does. */
 #include <string.h>
 
-#include "communicator.h"
+#include "bindings/fake_cuda/nccl/communicator.h"
 
 size_t size_of_type(int type) {
   static const size_t sizes[TYPE_COUNT] = {

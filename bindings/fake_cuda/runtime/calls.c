@@ -1,17 +1,7 @@
-/* The CUDA runtime, as calls of the driver that are made for the job. */
+/* The runtime's calls for devices, memory, streams, events and graphs. */
 #include <dlfcn.h>
 
-#include "state.h"
-
-/* Defines a call that needs CUDA started, and one that needs a context too. */
-#define DEFINE(name, parameters, prepare, call)          \
-  EXPORT(name, UNWRAP parameters) {                      \
-    CUresult ready = prepare();                          \
-    return set_last_error(ready ? ready : AS_JOB(call)); \
-  }
-#define UNWRAP(...) __VA_ARGS__
-#define QUERY(name, parameters, call) DEFINE(name, parameters, ensure_started, call)
-#define CALL(name, parameters, call) DEFINE(name, parameters, ensure_context, call)
+#include "bindings/fake_cuda/runtime/runtime.h"
 
 /* ---- On the path of every tensor: these take no lock ---- */
 
@@ -31,6 +21,28 @@ EXPORT(cudaStreamIsCapturing, CUstream stream, CUstreamCaptureStatus *status) {
 EXPORT(cudaThreadExchangeStreamCaptureMode, CUstreamCaptureMode *mode) {
   return cuThreadExchangeStreamCaptureMode(mode);
 }
+
+/* ---- Errors, and the driver's functions ---- */
+
+EXPORT(cudaGetLastError, void) { return read_last_error(true); }
+
+EXPORT(cudaPeekAtLastError, void) { return read_last_error(false); }
+
+EXPORT_AS(const char *, cudaGetErrorName, CUresult code) { return runtime_error_name(code); }
+
+EXPORT_AS(const char *, cudaGetErrorString, CUresult code) {
+  const char *text;
+  cuGetErrorString(code, &text);
+  return text;
+}
+
+/* clang-format off */
+QUERY(cudaGetDriverEntryPointByVersion, (const char *name, void **out, int version, uint64_t flags,
+                                         CUdriverProcAddressQueryResult *status),
+      cuGetProcAddress(name, out, version, flags, status))
+QUERY(cudaGetDriverEntryPoint, (const char *name, void **out, uint64_t flags, CUdriverProcAddressQueryResult *status),
+      cuGetProcAddress(name, out, 12000, flags, status))
+/* clang-format on */
 
 /* ---- Devices ---- */
 
@@ -56,8 +68,6 @@ static CUresult set_peer(int peer, bool enabled) {
 }
 
 /* clang-format off */
-QUERY(cudaGetDeviceProperties, (void *out, int device), describe_device_13(out, device))
-QUERY(cudaGetDeviceProperties_v2, (void *out, int device), describe_device_12(out, device))
 QUERY(cudaDeviceGetAttribute, (int *value, CUdevice_attribute which, int device),
       cuDeviceGetAttribute(value, which, device))
 QUERY(cudaDeviceGetPCIBusId, (char *id, int room, int device), cuDeviceGetPCIBusId(id, room, device))

@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "unimplemented.h"
+#include "bindings/fake_cuda/state/unimplemented.h"
 
 typedef struct {
   ElfW(Addr) base;

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "fake_cuda.h"
-#include "state.h"
-#include "unimplemented.h"
+#include "bindings/fake_cuda/fake_cuda.h"
+#include "bindings/fake_cuda/state/state.h"
+#include "bindings/fake_cuda/state/unimplemented.h"
 
 enum { PATIENCE_US = 20000000, QUEUE_DEPTH = 1 << 16, MOST_RULES = 64, EXIT_VIOLATED = 70, KERNEL_BYTES = 256 << 10 };
 enum { OLDEST_VERSION = 12000, DEFAULT_VERSION = 13020, LARGEST_VERSION = 99990 };

@@ -1,5 +1,5 @@
 /* The message and the error for an unimplemented call, and stubs that give them for any name. */
-#include "unimplemented.h"
+#include "bindings/fake_cuda/state/unimplemented.h"
 
 #include <ctype.h>
 #include <dlfcn.h>
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "state.h"
+#include "bindings/fake_cuda/state/state.h"
 
 enum { MOST_REPORTED = 256 };
 

@@ -1,7 +1,7 @@
 /* What a driver lacks because it came with a later release of CUDA. Each release's cuda.h is the source. */
 #include <string.h>
 
-#include "state.h"
+#include "bindings/fake_cuda/state/state.h"
 
 enum { MOST_NEW_ATTRIBUTES = 6, MOST_NEW_FUNCTIONS = 6, LAST_ATTRIBUTE_OF_12_0 = 129 };
 
