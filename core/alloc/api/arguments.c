@@ -14,6 +14,7 @@ int mp_require_struct(const char *function, const void *given, size_t size) {
   size_t given_size = given ? *(const size_t *)given : 0;
   if (given_size == size) return MOONPOOL_OK;
   if (!given_size) return MP_MISUSE("%s needs a struct whose struct_size is set", function);
-  return MP_MISUSE("%s was given a struct_size of %zu, and needs %zu: recompile the program with the header of moonpool %s",
-                   function, given_size, size, MOONPOOL_VERSION);
+  return MP_MISUSE(
+      "%s was given a struct_size of %zu, and needs %zu: recompile the program with the header of moonpool %s",
+      function, given_size, size, MOONPOOL_VERSION);
 }

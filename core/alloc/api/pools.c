@@ -41,7 +41,8 @@ int moonpool_pool_release(moonpool *allocator, int ordinal, uint64_t id) {
 int moonpool_pool_configure(moonpool *allocator, int ordinal, uint64_t id, const moonpool_pool_options *options) {
   MP_OPEN(allocator, ordinal);
   MP_REQUIRE_STRUCT(options);
-  if (!options->alloc != !options->free) return MP_MISUSE("moonpool_pool_configure needs both alloc and free, or neither");
+  if (!options->alloc != !options->free)
+    return MP_MISUSE("moonpool_pool_configure needs both alloc and free, or neither");
   mp_lock_policy(&allocator->policy);
   mp_lock(&device->cache);
   mp_pool *pool = mp_retained_pool(&device->pools, id);

@@ -271,8 +271,11 @@
 ---@class moonpool.Policy
 ---The version of these hooks that the file is written for. It is 1, the default.
 ---@field api integer?
----A name for people.
+---A name for people, and for `replaces`.
 ---@field name string?
+---The names of other layers, which are then left out. Those that come with `default` are `default.oom_observer` and
+---`default.memory_monitor`. Of two layers that replace each other, the later stays.
+---@field replaces string[]?
 ---The layers that are asked after this one, each from `mp.use`.
 ---@field use moonpool.Policy[]?
 ---For each file name, what makes its text in a dump.
@@ -292,6 +295,8 @@
 ---False keeps the `host` remedy from running Python's `gc.collect()`. While a job spills, most of those are put off
 ---until a request would fail.
 ---@field host_gc boolean?
+---True calls its observers only while the program has a metrics function.
+---@field metrics_only boolean?
 ---The size from which blocks and segments count in the `oversize_*` statistics.
 ---@field oversize number?
 ---How large is the block for this request? A multiple of 512 bytes, and at least the request. The answer is remembered.

@@ -2,17 +2,17 @@
 #include "spec/support/bed.h"
 
 /* A struct that is shorter, longer, without a size or NULL is refused, and stays as it was. */
-#define REFUSES(type, function, ...)                                                            \
-  do {                                                                                          \
-    for (size_t size = sizeof(type) - 8; size <= sizeof(type) + 8; size += 16) {                \
-      type given = {size};                                                                      \
-      EXPECT(function(__VA_ARGS__, &given) == MOONPOOL_ERROR_MISUSE && given.struct_size == size); \
+#define REFUSES(type, function, ...)                                                                  \
+  do {                                                                                                \
+    for (size_t size = sizeof(type) - 8; size <= sizeof(type) + 8; size += 16) {                      \
+      type given = {size};                                                                            \
+      EXPECT(function(__VA_ARGS__, &given) == MOONPOOL_ERROR_MISUSE && given.struct_size == size);    \
       EXPECT(strstr(moonpool_last_error(), #function) && strstr(moonpool_last_error(), "recompile")); \
-    }                                                                                           \
-    EXPECT(function(__VA_ARGS__, &(type){0}) == MOONPOOL_ERROR_MISUSE);                         \
-    EXPECT(strstr(moonpool_last_error(), "whose struct_size is set"));                          \
-    EXPECT(function(__VA_ARGS__, NULL) == MOONPOOL_ERROR_MISUSE);                               \
-    OK(function(__VA_ARGS__, &(type){sizeof(type)}));                                           \
+    }                                                                                                 \
+    EXPECT(function(__VA_ARGS__, &(type){0}) == MOONPOOL_ERROR_MISUSE);                               \
+    EXPECT(strstr(moonpool_last_error(), "whose struct_size is set"));                                \
+    EXPECT(function(__VA_ARGS__, NULL) == MOONPOOL_ERROR_MISUSE);                                     \
+    OK(function(__VA_ARGS__, &(type){sizeof(type)}));                                                 \
   } while (0)
 
 CASE("a struct of another size is misuse, and the error says to recompile") {
