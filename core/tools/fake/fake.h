@@ -169,7 +169,7 @@ mp_fake_reading mp_fake_read(mp_fake *fake, int device);
 /* The plain segment or mapping that holds an address. */
 typedef struct {
   uintptr_t base, physical; /* Physical addresses are never reused. */
-  uint64_t span; /* names its segment or reservation, and no later one at the same addresses */
+  uint64_t span;            /* names its segment or reservation, and no later one at the same addresses */
   size_t size;              /* 0 if there is none */
   int device, location;     /* see mp_fake_page_facts */
   bool plain, imported, on_host, host_access;

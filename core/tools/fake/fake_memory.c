@@ -132,7 +132,7 @@ mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address) {
   if (!range) return (mp_fake_place){0};
   const fake_range *span = fake_first_within(&fake->spans, address, 1);
   return (mp_fake_place){.base = range->extent.address,
-.span = span->serial,
+                         .span = span->serial,
                          .physical = range->memory->extent.address,
                          .size = range->extent.size,
                          .device = range->device,

@@ -98,11 +98,8 @@ void mp_fake_allow_sleep(mp_fake *fake, uintptr_t address) {
   claim *block = find(&fake->claims, (fake_extent){address, 1});
   fake->sleepers += block && !block->may_sleep;
   if (block) block->may_sleep = true;
-}
-
-bool fake_may_sleep(mp_fake *fake, uintptr_t address) {
-  const claim *block = find(&fake->claims, (fake_extent){address, 1});
-  return block && block->may_sleep;
+  fake_range *span = fake_first_within(&fake->spans, address, 1);
+  if (block && span) span->may_sleep = true;
 }
 
 /* Visits each claim that overlaps these addresses. True if every visit was. */

@@ -29,6 +29,7 @@ typedef struct {
   fake_memory *memory;
   uint64_t access; /* a bit for each device */
   uint64_t serial; /* of a segment or a reservation, from 1 */
+  bool may_sleep;  /* A reservation has held a region's block. */
   bool host_access;
 } fake_range;
 
@@ -176,8 +177,6 @@ mp_outcome fake_forbid_on_captured(mp_fake *fake, fake_stream *stream, mp_call c
 void fake_owners_destroy(mp_fake *fake);
 /* Reports a violation if these addresses lead to a live block or to outstanding work. */
 void fake_check_unused(mp_fake *fake, fake_extent addresses, const char *action, bool may_sleep);
-/* Whether the address is in a live block that may sleep. */
-bool fake_may_sleep(mp_fake *fake, uintptr_t address);
 /* Blocks that were asleep at these addresses own the bytes that are there now. */
 void fake_wake_claims(mp_fake *fake, fake_extent addresses);
 /* The host mapping that holds some memory's bytes. */

@@ -82,8 +82,8 @@ static void finish_due(fake_device *d) {
   }
 }
 
-static uint64_t span_at(const mp_fake *fake, uintptr_t address) {
-  return fake_first_within(&fake->spans, address, 1)->serial;
+static const fake_range *span_at(const mp_fake *fake, uintptr_t address) {
+  return fake_first_within(&fake->spans, address, 1);
 }
 
 static void launch(mp_fake *fake, int device, fake_stream *target, fake_extent rest) {
@@ -94,7 +94,8 @@ static void launch(mp_fake *fake, int device, fake_stream *target, fake_extent r
   for (fake_piece piece; fake_next_piece(fake, device, &rest, &piece);) {
     if (target->capturing) {
       target->graph = new_work((fake_work){.next = target->graph, .piece = piece});
-      if (fake_may_sleep(fake, piece.address)) target->graph->sleeper_span = span_at(fake, piece.address);
+      const fake_range *span = span_at(fake, piece.address);
+      if (span->may_sleep) target->graph->sleeper_span = span->serial;
     } else if (is_async) {
       fake_queue_work(fake, target, d->clock + target->lag, piece);
     }
@@ -186,7 +187,7 @@ void mp_fake_launch_graph(mp_fake *fake, int device, uintptr_t handle) {
     fake_extent rest = addresses_of(work);
     fake_piece now;
     if (fake_next_piece(fake, device, &rest, &now) &&
-        (work->sleeper_span == span_at(fake, now.address) ||
+        (work->sleeper_span == span_at(fake, now.address)->serial ||
          (!rest.size && now.physical.address == work->piece.physical.address))) {
       launch(fake, device, stream, addresses_of(work));
     } else {
