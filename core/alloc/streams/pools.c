@@ -97,14 +97,14 @@ void mp_pools_reap(mp_pools *pools) {
   if (stale_recipes) mp_memo_clear(&pools->cache->memo);
 }
 
-mp_pool *mp_find_pool(mp_pools *pools, uint64_t id) {
+static mp_pool *find_pool(mp_pools *pools, uint64_t id) {
   MP_ASSERT(mp_holds_lock(pools->cache));
   mp_pool **found = tfind(&(mp_pool){.id = id}, &pools->by_id, by_id);
   return found ? *found : NULL;
 }
 
 mp_pool *mp_retained_pool(mp_pools *pools, uint64_t id) {
-  mp_pool *pool = mp_find_pool(pools, id);
+  mp_pool *pool = find_pool(pools, id);
   return pool && pool->references && mp_private_id(id) ? pool : NULL;
 }
 
@@ -120,7 +120,7 @@ static mp_pool *add_pool(mp_pools *pools, uint64_t id) {
 }
 
 bool mp_pool_retain(mp_pools *pools, uint64_t id) {
-  mp_pool *pool = mp_find_pool(pools, id);
+  mp_pool *pool = find_pool(pools, id);
   if (!pool) pool = add_pool(pools, id);
   if (!pool) return false;
   DELIST(pool, released);
@@ -148,7 +148,7 @@ static void unpin(mp_pools *pools, mp_pool *pool) {
 
 static int use_own_pool(mp_pools *pools, const mp_region *region, mp_pool **out) {
   uint64_t id = MP_REGION_POOLS + (region ? region->label : 0);
-  mp_pool *pool = mp_find_pool(pools, id);
+  mp_pool *pool = find_pool(pools, id);
   if (!pool && (pool = add_pool(pools, id))) pool->arena.region = region; /* A miss reads it without this lock. */
   if (!pool) return MP_NO_HOST_MEMORY();
   if (region) ENLIST(pools, pool, released);

@@ -58,9 +58,6 @@ static inline mp_pool *mp_next_unreferenced(const mp_pools *pools, const mp_pool
 #define MP_EACH_UNREFERENCED(pool, pools) \
   for (mp_pool * (pool) = &(pools)->default_pool; (pool); (pool) = mp_next_unreferenced(pools, pool))
 
-/* The private pool of this number, or NULL. */
-mp_pool *mp_find_pool(mp_pools *pools, uint64_t id);
-
 /* The same, if the host has a reference to it. */
 mp_pool *mp_retained_pool(mp_pools *pools, uint64_t id);
 

@@ -56,7 +56,7 @@ describe("moonpool spec", function()
       ["gpu:alloc(-1)"] = "bad argument",
       ["gpu:alloc(1, 5)"] = "a stream comes from",
       ["local block = gpu:alloc(1) gpu:free(block, block)"] = "moonpool_free",
-      ['gpu:region("r", function() gpu:wake("other") end)'] = "moonpool_wake",
+      ['gpu:region("r", function() gpu:wake("other") end)'] = 'no region is named "other"',
       ['gpu:pool():route(function() error("mine") end)'] = "mine",
     }) do
       local source = 'local spec = require("moonpool.spec")\nlocal gpu = spec.device({ capacity = "1GiB" })\n'
