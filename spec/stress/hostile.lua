@@ -143,6 +143,8 @@ do
 end
 policy.max_pending, policy.oversize = pick(0, 30 * MiB, nil, nil), pick(0, 20 * MiB, nil)
 
-if roll(12) == 0 then policy[pick("api", "name", "use", "reports", "watermark", "grow", "gorw")] = nonsense() end
+if roll(12) == 0 then
+  policy[pick("api", "name", "use", "replaces", "reports", "watermark", "grow", "gorw")] = nonsense()
+end
 if roll(24) == 0 then return pick(nonsense, recurse, error)() end
 return policy

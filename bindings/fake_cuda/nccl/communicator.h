@@ -54,13 +54,13 @@ typedef struct {
   CUstream stream;
 } nccl_call;
 
-/* ---- nccl_errors.c ---- */
+/* ---- errors.c ---- */
 
 /* Keeps the text for ncclGetLastError, and returns `result`. */
 MP_PRINTF(2) nccl_result nccl_fail(nccl_result result, const char *format, ...);
 const char *nccl_last_error(void);
 
-/* ---- nccl_calls.c ---- */
+/* ---- calls.c ---- */
 
 void release_communicator(communicator *self);
 /* Makes the call, or adds it to the thread's group. */
@@ -70,14 +70,14 @@ void start_group(void);
 /* A `failure` spoils the group, so that none of its calls is made. */
 nccl_result end_group(nccl_result failure);
 
-/* ---- nccl_exchange.c ---- */
+/* ---- exchange.c ---- */
 
 nccl_result check_nccl_call(const nccl_call *call);
 /* The two halves of a call. Only the second waits for the peers' calls. */
 nccl_result post(const nccl_call *call);
 nccl_result collect(const nccl_call *call);
 
-/* ---- nccl_reductions.c ---- */
+/* ---- reductions.c ---- */
 
 size_t size_of_type(int type);
 /* Folds the items of rank `source`, of `ranks`, into `total`, which begins as zeros. */

@@ -49,7 +49,8 @@ describe("loading a policy", function()
       return select(2, described:gsub(file .. "%.lua\t" .. hook, ""))
     end
     local default, named = 'mp.use("default")', 'mp.use("oom_observer")'
-    for _, uses in ipairs({ { named }, { default, named }, { named, default }, { default, default }, { named, named } }) do
+    local orders = { { named }, { default, named }, { named, default }, { default, default }, { named, named } }
+    for _, uses in ipairs(orders) do
       assert.equal(1, count("use = { " .. table.concat(uses, ", ") .. " }", "oom_observer", "on_oom"))
     end
     assert.equal(0, count('replaces = { "default.oom_observer" }', "oom_observer", "on_oom"))
