@@ -115,7 +115,7 @@
 ---@field rename fun(from: string, to: string): integer
 ---@field remove fun(path: string): integer
 ---@field remove_tree fun(folder: string)
----@field touch fun(path: string): integer
+---@field touch fun(path: string, seconds: integer?, nanoseconds: integer?): integer
 ---@field check_writable fun(path: string): integer
 ---@field hold fun(path: string): integer A descriptor, which stays open.
 ---@field free_bytes fun(path: string): number?

@@ -112,7 +112,7 @@ class Probe:
         self._lock = threading.RLock()
         self._go_on = threading.Semaphore(0)
         self._steps, self._replays, self._peak_saved = 0, 0, 0
-        self._has_ended, self._is_between_steps = False, False
+        self._has_ended = self._is_between_steps = self._has_run_out = False
         self._thread_error: tuple[BaseException | None, object] = None, None
 
         # Its calls keep the GIL, so that the job stands still while a snapshot is written.
@@ -143,6 +143,10 @@ class Probe:
                 self._thread_error = raised.exc_value, self._read()["total"]
             show_error(raised)
 
+        def on_oom(*_: int) -> None:
+            self._has_run_out = True
+            self._report("oom")
+
         def end_and_exit(status: int) -> NoReturn:
             try:
                 self._end()
@@ -150,7 +154,7 @@ class Probe:
                 _exit(status)
 
         torch.cuda.CUDAGraph.replay = counted  # type: ignore[assignment]
-        torch._C._cuda_attach_out_of_memory_observer(lambda *_: self._report("oom"))  # type: ignore[attr-defined]
+        torch._C._cuda_attach_out_of_memory_observer(on_oom)  # type: ignore[attr-defined]
         threading.excepthook = on_thread_error
         atexit.register(self._end)
         os._exit = end_and_exit  # That is how a forked worker ends.
@@ -164,6 +168,7 @@ class Probe:
         devices = _devices()
         keys = {"live": "current", "peak": "peak", "total": "allocated"}
         return {name: sum(d[f"requested_bytes.all.{key}"] for d in devices) for name, key in keys.items()} | {
+            "requests": sum(d["allocation.all.allocated"] for d in devices),
             "replays": self._replays,
             "has_optimizer": _kinds.has_had_optimizer,
             "has_stepped": _kinds.has_stepped,
@@ -221,7 +226,8 @@ class Probe:
                         self._save(f"peak{device}")
                 if time.monotonic() >= ticked + _TICK_S:
                     ticked, before, reading = time.monotonic(), reading, self._read()
-                    if reading != before:
+                    if reading != before or self._has_run_out:
+                        self._has_run_out = False
                         self._report("tick")
 
     def _has_order(self) -> bool:

@@ -46,8 +46,9 @@ def test_a_job_that_did_not_do_its_work_has_no_verdict_even_behind_a_pipe(tmp_pa
     assert answer["fits"] is None and reason in answer["reason"] and "no verdict" in errors and shown in errors
 
 
-def test_a_later_script_that_fails_before_cuda_spoils_the_verdict_of_an_earlier(tmp_path):
-    script = "import os, torch\nos.environ['PASS'] == '2' and open('absent.csv')\ntorch.empty(8, device='cuda')"
+@pytest.mark.parametrize("failure", ["import torch; open('absent.csv')", "raise SystemExit('absent.csv')"])
+def test_a_later_script_that_fails_before_cuda_spoils_the_verdict_of_an_earlier(tmp_path, failure):
+    script = f"import os\nif os.environ['PASS'] == '2':\n    {failure}\n{STARTS}"
     assert "absent.csv" in fit(script, tmp_path, 2, "for n in 1 2; do PASS=$n {} | cat; done")[1]
 
 

@@ -101,9 +101,14 @@ static int make_folder(lua_State *L) { return push_result(L, mkdir(path_at(L, 1)
 static int make_link(lua_State *L) { return push_result(L, symlink(path_at(L, 1), path_at(L, 2))); }
 static int rename_path(lua_State *L) { return push_result(L, rename(path_at(L, 1), path_at(L, 2))); }
 static int remove_path(lua_State *L) { return push_result(L, remove(path_at(L, 1))); }
-static int touch(lua_State *L) { return push_result(L, utimensat(AT_FDCWD, path_at(L, 1), NULL, 0)); }
 static int check_writable(lua_State *L) { return push_result(L, access(path_at(L, 1), W_OK)); }
 static int hold(lua_State *L) { return push_result(L, open(path_at(L, 1), O_PATH | O_CLOEXEC)); }
+
+/* touch(path, seconds, nanoseconds): by default, now. */
+static int touch(lua_State *L) {
+  struct timespec time = {(time_t)luaL_optnumber(L, 2, 0), (long)luaL_optnumber(L, 3, UTIME_NOW)};
+  return push_result(L, utimensat(AT_FDCWD, path_at(L, 1), (struct timespec[]){{0, UTIME_OMIT}, time}, 0));
+}
 
 static int hard_link(lua_State *L) {
   int flags = lua_toboolean(L, 3) ? AT_SYMLINK_FOLLOW : 0;

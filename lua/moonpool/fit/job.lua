@@ -44,6 +44,7 @@ local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
 ---@field now_s number
 ---@field status integer? The job's own, unless it was stopped.
 ---@field fault moonpool.FitFault? The first.
+---@field last_failure integer? The status of a script that never started CUDA, if no other has reported since.
 ---@field stop_at_s number?
 ---@field is_ending boolean? Its processes have been told to leave their last snapshots.
 ---@field is_stopped boolean?
@@ -68,15 +69,21 @@ end
 
 function Run:read_reports()
   for _, report in ipairs(self.take_reports()) do
+    local process = self.by_pid[report.pid]
+    if report.event ~= "failure" then
+      self.last_failure = nil
+      if not process or process:shows_work(report) then self.standstill:add_sign(self.now_s) end
+    end
     if report.event == "start" then
       self.by_pid[report.pid] = process_of(report, self.what.steps)
       table.insert(self.processes, self.by_pid[report.pid])
     elseif report.event == "crash" then
       self:give_up({ reason = self.label .. " failed before it started CUDA", shown = report.traceback }, DYING_S)
-    elseif self.by_pid[report.pid] and not (report.event == "failure" and self.is_stopped) then
-      self.by_pid[report.pid]:add(report, self.now_s)
+    elseif process and not (report.event == "failure" and self.is_stopped) then
+      process:add(report, self.now_s)
+    elseif not process and not DISMISSED[report.status] then
+      self.last_failure = report.status
     end
-    self.standstill:add_sign(self.now_s)
   end
 end
 
@@ -185,7 +192,7 @@ end
 
 function Run:notice_standstill()
   if self.fault or self.now_s < self.standstill.looked_s + LOOK_S then return end
-  self.standstill:look(self.now_s)
+  self.standstill:look(self.now_s, self.output.total_bytes)
   if self.now_s < self.standstill.worked_s + job.STANDSTILL_S then return end
   local reason = ("%s has done nothing for %d s, and stands %%s"):format(self.label, job.STANDSTILL_S)
   self:give_up_at_line(reason, self.processes)
@@ -260,6 +267,9 @@ end
 function Run:find_fault()
   if self.fault then return self.fault end
   if (self.status or 0) ~= 0 then return { reason = ("%s ended with status %d"):format(self.label, self.status) } end
+  if self.status and self.last_failure then
+    return { reason = ("the last script of %s ended with status %d"):format(self.label, self.last_failure) }
+  end
   return self:unstepped()
 end
 
@@ -268,10 +278,13 @@ end
 function Run:explain(fault)
   local printed, explained = self.output, { reason = fault.reason, shown = fault.shown or self.output.tail }
   explained.advice = fault.advice
-  if self.has_filled_disk or printed:mentions("No space left on device", "Disk quota exceeded") then
+  if
+    self.has_filled_disk
+    or printed:mentions("No space left on device", "Disk quota exceeded", "unable to allocate shared memory")
+  then
     local where = self.has_filled_disk and "the disk of " .. self.folder:match("^(.*)/") or "a disk"
     explained.reason = ("%s is full, and %s"):format(where, fault.reason)
-    explained.advice = "TMPDIR says where fit keeps its own files, and what the job writes"
+    explained.advice = "TMPDIR says where fit keeps its own files, and what the job writes or puts in /dev/shm"
   elseif printed:mentions("invalid device ordinal", "Duplicate GPU", "as many fake GPUs") then
     explained.advice = "For more cards, write such as 8x80GiB"
   end

@@ -10,6 +10,7 @@ local LACKS = "moonpool: the fake GPU lacks "
 
 ---@class moonpool.FitOutput
 ---@field tail string
+---@field total_bytes integer
 ---@field lacking string[] The calls that the job made and the fake lacks.
 ---@field seen table<string, boolean>
 local Output = {}
@@ -17,7 +18,7 @@ Output.__index = Output
 
 ---@return moonpool.FitOutput
 function output.new()
-  return setmetatable({ tail = "", lacking = {}, seen = {} }, Output)
+  return setmetatable({ tail = "", total_bytes = 0, lacking = {}, seen = {} }, Output)
 end
 
 ---@param bytes string
@@ -27,7 +28,7 @@ function Output:add(bytes)
   for name in (recent:find(LACKS, 1, true) and recent or ""):gmatch(LACKS .. "([%w_ ]+)[^%w_ ]") do
     self.lacking[#self.lacking + 1], self.seen[name] = not self.seen[name] and name or nil, true
   end
-  self.tail = (self.tail .. bytes):sub(-KEPT_BYTES)
+  self.tail, self.total_bytes = (self.tail .. bytes):sub(-KEPT_BYTES), self.total_bytes + #bytes
 end
 
 ---@param ... string

@@ -94,6 +94,7 @@ local function notes(answer)
     local full = ("; at that rate the card is full near step %s"):format(size.commas(trial.steps + spare / seen.growth))
     note(true, "Live memory grows by %s a step%s.", size.format(seen.growth), spare > 0 and full or "")
   end
+  note(trial.was_stopped and trial.steps == 0, "If it trains after this, wait for that with --steps 5.")
   note(not has_settled(trial), "--steps N gives the verdict for N steps.")
   note(
     seen.differ and trial.was_stopped and has_settled(trial),
@@ -142,6 +143,9 @@ local function headline(answer)
   end
   if range then return ("Not even %.0f fits on %s."):format(range.low, card) end
   if trial:leaking_user() and not trial.ran_out then return ("It does not fit on %s for long."):format(card) end
+  if trial:fits("default") and trial.was_stopped and trial.steps == 0 then
+    return ("It fits on %s so far."):format(card)
+  end
   return ("It %s on %s."):format(trial:fits("default") and "fits" or "does not fit", card)
 end
 

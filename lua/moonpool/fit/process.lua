@@ -3,7 +3,8 @@
 local process = {}
 
 local NOISE_BYTES, ALIKE_STEPS, UNLIKE_STEPS, MOST_STEPS = 2 ^ 20, 3, 20, 100
-local BUSY_S, STEP_S, RECOVERY_S, MOST_OOMS = 30, 120, 10, 20
+local BUSY_S, STUCK_S, RECOVERY_S, MOST_OOMS = 120, 30, 10, 20
+local LEAST_REQUESTS = 30 -- in a second. A job that makes fewer is only polling.
 local PATIENCE = 10 -- times as long, for steps that were asked for
 
 ---@class moonpool.FitProcess
@@ -19,6 +20,7 @@ local PATIENCE = 10 -- times as long, for steps that were asked for
 ---@field busy_s integer On the GPU, since the last step or the last rise of its peak.
 ---@field tick_peak integer?
 ---@field ooms integer
+---@field ticked_ooms integer Those up to the last tick.
 ---@field oom {steps: integer, total: integer, at_s: number}? The last.
 ---@field outcome "settled"|"counted"|"rising"|"timed"|"stalled"|nil Why it needs no more watching.
 ---@field has_ended boolean It has left its last snapshot.
@@ -47,6 +49,7 @@ function process.new(report, wanted_steps)
     quiet_steps = 0,
     busy_s = 0,
     ooms = 0,
+    ticked_ooms = 0,
     has_ended = false,
     is_gone = false,
     owed = 0,
@@ -104,7 +107,18 @@ function Process:add_step(report, now_s)
   if not self.outcome or self.outcome == "timed" or self.outcome == "stalled" then self.outcome = self:judge_steps() end
 end
 
----A tick stands for a second in which it used the GPU. Time alone settles only a job that has no steps to wait for.
+---Whether a report shows more than a job does while it waits.
+---@param report moonpool.FitReport
+---@return boolean
+function Process:shows_work(report)
+  local last = self.last
+  if report.event ~= "tick" then return true end
+  return report.replays ~= last.replays
+    or math.abs(report.requests - last.requests) >= LEAST_REQUESTS
+    or report.peak > last.peak + NOISE_BYTES
+end
+
+---A tick stands for a second of work on the GPU. Time alone settles only a job that has no steps to wait for.
 ---@param report moonpool.FitReport
 function Process:add_tick(report)
   if self.outcome and self.outcome ~= "timed" then return end
@@ -112,7 +126,7 @@ function Process:add_tick(report)
   if self.busy_s == 0 then self.tick_peak = report.peak end
   local has_steps = self.steps > 0 or report.has_optimizer
   local is_stuck = self.oom and self.oom.steps == self.steps and self.ooms > MOST_OOMS
-  local limit_s = (has_steps and not is_stuck and STEP_S or BUSY_S) * (self.wanted_steps and PATIENCE or 1)
+  local limit_s = is_stuck and STUCK_S or BUSY_S * (self.wanted_steps and PATIENCE or 1)
   self.outcome = self.busy_s >= limit_s and (has_steps and "stalled" or "timed") or nil
 end
 
@@ -123,9 +137,13 @@ function Process:add(report, now_s)
     self.status = report.status
     return
   end
+  local works = self:shows_work(report) or self.ooms > self.ticked_ooms
   self.last = report
   if report.event == "step" then self:add_step(report, now_s) end
-  if report.event == "tick" then self:add_tick(report) end
+  if report.event == "tick" and works then
+    self.ticked_ooms = self.ooms
+    self:add_tick(report)
+  end
   if report.event == "oom" then
     self.ooms, self.oom = self.ooms + 1, { steps = self.steps, total = report.total, at_s = now_s }
   end

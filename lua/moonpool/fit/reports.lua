@@ -2,6 +2,7 @@
 
 local buffer = require("string.buffer")
 local cjson = require("cjson")
+local disk = require("moonpool.native").disk
 
 local reports = {}
 
@@ -14,6 +15,7 @@ local reports = {}
 ---@field live integer
 ---@field peak integer
 ---@field total integer
+---@field requests integer
 ---@field replays integer
 ---@field has_optimizer boolean It has had one.
 ---@field has_stepped boolean One has.
@@ -66,15 +68,22 @@ function reports.order(folder, process, order)
   put(("%s/%d.orders"):format(folder, process), "r+b", order) -- A pipe that is open both ways waits for no reader.
 end
 
----Only a process that has started CUDA is of interest.
+---The names that a Python script, or a launcher of one, has in /proc.
+local SCRIPTS = { "^python", "%.py\n", "^pt_", "^torchrun", "^accelerate", "^deepspeed" }
+
+---Only a script is of interest, or a process that has started CUDA.
 ---@param folder string
----@param process integer
+---@param process integer It has not been reaped yet.
 ---@param status integer
 function reports.add_failure(folder, process, status)
-  local orders = io.open(("%s/%d.orders"):format(folder, process), "r+b")
-  if not orders then return end
-  orders:close()
-  put(folder .. "/reports", "ab", cjson.encode({ event = "failure", pid = process, status = status }) .. "\n")
+  local name, matters =
+    reports.read_from(("/proc/%d/comm"):format(process)), disk.type(("%s/%d.orders"):format(folder, process)) ~= nil
+  for _, pattern in ipairs(SCRIPTS) do
+    matters = matters or name:find(pattern) ~= nil
+  end
+  if matters then
+    put(folder .. "/reports", "ab", cjson.encode({ event = "failure", pid = process, status = status }) .. "\n")
+  end
 end
 
 ---@param folder string

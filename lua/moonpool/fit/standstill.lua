@@ -7,9 +7,9 @@ local standstill = {}
 
 local TICKS_PER_S, STACK_SIGNAL, STACK_WAIT_S, MOST_ASKED = 100, 61, 0.3, 8
 
----Less than these is what launchers and monitors use while they wait: a share of a core in one process; bytes to or
----from a disk or another program's socket; and bytes read in any way.
-local LEAST_CPU_SHARE, LEAST_MOVED_BYTES, LEAST_READ_BYTES = 0.1, 32 * 2 ^ 10, 8 * 2 ^ 20
+---Launchers, monitors and heartbeats use less than these while they wait. What the job prints does not count.
+local LEAST_CPU_SHARE = 0.1 -- of a core, in one process
+local LEAST_BYTES = { received = 32 * 2 ^ 10, written = 256 * 2 ^ 10, read = 8 * 2 ^ 20 }
 
 ---@class moonpool.JobProcess
 ---@field pid integer
@@ -77,8 +77,8 @@ end
 ---@field looked_s number
 ---@field worked_s number The time of the last sign of work.
 ---@field counts table<string, table<any, number>> At the last look.
----@field moved_bytes number Since that sign.
----@field read_bytes number
+---@field bytes table<string, number> Since that sign.
+---@field printed_bytes number
 local Standstill = {}
 Standstill.__index = Standstill
 
@@ -86,14 +86,19 @@ Standstill.__index = Standstill
 ---@param now_s number
 ---@return moonpool.Standstill
 function standstill.new(keeper, now_s)
-  local self = { keeper = keeper, looked_s = now_s, counts = { cpu = {}, moved = {}, read = {} } }
+  local self = {
+    keeper = keeper,
+    looked_s = now_s,
+    printed_bytes = 0,
+    counts = { cpu = {}, received = {}, written = {}, read = {} },
+  }
   setmetatable(self, Standstill):add_sign(now_s)
   return self
 end
 
 ---@param now_s number
 function Standstill:add_sign(now_s)
-  self.worked_s, self.moved_bytes, self.read_bytes = now_s, 0, 0
+  self.worked_s, self.bytes = now_s, { received = 0, written = 0, read = 0 }
 end
 
 ---@param before table<any, number>
@@ -110,22 +115,24 @@ local function rises(before, after)
 end
 
 ---@param now_s number
-function Standstill:look(now_s)
-  local processes, counts = processes_under(self.keeper), { cpu = {}, moved = {}, read = {} }
+---@param printed_bytes number In all.
+function Standstill:look(now_s, printed_bytes)
+  local processes, counts = processes_under(self.keeper), { cpu = {}, received = {}, written = {}, read = {} }
   for _, each in ipairs(processes) do
-    local io_counts = "\n" .. read(("/proc/%d/io"):format(each.pid))
-    counts.cpu[each.pid], counts.read[each.pid] = each.cpu_s, tonumber(io_counts:match("\nrchar: (%d+)"))
-    counts.moved[each.pid] = (io_counts:match("\nread_bytes: (%d+)") or 0)
-      + (io_counts:match("\nwrite_bytes: (%d+)") or 0)
+    local io_counts, pid = "\n" .. read(("/proc/%d/io"):format(each.pid)), each.pid
+    counts.cpu[pid], counts.received[pid] = each.cpu_s, tonumber(io_counts:match("\nread_bytes: (%d+)")) -- from a disk
+    counts.read[pid], counts.written[pid] =
+      tonumber(io_counts:match("\nrchar: (%d+)")), tonumber(io_counts:match("\nwchar: (%d+)"))
   end
-  count_received(processes, counts.moved)
-  self.moved_bytes = self.moved_bytes + rises(self.counts.moved, counts.moved)
-  self.read_bytes = self.read_bytes + rises(self.counts.read, counts.read)
-  local computes = select(2, rises(self.counts.cpu, counts.cpu)) >= LEAST_CPU_SHARE * (now_s - self.looked_s)
-  if computes or self.moved_bytes >= LEAST_MOVED_BYTES or self.read_bytes >= LEAST_READ_BYTES then
-    self:add_sign(now_s)
+  count_received(processes, counts.received)
+  local works = select(2, rises(self.counts.cpu, counts.cpu)) >= LEAST_CPU_SHARE * (now_s - self.looked_s)
+  self.bytes.written = self.bytes.written - (printed_bytes - self.printed_bytes)
+  for kind, least in pairs(LEAST_BYTES) do
+    self.bytes[kind] = self.bytes[kind] + rises(self.counts[kind], counts[kind])
+    works = works or self.bytes[kind] >= least
   end
-  self.counts, self.looked_s = counts, now_s
+  if works then self:add_sign(now_s) end
+  self.counts, self.looked_s, self.printed_bytes = counts, now_s, printed_bytes
 end
 
 ---@param stacks string As faulthandler writes them, with the main thread last.

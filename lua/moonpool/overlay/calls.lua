@@ -11,7 +11,7 @@ local disk = native.disk
 local O_WRITES, O_CREAT, O_EXCL, O_TRUNC, O_PATH = 3, 0x40, 0x80, 0x200, 0x200000
 local AT_NOFOLLOW, AT_REMOVEDIR, AT_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 local RENAME_NOREPLACE, AF_UNIX, LONGEST_SOCKET_PATH = 1, "\1\0", 107
-local STAT_MTIME, STATX_MTIME = 88, 112
+local STAT_MTIME, STATX_MTIME, OWNER_RUNS = 88, 112, 0x40
 
 ---A larger file is not copied merely to give it another mode or time.
 local MOST_BYTES_TO_TOUCH = 64 * 2 ^ 20
@@ -58,7 +58,7 @@ local function stats(path, follow, result, time_offset)
     local entry = found.entry
     if entry and entry.has_upper and entry.real == entry.path then
       local lower, upper = disk.status(entry.path), disk.status(r.view.upper .. entry.path)
-      if lower and upper and upper.seconds >= lower.seconds then
+      if lower and upper and upper.seconds + upper.nanoseconds / 1e9 > lower.seconds + lower.nanoseconds / 1e9 then
         r.tracee.patch(r.tracee.address(result) + time_offset, pack(upper.seconds, 8) .. pack(upper.nanoseconds, 4))
       end
     end
@@ -88,24 +88,23 @@ end
 ---@type moonpool.CallHandler
 local function getcwd(r)
   local folder = disk.read_link(r:link_to()) or ""
-  local seen = r.view:seen_as(folder)
+  local seen = r.view:of_open(folder)
   if seen == folder or not disk.type(folder) then return nil end
   return #seen < r.tracee.address(2) and give(r, 1, seen .. "\0") or errno.ERANGE
 end
 
----The kernel would look for a script's interpreter among the real files, and a job may have made its own environment.
+---The kernel would tell a script its path in the upper tree, and look for its interpreter among the real files.
 ---@param r moonpool.OverlayRequest
 ---@param script moonpool.OverlayEntry
 ---@return boolean is_done
 local function start_interpreter(r, script)
-  local file = script.type == "file" and io.open(script.real, "rb")
+  local status = script.type == "file" and disk.status(script.real)
+  local file = status and has(status.mode, OWNER_RUNS) and io.open(script.real, "rb")
   local head = file and file:read(256) or ""
   if file then file:close() end
   local program, option = head:match("^#![ \t]*([^%s%z]+)[ \t]*([^\n%z]*)")
   local interpreter = program and r:find_path(program, nil, true)
-  if not (interpreter and interpreter.is_diverted and interpreter.entry and interpreter.entry.type) then
-    return false
-  end
+  if not (interpreter and interpreter.entry and interpreter.entry.type) then return false end
   local tracee, words = r.tracee, {}
   for _, word in ipairs({ program, option:match("^(.-)%s*$"), r:text(1) }) do
     words[#words + 1] = word ~= "" and pack(tracee.push(word), 8) or nil

@@ -89,10 +89,11 @@ end
 function Changes:copy_up(entry, is_emptied)
   local upper = self.view.upper .. entry.path
   if entry.has_upper then return upper end
-  local result = self.view:raise(entry.parent)
-  if result == 0 then result = disk.copy(entry.real, upper, is_emptied) end
+  local result = self.view:put_up(entry, function(path)
+    return disk.copy(entry.real, path, is_emptied)
+  end)
   if result < 0 then return result end
-  entry.has_upper, entry.real = true, upper
+  entry.real = upper
   self.view:node_of(entry).copied = not is_emptied and fingerprint(upper) or nil
   return upper
 end
@@ -109,6 +110,7 @@ end
 ---@param entry moonpool.OverlayEntry Its upper file has gone.
 function Changes:hide(entry)
   local parent = entry.parent
+  if parent.has_upper then disk.touch(self.view.upper .. parent.path) end
   if parent.lower and disk.type(parent.lower .. "/" .. entry.name) then
     self.view:node_of(parent).children[entry.name] = { children = {}, lower = false }
   elseif parent.node then
@@ -156,11 +158,14 @@ function Changes:rename(from, to)
   local result = to.type and self:check_removal(to, from.type == "folder") or 0
   if result < 0 then return result end
   local was_real = self:is_real(from)
-  if was_real and not from.has_upper and self:goes_real(to, from.type) then
+  if was_real and not from.has_upper and self:goes_real(to, "download") then
     self:make_real(to.path)
     result = disk.rename(from.path, to.path)
-    if result == 0 then self:hide(from) end
-    return result
+    if result < 0 then return result end
+    self:hide(from)
+    local node = (self.view:find(to.path, 0).entry or to).node
+    if node and self.places:may_add(to.path, "download") then node.is_made = nil end -- It is finished.
+    return 0
   end
 
   result = math.min(self:open_parent(from), self:open_parent(to))
@@ -173,6 +178,7 @@ function Changes:rename(from, to)
     result = disk.remove(self.view.upper .. to.path)
   end
   if result < 0 then return result end
+  if from.type == "folder" then self.view:note_move(from, to.path) end
   self:attach(to, { children = from.node and from.node.children or {}, lower = from.lower })
   self:hide(from)
   return 0

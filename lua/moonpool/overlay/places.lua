@@ -88,16 +88,21 @@ function Places:may_change(path)
   return folder and self:is_for_sockets(folder) or (path .. "/"):find("/moonpool%-cache%-%d+/") ~= nil
 end
 
----A job may save a model into a snapshot of the hub's, where the hub itself makes only folders and links.
+---A job may save a model beside those that it has downloaded. But the hub makes only links in a snapshot, and torch.hub
+---only renames a finished download. The hub's folders are made when something is put in them.
 ---@param path string
----@param type string
+---@param type string Or "download", for what is renamed from a cache.
 ---@return boolean
 function Places:may_add(path, type)
   local name = in_hub_cache(path)
+  if type == "file" and path:find("/hub/checkpoints/") and not path:find("%.partial$") then return false end
   if not name then return self:is_for_sockets(path) or is_in_any(path, self.caches) end
-  local part = name:match("^/([^/]+)")
-  if part == "snapshots" then return type ~= "file" end
-  return not part or part == "blobs" or part == "refs" or part == "trees" or part == ".no_exist"
+  local part = type ~= "folder" and name:match("^/([^/]+)/")
+  return part == "snapshots" and type == "link"
+    or part == "blobs"
+    or part == "refs"
+    or part == "trees"
+    or part == ".no_exist"
 end
 
 return places

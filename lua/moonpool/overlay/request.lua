@@ -52,9 +52,10 @@ function Request:find_path(path, descriptor, follows, to_change)
   if not folder then return { problem = errno.EBADF, path = "", is_diverted = false } end
   if folder:find("^[^/]") then return { problem = errno.ENOTDIR, path = "", is_diverted = false } end
   local names_folder = path:find("/$") ~= nil
-  local whole = folder == "" and path or folder .. "/" .. path
+  local seen = self.view:of_open(folder)
+  local whole = folder == "" and path or seen .. "/" .. path
   local found = self.view:find(whole, self.thread, follows or names_folder and not to_change, to_change)
-  found.names_folder = names_folder
+  found.names_folder, found.is_diverted = names_folder, found.is_diverted or seen ~= folder
   if names_folder and found.entry and (found.entry.type or "folder") ~= "folder" then
     found.entry, found.problem = nil, errno.ENOTDIR
   end

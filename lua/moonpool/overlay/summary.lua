@@ -7,7 +7,19 @@ local suggest = require("moonpool.suggest")
 
 local summary = {}
 
-local MOST_NAMED, OF_CACHES = 5, { ["__pycache__"] = true, ["CACHEDIR.TAG"] = true }
+local MOST_NAMED = 5
+
+---Of caches, and the temporary folders that a job leaves when it is killed.
+local NOISE = { "^__pycache__$", "^CACHEDIR%.TAG$", "^pymp%-", "^torchelastic_", "^torch%-shm%-dir%-" }
+
+---@param name string
+---@return boolean
+local function is_noise(name)
+  for _, pattern in ipairs(NOISE) do
+    if name:find(pattern) then return true end
+  end
+  return false
+end
 
 ---Whole paths. A folder that stands for all that it holds ends in a slash.
 ---@alias moonpool.FileChanges {changed: string[], made: string[], deleted: string[]}
@@ -31,7 +43,7 @@ local function gather(view, folder, ignored, found)
   for _, name in ipairs(suggest.names(names)) do
     local entry, node = view:child(folder, name), folder.node and folder.node.children[name] or {}
     local real_type, list = disk.type(entry.path), nil
-    if ignored[entry.path] or OF_CACHES[name] or node.is_unlisted then
+    if ignored[entry.path] or is_noise(name) or node.is_unlisted then
       list = nil
     elseif not entry.type then
       list = real_type and found.deleted

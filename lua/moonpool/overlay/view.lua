@@ -31,6 +31,7 @@ local MOST_LINKS, OWNER_ALL, OWNER_WRITE = 40, tonumber("700", 8), tonumber("200
 ---@class moonpool.OverlayView
 ---@field upper string
 ---@field root moonpool.OverlayEntry
+---@field moved table<string, string> Where real folders that the job has renamed show now.
 local View = {}
 View.__index = View
 
@@ -41,7 +42,7 @@ function view.new(upper)
   local root =
     { path = "", name = "", node = { children = {} }, type = "folder", lower = "", has_upper = true, real = "/" }
   root.parent = root
-  return setmetatable({ upper = upper, root = root }, View)
+  return setmetatable({ upper = upper, root = root, moved = {} }, View)
 end
 
 ---The kernel tells a job some paths in the upper tree, as of a script or an open file.
@@ -63,17 +64,52 @@ function View:node_of(entry)
   return entry.node
 end
 
----Gives a folder its place in the upper tree.
+---A descriptor stays with its real folder when the job renames that.
+---@param path string As the kernel gives it for a descriptor, or for a thread's own folder.
+---@return string
+function View:of_open(path)
+  local source = ""
+  for each in pairs(self.moved) do
+    if #each > #source and (path .. "/"):sub(1, #each + 1) == each .. "/" then source = each end
+  end
+  return source == "" and self:seen_as(path) or self.moved[source] .. path:sub(#source + 1)
+end
+
+---@param from moonpool.OverlayEntry A folder.
+---@param to string
+function View:note_move(from, to)
+  for source, path in pairs(self.moved) do
+    if (path .. "/"):sub(1, #from.path + 1) == from.path .. "/" then
+      self.moved[source] = to .. path:sub(#from.path + 1)
+    end
+  end
+  if from.lower then self.moved[from.lower] = to end
+end
+
+---Gives something that is there already its place in the upper tree. Its folder keeps its time, since checkpoints are
+---often sorted by that.
+---@param entry moonpool.OverlayEntry
+---@param make fun(path: string): integer
+---@return integer result
+function View:put_up(entry, make)
+  local result, parent = self:raise(entry.parent), self.upper .. entry.parent.path
+  local before = result == 0 and disk.status(parent)
+  if not before then return result < 0 and result or errno.ENOENT end
+  result = make(self.upper .. entry.path)
+  disk.touch(parent, before.seconds, before.nanoseconds)
+  entry.has_upper = result == 0 or result == errno.EEXIST
+  return entry.has_upper and 0 or result
+end
+
 ---@param folder moonpool.OverlayEntry
 ---@return integer result
 function View:raise(folder)
   if folder.has_upper then return 0 end
-  local status, result = folder.lower and disk.status(folder.lower), self:raise(folder.parent)
-  if result == 0 then
-    result = disk.make_folder(self.upper .. folder.path, bit.bor(status and status.mode or 0, OWNER_ALL))
-  end
-  folder.has_upper = result == 0 or result == errno.EEXIST
-  return folder.has_upper and 0 or result
+  return self:put_up(folder, function(path)
+    local status = folder.lower and disk.status(folder.lower)
+    local result = disk.make_folder(path, bit.bor(status and status.mode or 0, OWNER_ALL))
+    return result == 0 and status and disk.touch(path, status.seconds, status.nanoseconds) or result
+  end)
 end
 
 ---A real folder stays itself when the job writes in it, since programs compare inodes as they walk a tree. One that has
@@ -168,9 +204,10 @@ function View:find(path, thread, follows, to_change)
       elseif target then
         links = links + 1
         problem = links > MOST_LINKS and errno.ELOOP or nil
-        is_diverted = is_diverted or self:seen_as(target) ~= target
+        local leads_to = entry.path:find("^/proc/%d+/") and self:of_open(target) or self:seen_as(target)
+        is_diverted = is_diverted or leads_to ~= target
         entry = target:find("^/") and self.root or entry.parent
-        add_names(self:seen_as(target), names)
+        add_names(leads_to, names)
       end
     end
   end

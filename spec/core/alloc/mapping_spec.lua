@@ -453,9 +453,9 @@ describe("names", function()
       assert(gpu.machine:set_tag(tostring(number)))
       if number == 1 or number == MANY - 16000 then gpu:alloc(1) end
     end
-    local events, tags = gpu.machine:copy(0, true).events, {}
-    for index, action in ipairs(events.action) do
-      if action == "tag" then tags[#tags + 1] = events.size[index] end
+    local tags = {}
+    for _, mark in ipairs(gpu.machine:copy(0, true).marks) do
+      if mark.kind == "tag" then tags[#tags + 1] = mark.value end
     end
     assert.same({ "", tostring(MANY - 16000) }, tags)
   end)

@@ -35,13 +35,24 @@ describe("a process under fit", function()
   end)
 
   it("is settled by time only if it has no optimiser", function()
-    for has_optimizer, expected in pairs({ [false] = { "timed", 30 }, [true] = { "stalled", 120 } }) do
-      local process = process_of({ pid = 1 })
-      while not process.outcome do
-        process:add({ event = "tick", peak = 100 * MiB, has_optimizer = has_optimizer }, 0)
+    for has_optimizer, expected in pairs({ [false] = "timed", [true] = "stalled" }) do
+      local process = process_of({ pid = 1, requests = 0, peak = 0 })
+      for second = 1, 121 do
+        assert.is_nil(process.outcome)
+        process:add({ event = "tick", requests = 500 * second, peak = 100 * MiB, has_optimizer = has_optimizer }, 0)
       end
-      assert.same(expected, { process.outcome, process.busy_s })
+      assert.equal(expected, process.outcome)
     end
+  end)
+
+  it("does no work by touching the GPU while it waits", function()
+    local process = process_of({ pid = 1, requests = 0, peak = 4 })
+    for second = 1, 300 do
+      local report = { event = "tick", requests = 2 * second, peak = 4 }
+      assert.is_false(process:shows_work(report))
+      process:add(report, 0)
+    end
+    assert.is_nil(process.outcome)
   end)
 end)
 
@@ -83,11 +94,11 @@ time.sleep(600)]]):format(setup, deed)
       return printed
     end
     local pid, watch = tonumber(await_line()), standstill.new(job:keeper_id(), 0)
-    watch:look(2)
+    watch:look(2, 0)
     watch:add_sign(2)
     native.signal(pid --[[@as integer]], 10)
     await_line()
-    watch:look(4)
+    watch:look(4, 0)
     local place = watch:where(folder, {})
     job:close()
     return watch.worked_s == 4, place
@@ -97,7 +108,7 @@ time.sleep(600)]]):format(setup, deed)
     assert.is_true((works("", "while time.process_time() < 0.6: pass")))
   end)
 
-  it("works if it downloads, however slowly", function()
+  it("works if it downloads slowly", function()
     local server = [[
 server = socket.create_server(("127.0.0.1", 0))
 client = socket.create_connection(server.getsockname())
@@ -112,6 +123,8 @@ keeper, _ = pair = socket.socketpair()]]
   end)
 
   it("stands still if it only says that it waits", function()
-    assert.same({ false, "in python3" }, { works("", "for _ in range(90): os.write(2, b'waiting ')") })
+    local heartbeat = "import tempfile; file = tempfile.TemporaryFile(buffering=0)"
+    local deed = "for _ in range(30): file.truncate(0), os.pwrite(file.fileno(), b'waiting', 0)"
+    assert.same({ false, "in python3" }, { works(heartbeat, deed) })
   end)
 end)

@@ -143,6 +143,16 @@ class Cases(unittest.TestCase):
             LD_LIBRARY_PATH=. ./made || echo $?"""
         self.assertEqual(self.harmless(script).stdout, "script\n7\n")
 
+    def test_keeps_the_times_of_folders_and_its_place_in_one_that_it_renames(self):
+        (self.folder / "later").mkdir()
+        (self.folder / "old/run").write_text('#!/bin/sh\necho "$0"')
+        os.utime(self.folder / "old", (1, 1))
+        os.utime(self.folder / "later", (2, 2))
+        script = """echo >old/step9.pt; ls -td old later; cd old; mv ../old ../new; ls; basename "$(/bin/pwd)"
+            chmod +x run; ./run; cd ..; ls -td new later; rm new/run; ls -td new later"""
+        expected = "later old run step9.pt new ./run later new new later"
+        self.assertEqual(self.harmless(script).stdout.split(), expected.split())
+
     def test_imports_a_module_that_it_has_just_written(self):
         script = """
 import importlib.util
@@ -182,8 +192,10 @@ import made"""
         download = f"""mkdir -p {model}/blobs {model}/snapshots/1 ~/.cache/torch/hub ~/.cache/huggingface/datasets
             printf good >{model}/blobs/ab.incomplete; mv {model}/blobs/ab.incomplete {model}/blobs/ab
             ln -s ../../blobs/ab {model}/snapshots/1/weights; printf good >~/.cache/torch/hub/resnet
-            echo made up >~/.cache/huggingface/datasets/mapped"""
-        self.assertNotIn("would have", self.on_fake(download).stderr)
+            echo made up >~/.cache/huggingface/datasets/mapped; echo made up >{model}/snapshots/1/weights
+            mkdir ~/.cache/torch/hub/checkpoints; echo made up >~/.cache/torch/hub/checkpoints/mine.pth"""
+        self.on_fake(download)
+        self.harmless("mkdir datasets--squad; echo >datasets--squad/scores; echo >models--gpt2.json")
         self.assertEqual((model / "snapshots/1/weights").read_text(), "good")
         self.harmless(f"cd {model}/snapshots/1; echo >weights; echo >new; mv new weights; rm -r {model} ~/.cache")
         self.assertEqual([path.read_text() for path in self.home.rglob("*") if path.is_file()], ["good"])
