@@ -1,6 +1,7 @@
 -- Runs the examples in the README and under docs. Those that need PyTorch run in bindings/python/tests/test_manual.py.
 
 local shell = require("spec.support.shell")
+local tutorial = require("spec.support.tutorial")
 
 local function examples(language)
   local found = {}
@@ -37,7 +38,7 @@ describe("the manual", function()
     for name in ("job step100 step200 " .. ranks):gmatch("%S+") do
       shell.write(("%s/%s.pickle"):format(folder, name), shell.read("spec/data/format1.pickle"))
     end
-    shell.write(folder .. "/job.lua", shell.read("docs/policies.md"):match("```lua\n(.-)```"))
+    shell.write(folder .. "/job.lua", tutorial.files()["job.lua"])
   end)
   after_each(function()
     shell.remove(folder)
@@ -65,12 +66,19 @@ describe("the manual", function()
     end
   end)
 
+  it("has a tutorial whose steps print what it shows, from a spec that fails to one that passes", function()
+    shell.must(("rm %s/job.lua; cp docs/demo/gpt2.pickle.gz %s"):format(folder, folder))
+    assert.same({ "check 0", "spec 1", "spec 0", "replay 0" }, tutorial.follow(folder, shell.BUILD .. "/bin"))
+  end)
+
   it("has policies that pass the check, a spec that passes, and questions that get answers", function()
     local asked = false
     for _, example in ipairs(examples("lua")) do
       shell.write(folder .. "/example.lua", example.text)
       if example.text:find("return mp.policy") then
         run("moonpool check ./example.lua")
+      elseif example.path == tutorial.PATH then
+        assert.equal(tutorial.files()["job_spec.lua"], example.text) -- It runs with the tutorial's steps.
       elseif example.text:find("describe%(") then
         shell.write(folder .. "/job.lua", shell.read("docs/demo/keep_big_blocks.lua"))
         assert.matches(" 0 failures / 0 errors", run("luajit $(command -v busted) example.lua"))
@@ -93,10 +101,6 @@ describe("the manual", function()
 
   it("has commands that work, and make targets that exist", function()
     local rules, seen = shell.run("make -pq FORCE").out, {}
-    shell.write(
-      folder .. "/job_spec.lua",
-      'it("has the kit", function() assert(require("moonpool.spec").device()) end)'
-    )
     for _, example in ipairs(examples("sh")) do
       for line in example.text:gsub(" +#[^\n]*", ""):gmatch("[^\n]+") do
         if line:find("^moonpool ") and not NEEDS_PYTORCH[line:match("^moonpool (%S+)")] and not seen[line] then

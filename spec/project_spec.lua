@@ -1,4 +1,5 @@
 local shell = require("spec.support.shell")
+local tutorial = require("spec.support.tutorial")
 
 describe("the project", function()
   local folder
@@ -28,15 +29,11 @@ describe("the project", function()
     assert.equal(0, as_user("prefix/bin/moonpool check prefix/share/moonpool/policies/pytorch.lua").status)
   end)
 
-  it("installs the kit, on which the manual's spec passes", function()
-    local manual = shell.read("docs/policies.md"):match("## Testing a policy.*")
-    shell.write(folder .. "/job.lua", shell.read("docs/demo/keep_big_blocks.lua"))
-    shell.write(folder .. "/job_spec.lua", manual:match("```lua\n(.-)```"))
+  it("installs the kit, with which the tutorial can be followed", function()
+    shell.must("cp docs/demo/gpt2.pickle.gz " .. folder)
+    assert.same({ "check 0", "spec 1", "spec 0", "replay 0" }, tutorial.follow(folder, folder .. "/prefix/bin"))
     local result = as_user("LUA_PATH='prefix/share/lua/5.1/?.lua;;' luajit $(command -v busted) job_spec.lua")
-    assert.matches("3 successes / 0 failures / 0 errors", result.out .. result.err)
-    result = as_user("prefix/bin/moonpool spec job_spec.lua")
-    assert.equal(0, result.status, result.err)
-    assert.matches("3 successes / 0 failures / 0 errors", result.out)
+    assert.matches("1 success / 0 failures / 0 errors", result.out .. result.err)
   end)
 
   it("installs doctor's probes", function()
