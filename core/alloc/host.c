@@ -47,6 +47,8 @@ void mp_finish(moonpool *allocator) {
 void mp_destroy(moonpool *allocator) {
   mp_file_writer *writer = allocator->file_writer;
   if (writer) writer->destroy(writer);
+  mp_explainer *explainer = allocator->explainer;
+  if (explainer) explainer->destroy(explainer);
   MP_EACH_DEVICE (device, allocator) MP_DRIVE(&device->gpu, synchronize);
   MP_EACH_DEVICE (device, allocator) mp_close_streams(device);
   MP_EACH_OPEN_DEVICE (ordinal, allocator) mp_close_device(allocator->devices[ordinal]);
@@ -83,6 +85,10 @@ void mp_release_policy(moonpool *allocator) { mp_unlock_policy(&allocator->polic
 mp_file_writer *mp_install_writer(moonpool *allocator, mp_file_writer *writer) {
   mp_file_writer *existing = NULL;
   return atomic_compare_exchange_strong(&allocator->file_writer, &existing, writer) ? writer : existing;
+}
+
+bool mp_install_explainer(moonpool *allocator, mp_explainer *explainer) {
+  return atomic_compare_exchange_strong(&allocator->explainer, &(mp_explainer *){NULL}, explainer);
 }
 
 int mp_trim(moonpool *allocator, int ordinal, size_t bytes) {

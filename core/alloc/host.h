@@ -5,6 +5,7 @@
 #include <limits.h>
 
 #include "alloc/api/arguments.h"
+#include "alloc/policy/explainer.h"
 #include "alloc/policy/file_writer.h"
 #include "alloc/policy/hooks.h"
 #include "alloc/serve/run.h"
@@ -43,6 +44,9 @@ void mp_release_policy(moonpool *allocator);
 
 /* Gives the allocator a writer, unless it has one. Returns the one that it has. */
 mp_file_writer *mp_install_writer(moonpool *allocator, mp_file_writer *writer);
+
+/* Gives the allocator an explainer of OOMs. False if it has one already. */
+bool mp_install_explainer(moonpool *allocator, mp_explainer *explainer);
 
 /* Has the policy choose idle memory to give back. The device must be open. */
 int mp_trim(moonpool *allocator, int device, size_t bytes);

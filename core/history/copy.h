@@ -1,9 +1,10 @@
 /* A device's blocks and events at one moment, as plain arrays. */
 #pragma once
 
-#include "history/diagnosis.h"
+#include "history/oom.h"
 #include "history/ring.h"
 #include "history/stacks.h"
+#include "history/steps.h"
 
 typedef enum { MP_COPY_IDLE, MP_COPY_LIVE, MP_COPY_PENDING, MP_COPY_LENT } mp_copy_state;
 
@@ -12,7 +13,7 @@ typedef struct {
   size_t size, requested;
   mp_copy_state state;
   uint32_t stack;
-  mp_holding_kind kind; /* MP_HOLDS_OTHER unless the host has declared it */
+  int kind; /* as the host has declared it, or 0 */
   const char *owner;
   size_t host_bytes;
 } mp_block_copy;
@@ -29,11 +30,13 @@ typedef struct {
   uint32_t region; /* a label, or 0 */
 } mp_segment_copy;
 
+enum { MP_DECLARED_KINDS = MOONPOOL_COMMUNICATION + 1 }; /* with 0, which is none */
+
 typedef struct {
   bool taken;
   uint32_t allocations; /* the device's count at the census, or in a copy, how many it has made since */
   const char *code;
-  size_t expected[MP_HOLDING_KINDS];
+  size_t expected[MP_DECLARED_KINDS];
 } mp_census_facts;
 
 typedef struct {

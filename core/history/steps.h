@@ -1,4 +1,4 @@
-/* A small record of each step, which outlives the ring, and the pattern that a request makes beside them. */
+/* A small record of each step, which outlives the ring. */
 #pragma once
 
 #include "support/base.h"
@@ -21,19 +21,3 @@ typedef struct {
 } mp_step_log;
 
 void mp_log_step(mp_step_log *log, int64_t step, size_t floor, size_t peak);
-
-typedef enum { MP_PATTERN_FIRST_STEP, MP_PATTERN_STEADY, MP_PATTERN_GROWTH, MP_PATTERN_SPIKE, MP_PATTERNS } mp_pattern;
-
-extern const char *const mp_pattern_names[MP_PATTERNS];
-
-typedef struct {
-  mp_pattern pattern;
-  int64_t first_step;   /* of the first record */
-  size_t growth;        /* how far the floor has risen since then */
-  size_t swing;         /* what this step wants above its floor */
-  size_t earlier_swing; /* the most that an earlier one did */
-} mp_trend;
-
-/* `needed` is what this step wants in all. `made_once` is what a first step adds to the floor for good, and
- * `later_state` what other optimisers have added since, which is no growth. */
-mp_trend mp_trend_of(const mp_step_record *records, size_t count, size_t needed, size_t made_once, size_t later_state);

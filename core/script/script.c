@@ -9,6 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "script/explainer.h"
 #include "script/policy/hooks.h"
 #include "script/policy/services.h"
 #include "script/vm/tables.h"
@@ -92,9 +93,10 @@ int mp_load_script(moonpool *allocator, const mp_script_options *options) {
   for (int device = 0; device < MP_MAX_DEVICES; device++) script->policy.limits[device] = MP_NO_LIMIT;
   script->origin.log = options->log ? options->log : log_to_stderr;
   script->origin.log_context = options->log_context;
-  script->L = mp_start_writer(allocator, script->origin.log, script->origin.log_context)
-                  ? mp_budget_state(&script->budget)
-                  : NULL;
+  script->L =
+      mp_start_explainer(allocator) && mp_start_writer(allocator, script->origin.log, script->origin.log_context)
+          ? mp_budget_state(&script->budget)
+          : NULL;
 
   int failure = script->L ? lua_cpcall(script->L, load_protected, &(loading){script, options}) : LUA_ERRMEM;
   if (!failure) {

@@ -128,7 +128,6 @@
 ---@field assets table<string, string>
 ---@field machine fun(options: moonpool.MachineOptions): moonpool.Machine
 ---@field files table
----@field oom_rules table
 ---@field pickle table
 ---@field program_path fun(): string
 ---@field environment fun(): string[] Each is NAME=VALUE.

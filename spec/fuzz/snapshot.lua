@@ -15,7 +15,7 @@ local function use(bytes)
   for _, report in pairs(reports) do
     report(snap)
   end
-  local d = require("moonpool.report.diagnosis").of(snap)
+  local d = require("moonpool.why.diagnosis").of(snap)
   require("cjson").decode(json.indented(require("moonpool.report.why").data(d)))
   snap:events():by_site()
   for _, block in ipairs(snap:blocks():first(2)) do

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "alloc/base/stats.h"
-#include "history/diagnosis.h"
+#include "history/oom.h"
 #include "history/ring.h"
+#include "history/steps.h"
+#include "moonpool.h"
 
 /* The host's function that hears of each event. */
 typedef struct {

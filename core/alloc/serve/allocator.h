@@ -58,6 +58,7 @@ struct moonpool {
   atomic_int captures;       /* declared, on all devices */
   _Atomic uint64_t sequence; /* of files' names */
   _Atomic(mp_file_writer *) file_writer;
+  _Atomic(mp_explainer *) explainer;
 
   pthread_mutex_t sleep_lock; /* One region sleeps or wakes at a time. */
 

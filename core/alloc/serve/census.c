@@ -1,4 +1,4 @@
-/* Marking the blocks that the host declares, and adding up all live blocks by kind. */
+/* Marking the blocks that the host declares, and adding up all live blocks for an OOM. */
 #include "alloc/serve/census.h"
 
 #include <stdlib.h>
@@ -53,24 +53,17 @@ mp_census_facts mp_copy_census_facts(const mp_census *census) {
   return facts;
 }
 
-/* Marks the live blocks that the ring shows to be born since the last step, and gives the birth of the others. A block
- * keeps no date of its own, which every allocation would have to write. */
-static mp_birth mark_this_step(mp_cache *cache) {
+/* Marks the live blocks that the ring shows to be born since the last step, and says whether that is all of them. A
+ * block keeps no date of its own, which every allocation would have to write. */
+static bool mark_this_step(mp_cache *cache) {
   const mp_ring *ring = &cache->ledger.ring;
   for (size_t age = 0; cache->ledger.steps.count && age < mp_ring_count(ring); age++) {
     const mp_event *event = mp_ring_back(ring, age);
-    if (event->action == MP_EVENT_STEP) return MP_BORN_EARLIER;
+    if (event->action == MP_EVENT_STEP) return true;
     mp_block *block = event->action == MP_EVENT_ALLOC ? live_block(cache, event->address) : NULL;
     if (block) block->marks |= MP_OF_THIS_STEP;
   }
-  return MP_BORN_UNKNOWN;
-}
-
-static mp_origin origin_of(const mp_stacks *stacks, uint32_t number, bool of_request) {
-  if (!number) return MP_IN_OTHER;
-  const mp_stack *stack = &stacks->list.items[number - 1];
-  const moonpool_frame *frames = stacks->frames.items + stack->first;
-  return of_request && mp_is_in_backward(frames, stack->depth) ? MP_IN_BACKWARD : mp_origin_of(frames, stack->depth);
+  return false;
 }
 
 static uint32_t stack_of_request(const mp_ring *ring, size_t size) {
@@ -81,33 +74,57 @@ static uint32_t stack_of_request(const mp_ring *ring, size_t size) {
   return 0;
 }
 
-void mp_sum_kinds(const mp_census *census, const mp_attribution *attribution, mp_oom_info *oom) {
+/* Gives the stack its number in the tally. False without host memory. */
+static bool copy_stack(mp_live_tally *tally, const mp_stacks *stacks, uint32_t number, uint32_t *copy) {
+  if (!number || *copy) return true;
+  const mp_stack *stack = &stacks->list.items[number - 1];
+  *copy = mp_stacks_add(&tally->stacks, stacks->frames.items + stack->first, stack->depth, stack->hash);
+  return *copy;
+}
+
+/* Where one of the device's stacks, and each of its groups, is in the tally. They count from 1. */
+typedef struct {
+  uint32_t stack, groups[2][2];
+} places;
+
+static bool add_undeclared(mp_live_tally *tally, const mp_stacks *stacks, const mp_block *block, places *of_stack) {
+  bool is_of_this_step = block->marks & MP_OF_THIS_STEP, is_in_private_pool = block->heap->pool_id;
+  uint32_t *group = &of_stack->groups[is_of_this_step][is_in_private_pool];
+  if (!*group) {
+    if (!copy_stack(tally, stacks, block->stack, &of_stack->stack) || !MP_MAKE_ROOM(&tally->undeclared, 1))
+      return false;
+    tally->undeclared.items[tally->undeclared.count++] =
+        (mp_live_group){of_stack->stack, is_of_this_step, is_in_private_pool};
+    *group = (uint32_t)tally->undeclared.count;
+  }
+  tally->undeclared.items[*group - 1].bytes += block->requested;
+  return true;
+}
+
+bool mp_tally_live(const mp_census *census, const mp_attribution *attribution, size_t request_size,
+                   mp_live_tally *tally) {
   mp_cache *cache = census->cache;
   MP_ASSERT(mp_holds_lock(cache));
   const mp_stacks *stacks = &attribution->stacks;
-  uint8_t *origins = census->facts.taken ? calloc(stacks->list.count + 1, 1) : NULL; /* by stack, plus 1 */
-  if (!origins) return;
-  oom->has_kinds = true;
-  oom->origin = origin_of(stacks, stack_of_request(&cache->ledger.ring, oom->size), true);
-  mp_birth others = mark_this_step(cache);
+  places *by_stack = calloc(stacks->list.count + 1, sizeof *by_stack);
+  if (!by_stack) return false;
+  bool is_whole = copy_stack(tally, stacks, stack_of_request(&cache->ledger.ring, request_size), &tally->request_stack);
+  tally->has_whole_step = mark_this_step(cache);
   MP_EACH_SEGMENT (at, attribution->pools) {
+    bool is_asleep = at.mapped && at.pool->arena.is_asleep;
     MP_EACH_BLOCK (block, at.edge) {
       if (block->state != MP_LIVE) continue;
-      mp_birth birth = block->marks & MP_OF_THIS_STEP ? MP_BORN_THIS_STEP : others;
-      block->marks &= (uint8_t)~MP_OF_THIS_STEP;
-      if (at.mapped && at.pool->arena.is_asleep) continue;
       const moonpool_holding *holding = mp_holding_of(census, block);
-      uint8_t *origin = &origins[block->stack];
-      if (!holding && !*origin) *origin = (uint8_t)(origin_of(stacks, block->stack, false) + 1);
-      oom->kinds[holding ? (mp_holding_kind)holding->kind
-                         : mp_undeclared_kind(*origin - 1, birth, block->heap->pool_id)] += block->requested;
+      if (!is_asleep && holding) tally->declared[holding->kind] += block->requested;
+      if (!is_asleep && !holding) is_whole = is_whole && add_undeclared(tally, stacks, block, &by_stack[block->stack]);
+      block->marks &= (uint8_t)~MP_OF_THIS_STEP;
     }
   }
-  free(origins);
-  const size_t *expected = census->facts.expected, *kinds = oom->kinds;
-  size_t to_come =
-      expected[MP_HOLDS_GRADIENTS] + expected[MP_HOLDS_OPTIMIZER] + expected[MP_HOLDS_OPTIMIZER_TEMPORARIES];
-  size_t passing = kinds[MP_HOLDS_ACTIVATIONS] + kinds[MP_HOLDS_OPTIMIZER_TEMPORARIES];
-  bool is_fresh = census->facts.allocations == allocations(cache);
-  oom->update_need = to_come && is_fresh ? mp_excess(oom->parts[MP_PART_LIVE], passing) + to_come : 0;
+  free(by_stack);
+  return is_whole;
+}
+
+void mp_destroy_tally(mp_live_tally *tally) {
+  free(tally->undeclared.items);
+  mp_stacks_destroy(&tally->stacks);
 }

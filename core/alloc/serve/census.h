@@ -1,8 +1,8 @@
-/* What the host has declared that a device's blocks hold, and the sums by kind that follow. */
+/* What the host has declared that a device's blocks hold, and a tally of the live ones. */
 #pragma once
 
+#include "alloc/policy/explainer.h"
 #include "alloc/serve/attribution.h"
-#include "history/copy.h"
 
 /* Under the device lock. A live block that is marked MP_DECLARED has its place among the holdings. */
 typedef struct {
@@ -22,5 +22,9 @@ const moonpool_holding *mp_holding_of(const mp_census *census, const mp_block *b
 
 mp_census_facts mp_copy_census_facts(const mp_census *census);
 
-/* Fills in the kinds of an OOM and the origin of its request, if there has been a census. */
-void mp_sum_kinds(const mp_census *census, const mp_attribution *attribution, mp_oom_info *oom);
+/* For the latest OOM of this size. False without host memory. `tally` starts as zeros, and must be destroyed. */
+bool mp_tally_live(const mp_census *census, const mp_attribution *attribution, size_t request_size,
+                   mp_live_tally *tally);
+
+/* This needs no lock. */
+void mp_destroy_tally(mp_live_tally *tally);

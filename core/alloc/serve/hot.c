@@ -84,7 +84,6 @@ int mp_alloc_slowly(mp_device *device, size_t size, void *stream, uintptr_t *add
   if (*address || report.kind == MP_ON_OOM)
     mp_attribute_request(&device->attribution, source, key, region, *address, events_before);
   mp_pool_unpin(&device->pools, pool); /* Its region may go with it. */
-  if (report.kind == MP_ON_OOM) mp_explain_oom(device, &report.oom.info);
   if (report.kind != MP_NOTICES) mp_announce(device->allocator, &report);
   return status;
 }

@@ -65,7 +65,7 @@ void mp_notify(moonpool *allocator, const mp_notice *notice) {
 static void announce_oom(moonpool *allocator, const mp_memory *memory, const mp_oom_report *oom) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   char message[MP_ERROR_CHARS], dump_path[PATH_MAX] = "";
-  mp_describe_oom(oom, memory, allocator->host.name, message, sizeof message);
+  mp_explain_oom(mp_device_at(allocator, (unsigned)memory->device), oom, memory, message);
   notify(allocator, &(mp_notice){MP_ON_OOM, memory, &oom->request, oom->info.free, message}, dump_path);
 
   mp_callbacks host = mp_copy_callbacks(&allocator->policy);

@@ -27,7 +27,6 @@ int mp_fail_to_wake(mp_device *device, size_t bytes, mp_announcer *announce) {
   mp_unlock_slow_path(&device->slow_path);
   if (status) return status;
   mp_attribute_request(&device->attribution, source, key, NULL, 0, events_before);
-  mp_explain_oom(device, &report.oom.info);
   announce(device->allocator, &report);
   return MOONPOOL_ERROR_OOM;
 }

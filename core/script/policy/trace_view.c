@@ -10,7 +10,7 @@
 
 enum { FRAME_SLOT_BITS = 14 };
 
-static void push_frame(lua_State *L, const moonpool_frame *frame) {
+void mp_push_frame(lua_State *L, const moonpool_frame *frame) {
   lua_createtable(L, 0, 3);
   mp_set_string(L, "filename", frame->filename ? frame->filename : "??");
   mp_set_string(L, "name", frame->name ? frame->name : "??");
@@ -20,7 +20,7 @@ static void push_frame(lua_State *L, const moonpool_frame *frame) {
 void mp_push_stack(lua_State *L, const mp_stacks *stacks, const mp_stack *stack) {
   lua_createtable(L, (int)stack->depth, 0);
   for (uint32_t depth = 0; depth < stack->depth; depth++) {
-    push_frame(L, &stacks->frames.items[stack->first + depth]);
+    mp_push_frame(L, &stacks->frames.items[stack->first + depth]);
     lua_rawseti(L, -2, (int)depth + 1);
   }
 }
@@ -40,7 +40,7 @@ static void set_stacks(lua_State *L, const mp_stacks *stacks) {
       int slot = (int)(mp_stack_hash(frame, 1) >> (64 - FRAME_SLOT_BITS));
       if (!slots[slot] || memcmp(slots[slot], frame, sizeof *frame) != 0) {
         slots[slot] = frame;
-        push_frame(L, frame);
+        mp_push_frame(L, frame);
         lua_rawseti(L, tables, slot);
       }
       lua_rawgeti(L, tables, slot);

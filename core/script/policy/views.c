@@ -5,8 +5,6 @@
 #include <lauxlib.h>
 #include <unistd.h>
 
-#include "script/vm/holding_rules.h"
-#include "script/vm/oom_rules.h"
 #include "script/vm/tables.h"
 
 static void set_stat(lua_State *L, const char *key, const moonpool_stat *stat) {
@@ -84,6 +82,19 @@ void mp_push_run(lua_State *L, moonpool *allocator) {
   PROGRESS(token), PROGRESS(token_in_epoch), PROGRESS(total_wct), PROGRESS(epoch_wct), PROGRESS(batch_wct);
 }
 
+static const char *const kind_names[MP_DECLARED_KINDS] = {[MOONPOOL_PARAMETERS] = "parameters",
+                                                          [MOONPOOL_BUFFERS] = "buffers",
+                                                          [MOONPOOL_GRADIENTS] = "gradients",
+                                                          [MOONPOOL_OPTIMIZER] = "optimizer",
+                                                          [MOONPOOL_OPTIMIZER_TEMPORARIES] = "optimizer_temporaries",
+                                                          [MOONPOOL_COMMUNICATION] = "communication"};
+
+void mp_set_kinds(lua_State *L, const char *key, const size_t bytes[MP_DECLARED_KINDS]) {
+  lua_newtable(L);
+  for (int kind = 1; kind < MP_DECLARED_KINDS; kind++) MP_SET_NUMBER(L, kind_names[kind], bytes[kind]);
+  lua_setfield(L, -2, key);
+}
+
 static void push_block(lua_State *L, const mp_block_copy *block) {
   static const char *const states[] = {"idle", "live", "pending", "lent"};
   lua_createtable(L, 0, 4);
@@ -93,7 +104,7 @@ static void push_block(lua_State *L, const mp_block_copy *block) {
   MP_SET_NUMBER(L, "stream", block->stream);
   MP_SET_NUMBER(L, "stack", block->stack);
   mp_set_string(L, "state", states[block->state]);
-  if (block->kind) mp_set_string(L, "kind", mp_holding_names[block->kind]);
+  if (block->kind) mp_set_string(L, "kind", kind_names[block->kind]);
   if (block->host_bytes) MP_SET_NUMBER(L, "host_bytes", block->host_bytes);
   if (block->owner) mp_set_string(L, "owner", block->owner);
 }
@@ -124,19 +135,31 @@ static void push_segments(lua_State *L, const mp_copy *copy, const moonpool *all
 
 #define FIGURE(name) MP_SET_NUMBER(L, #name, oom->name)
 
-static void set_last_oom(lua_State *L, const mp_oom_info *oom) {
+void mp_set_oom(lua_State *L, const char *key, const mp_oom_info *oom) {
   lua_newtable(L);
   FIGURE(size), FIGURE(stream), FIGURE(pool), FIGURE(time_us), FIGURE(free);
-  mp_set_parts(L, oom);
+  FIGURE(live), FIGURE(rounding), FIGURE(pending), FIGURE(split), FIGURE(other_streams), FIGURE(private_pools);
+  FIGURE(releasable);
   if (oom->limit != SIZE_MAX) FIGURE(limit);
   if (oom->host_live) FIGURE(host_live);
   if (oom->asleep_live) FIGURE(asleep_live);
   mp_set_boolean(L, "capturing", oom->capturing);
   if (oom->waking) mp_set_boolean(L, "waking", true);
-  FIGURE(step);
-  mp_set_trend(L, &oom->trend);
-  if (oom->has_kinds) mp_set_kinds(L, "kinds", oom->kinds);
-  lua_setfield(L, -2, "last_oom");
+  if (oom->findings[0]) mp_set_string(L, "findings", oom->findings);
+  lua_setfield(L, -2, key);
+}
+
+void mp_set_steps(lua_State *L, const mp_step_log *log) {
+  lua_createtable(L, (int)log->count, 0);
+  for (size_t at = 0; at < log->count; at++) {
+    lua_createtable(L, 0, 4);
+    MP_SET_NUMBER(L, "step", log->records[at].step);
+    MP_SET_NUMBER(L, "floor", log->records[at].floor);
+    MP_SET_NUMBER(L, "peak", log->records[at].peak);
+    MP_SET_NUMBER(L, "swing", log->records[at].swing);
+    lua_rawseti(L, -2, (int)at + 1);
+  }
+  lua_setfield(L, -2, "steps");
 }
 
 static void set_census(lua_State *L, const mp_census_facts *census) {
@@ -154,7 +177,7 @@ void mp_push_copy(lua_State *L, const mp_copy *copy, const moonpool *allocator, 
   MP_SET_NUMBER(L, "capacity", copy->capacity);
   if (copy->limit != SIZE_MAX) MP_SET_NUMBER(L, "limit", copy->limit);
   MP_SET_NUMBER(L, "dropped", copy->dropped_events);
-  if (copy->last_oom.size) set_last_oom(L, &copy->last_oom);
+  if (copy->last_oom.size) mp_set_oom(L, "last_oom", &copy->last_oom);
   if (copy->census.taken) set_census(L, &copy->census);
   mp_set_steps(L, &copy->steps);
   MP_SET_NUMBER(L, "peak_live", copy->peak_live);

@@ -4,7 +4,6 @@
 #include <lauxlib.h>
 
 #include "script/vm/files.h"
-#include "script/vm/oom_rules.h"
 #include "script/vm/pickle.h"
 
 /* Its header is in a package of its own, beside another Lua's. */
@@ -38,8 +37,6 @@ int mp_preload_modules(lua_State *L) {
   lua_setfield(L, -2, "cjson");
   lua_pushcfunction(L, mp_open_files);
   lua_setfield(L, -2, "moonpool.files");
-  lua_pushcfunction(L, mp_open_oom_rules);
-  lua_setfield(L, -2, "moonpool.report.oom_rules");
   lua_pushcfunction(L, mp_open_pickle);
   lua_setfield(L, -2, "moonpool.snapshot.pickle");
   lua_pushcfunction(L, mp_push_assets);

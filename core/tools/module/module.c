@@ -4,7 +4,6 @@
 
 #include "script/vm/embedded.h"
 #include "script/vm/files.h"
-#include "script/vm/oom_rules.h"
 #include "script/vm/own_files.h"
 #include "script/vm/pickle.h"
 #include "script/vm/tables.h"
@@ -92,8 +91,6 @@ int luaopen_moonpool_native(lua_State *L) {
   lua_setfield(L, -2, "files");
   mp_push_disk(L);
   lua_setfield(L, -2, "disk");
-  mp_open_oom_rules(L);
-  lua_setfield(L, -2, "oom_rules");
   mp_open_pickle(L);
   lua_setfield(L, -2, "pickle");
   mp_push_assets(L);

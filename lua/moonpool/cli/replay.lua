@@ -1,12 +1,12 @@
 -- `moonpool replay`.
 
-local advice = require("moonpool.report.advice")
 local arguments = require("moonpool.cli.arguments")
 local demand_of = require("moonpool.replay.demand").of
 local grid = require("moonpool.grid")
 local json = require("moonpool.json")
 local replay = require("moonpool.replay")
 local size = require("moonpool.size")
+local spill_policy = require("moonpool.why.spill").policy
 local source = require("moonpool.live.source")
 local terminal = require("moonpool.terminal")
 local text = require("moonpool.text")
@@ -122,7 +122,7 @@ local function print_table(path, demand, rows, flags)
     end
   end
   if spill_bytes then
-    local policy = advice.spill_policy(spill_bytes, flags.capacity or replay.AMPLE)
+    local policy = spill_policy(spill_bytes, flags.capacity or replay.AMPLE)
     notes[#notes + 1] = ("With %s of spill this job would have finished: --policy %s."):format(
       size.format(spill_bytes),
       policy

@@ -2,14 +2,14 @@
 
 local arguments = require("moonpool.cli.arguments")
 local cures = require("moonpool.replay.cures")
-local diagnosis = require("moonpool.report.diagnosis")
+local parts = require("moonpool.why.parts")
 local ranks = require("moonpool.report.ranks")
 local source = require("moonpool.live.source")
 local terminal = require("moonpool.terminal")
 local why = require("moonpool.report.why")
 
 local FIGURES = { "reserved_bytes" }
-for index, part in ipairs(diagnosis.PARTS) do
+for index, part in ipairs(parts.NAMES) do
   FIGURES[index + 1] = part .. "_bytes"
 end
 

@@ -1,7 +1,7 @@
 -- Whether another policy would have avoided an OOM, found by replaying the job up to it.
 
 local demand_of = require("moonpool.replay.demand").of
-local diagnosis = require("moonpool.report.diagnosis")
+local diagnosis = require("moonpool.why.diagnosis")
 local implied = require("moonpool.replay.implied")
 local native = require("moonpool.native")
 local recorded = require("moonpool.replay.recorded")

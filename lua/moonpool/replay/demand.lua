@@ -2,7 +2,7 @@
 
 local failure = require("moonpool.failure")
 local implied = require("moonpool.replay.implied")
-local oom_rules = require("moonpool.report.oom_rules")
+local parts = require("moonpool.why.parts")
 local ranges = require("moonpool.snapshot.ranges")
 local size = require("moonpool.size")
 local strict = require("moonpool.strict")
@@ -157,11 +157,7 @@ local function room_at_oom(own, request_bytes, by_trace)
   if last.size ~= request_bytes or not (last.host_live or last.asleep_live or own.regions) then
     return math.min(by_trace, own.capacity)
   end
-  local bytes = last.free
-  for _, part in ipairs(oom_rules.PARTS) do
-    bytes = bytes + last[part]
-  end
-  return bytes
+  return last.free + parts.reserved(last)
 end
 
 ---@param self moonpool.Demand

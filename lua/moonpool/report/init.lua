@@ -18,7 +18,7 @@ local diagnoses = setmetatable({}, { __mode = "kv" })
 ---@param snap any
 ---@return moonpool.Diagnosis
 local function diagnosis_of(snap)
-  local d = diagnoses[checked(snap)] or require("moonpool.report.diagnosis").of(snap)
+  local d = diagnoses[checked(snap)] or require("moonpool.why.diagnosis").of(snap)
   diagnoses[snap] = d
   return d
 end

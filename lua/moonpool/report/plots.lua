@@ -1,9 +1,11 @@
 -- The two HTML pages. Each is one file: the data from here, and a script from assets/ that draws it.
 
-local advice = require("moonpool.report.advice")
+local advice = require("moonpool.why.advice")
 local assets = require("moonpool.report.assets")
 local kinds = require("moonpool.snapshot.kinds")
+local live_kinds = require("moonpool.why.kinds")
 local markup = require("moonpool.report.markup")
+local parts = require("moonpool.why.parts")
 local size = require("moonpool.size")
 local stacks = require("moonpool.snapshot.stacks")
 local why = require("moonpool.report.why")
@@ -103,8 +105,8 @@ end
 ---@return table
 local function diagnosis_data(d)
   local data = { device = d.device, index = d.index, headline = advice.headline(d), verdict = advice.verdict(d) }
-  data.parts, data.advice, data.unknown = list(why.parts(d)), list(advice.actions(d)), list(d.unknown)
-  data.story, data.kinds, data.owners = advice.story(d), list(why.kinds(d.kinds)), why.owners(d)
+  data.parts, data.advice, data.unknown = list(parts.listed(d)), list(advice.actions(d)), list(d.unknown)
+  data.story, data.kinds, data.owners = advice.story(d), list(live_kinds.listed(d.kinds)), why.owners(d)
   kinds.restore(data.owners)
   return data
 end

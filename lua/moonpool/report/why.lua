@@ -1,66 +1,38 @@
 -- `why` as text, and as data.
 
-local advice = require("moonpool.report.advice")
-local diagnosis = require("moonpool.report.diagnosis")
+local advice = require("moonpool.why.advice")
 local grid = require("moonpool.grid")
 local json = require("moonpool.json")
-local oom_rules = require("moonpool.report.oom_rules")
-local owners = require("moonpool.report.owners")
+local kinds = require("moonpool.why.kinds")
+local owners = require("moonpool.why.owners")
+local parts = require("moonpool.why.parts")
 local size = require("moonpool.size")
+local spill = require("moonpool.why.spill")
 local stacks = require("moonpool.snapshot.stacks")
 
 local why = {}
 
 local LISTED, LISTED_OWNERS, BAR_WIDTH = 8, 5, 30
 
----The parts, with what is free and what others hold. They add up to the card.
----@param d moonpool.Diagnosis
----@return {name: string, label: string, bytes: integer?}[]
-function why.parts(d)
-  local rows = {}
-  for index, name in ipairs(diagnosis.PARTS) do
-    rows[index] = { name = name, label = advice.LABELS[name], bytes = d.parts[name] }
-  end
-  if d.request then
-    rows[#rows + 1] = { name = "free", label = "free", bytes = d.free }
-    rows[#rows + 1] = { name = "foreign", label = "held by others", bytes = d.foreign }
-  end
-  return rows
-end
-
----The kinds that hold anything, the largest first. None if nothing is known of any block.
----@param kinds table<string, integer>
----@return {name: string, label: string, bytes: integer}[]
-function why.kinds(kinds)
-  local rows = {}
-  for name, bytes in pairs(kinds) do
-    rows[#rows + 1] = bytes > 0 and { name = name, label = oom_rules.KINDS[name], bytes = bytes } or nil
-  end
-  table.sort(rows, function(a, b)
-    return a.bytes > b.bytes or a.bytes == b.bytes and a.name < b.name
-  end)
-  return (rows[2] or kinds.other == 0) and rows or {}
-end
-
 ---@param d moonpool.Diagnosis
 ---@param width integer?
 ---@return string
 local function parts_table(d, width)
-  local parts, rows, whole = why.parts(d), {}, math.max(1, d.reserved + (d.free or 0) + (d.foreign or 0))
-  local kinds = why.kinds(d.kinds)
-  for index, kind in ipairs(kinds) do
-    table.insert(parts, 1 + index, { label = "  " .. kind.label, bytes = kind.bytes })
+  local shown, rows, whole = parts.listed(d), {}, math.max(1, d.reserved + (d.free or 0) + (d.foreign or 0))
+  local held = kinds.listed(d.kinds)
+  for index, kind in ipairs(held) do
+    table.insert(shown, 1 + index, { label = "  " .. kind.label, bytes = kind.bytes })
   end
-  if d.host_live > 0 and kinds[1] then
-    table.insert(parts, 2 + #kinds, { label = "  less what is in host memory", bytes = d.host_live })
+  if d.host_live > 0 and held[1] then
+    table.insert(shown, 2 + #held, { label = "  less what is in host memory", bytes = d.host_live })
   end
-  for index, part in ipairs(parts) do
+  for index, part in ipairs(shown) do
     rows[index] = { "", part.label, part.bytes and size.format(part.bytes) or "unknown", "" }
   end
   local total = d.request and d.capacity or not d.request and d.reserved
   rows[#rows + 1] = { "", d.request and "the card" or "reserved", total and size.format(total) or "unknown" }
   local bar_width = width and math.min(BAR_WIDTH, grid.room_beside(rows, width)) or BAR_WIDTH
-  for index, part in ipairs(parts) do
+  for index, part in ipairs(shown) do
     rows[index][4] = bar_width > 0 and ("#"):rep(math.floor(math.min(1, (part.bytes or 0) / whole) * bar_width + 0.5))
       or nil
   end
@@ -92,7 +64,7 @@ function why.owners(d)
     local list, rows = owners.of(d.holders, by), {}
     for index = 1, math.min(#list, LISTED_OWNERS) do
       local owner = list[index]
-      local remark = by == "modules" and "mostly " .. oom_rules.KINDS[owner.kind] or "mostly from " .. owner.site
+      local remark = by == "modules" and "mostly " .. kinds.LABELS[owner.kind] or "mostly from " .. owner.site
       rows[index] = { size.format(owner.size), owner.name, remark }
     end
     local title = by:gsub("^%l", string.upper) .. " that hold the most"
@@ -194,7 +166,7 @@ function why.data(d)
     peak_live_bytes = d.peak_live,
     host_live_bytes = d.host_live,
     asleep_live_bytes = d.asleep_live,
-    spill_bytes = advice.spill_bytes(d) or json.null,
+    spill_bytes = spill.bytes(d) or json.null,
     kinds = d.kinds,
     kinds_inferred = d.inferred,
     step = d.step or json.null,
@@ -206,7 +178,7 @@ function why.data(d)
     advice = advice.actions(d),
     unknown = d.unknown,
   }
-  for _, part in ipairs(why.parts(d)) do
+  for _, part in ipairs(parts.listed(d)) do
     data.parts[part.name .. "_bytes"] = part.bytes or json.null
   end
   for index = 1, math.min(#d.pins, LISTED) do

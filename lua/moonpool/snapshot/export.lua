@@ -111,6 +111,17 @@ local function census_of(copy)
   return { allocations_since = copy.census.allocations_since, expected = copy.census.expected, blocks = blocks }
 end
 
+---C keeps what why/message.lua found as text, beside its own figures.
+---@param oom table
+---@return table
+local function oom_of(oom)
+  for key, value in pairs(oom.findings and cjson.decode(oom.findings) or {}) do
+    oom[key] = value
+  end
+  oom.findings = nil
+  return oom
+end
+
 ---@param json string?
 ---@return table?
 local function code_of(json)
@@ -149,9 +160,9 @@ function export.tree(copies, run, policy)
       limit = copy.limit,
       dropped_events = copy.dropped,
       marks = list(copy.marks),
-      last_oom = copy.last_oom,
+      last_oom = copy.last_oom and oom_of(copy.last_oom),
       peak_live = copy.peak_live,
-      steps = copy.steps and list(copy.steps),
+      steps = list(copy.steps),
       census = copy.census and census_of(copy),
       host_blocks = host_blocks_of(copy),
       regions = regions,

@@ -1,6 +1,6 @@
 -- How much of a step's activations a smaller batch, or checkpointing, could save.
 
-local origins = require("moonpool.report.origins")
+local origins = require("moonpool.why.origins")
 local stacks = require("moonpool.snapshot.stacks")
 
 local activations = {}

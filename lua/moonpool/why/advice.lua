@@ -1,46 +1,13 @@
 -- A diagnosis in words: what went wrong, and what to do.
 
+local causes = require("moonpool.why.causes")
+local origins = require("moonpool.why.origins")
 local size = require("moonpool.size")
+local spill = require("moonpool.why.spill")
 
 local advice = {}
 
-advice.LABELS = {
-  live = "live",
-  rounding = "rounding",
-  pending = "pending on other streams",
-  split = "idle in split segments",
-  other_streams = "idle on other streams",
-  private_pools = "idle in private pools",
-  releasable = "releasable",
-}
-
-local IDLE = {
-  fragmentation = "The cause is fragmentation: %s was idle in split segments or lost to rounding.",
-  other_streams = "The cause is other streams: %s was idle on them, where the request's stream could not use it.",
-  pending = "The cause is pending frees: %s had been freed, and was waiting for other streams.",
-  private_pools = "The cause is private pools (e.g., CUDA Graphs): %s was idle in them, where nothing else can use it.",
-}
-
-local IDLE_ACTIONS = {
-  fragmentation = "Allocate what lives long before the large temporaries, and keep shapes few: that saves up to %s.",
-  other_streams = "Use fewer streams, or empty the cache when a stream's work is done: that saves up to %s.",
-  pending = "The CPU is running ahead of a stream that record_stream has named. Synchronise with that stream now and "
-    .. "then, or set max_pending in the policy: that saves up to %s.",
-  private_pools = "Delete the graphs and MemPools that are no longer needed, let graphs share one pool, or capture the "
-    .. "largest shape first: that saves up to %s.",
-}
-
 local LEAST_TOLD_SHARE = 0.05
-local SPILL_MARGIN, SPILL_WASTE = 1.5, 0.03
-local HEADROOM_PER_GIB, MOST_HEADROOM = 32 * size.MiB, 512 * size.MiB -- as in host_pages.c
-
-local PLACES = {
-  forward = " in forward",
-  backward = " in backward",
-  optimizer = " in the optimiser",
-  optimizer_state = " in the optimiser",
-  loading = " in loading",
-}
 
 local POLICIES = {
   default = { "Run the job under `moonpool run`", own = "Use the policy `default`" },
@@ -75,7 +42,7 @@ function advice.verdict(d)
     return ("The cause is memory outside the allocator: others held %s%s."):format(size.format(d.foreign), more)
   elseif d.request then
     local bytes = d.largest_idle_bytes
-    if d.parts.releasable <= bytes then return IDLE[d.cause]:format(size.format(bytes)) end
+    if d.parts.releasable <= bytes then return causes.IDLE[d.cause].verdict:format(size.format(bytes)) end
     local line = "The cause is %s, beside %s that was not released."
     return line:format(d.cause:gsub("_", " "), size.format(d.parts.releasable))
   end
@@ -104,7 +71,7 @@ end
 ---@param d moonpool.Diagnosis
 ---@return string?
 function advice.story(d)
-  local sentences, kinds, place = {}, d.kinds, d.request and PLACES[d.request.origin] or ""
+  local sentences, kinds, place = {}, d.kinds, d.request and origins.PLACES[d.request.origin] or ""
   local state = kinds.parameters + kinds.gradients + kinds.optimizer
   if d.request and (d.step or 0) > 0 then
     sentences[1] = ("Step %s ran out%s."):format(size.commas(d.step + 1), place)
@@ -202,54 +169,29 @@ local function add_for_cause(d, add)
     local sentence = "Free %s that others hold: look for other processes with nvidia-smi. The CUDA context, "
       .. "NCCL and cuDNN of this process count too."
     add(sentence, amount(d, missing))
-  elseif IDLE[d.cause] and missing <= 0 then
+  elseif causes.IDLE[d.cause] and missing <= 0 then
     if d.request.capturing then
       add("Nothing can be released during a graph capture: empty the cache just before it.")
     elseif d.parts.releasable > d.largest_idle_bytes then
       add("The cache was not released, as in a graph capture or under a policy that fails early.")
     end
     local is_enough = d.plan.needed_bytes <= d.parts.live + (d.free or 0) + d.parts.releasable + d.largest_idle_bytes
-    if is_enough and d.largest_idle_bytes > 0 then add(IDLE_ACTIONS[d.cause], size.format(d.largest_idle_bytes)) end
+    if is_enough and d.largest_idle_bytes > 0 then
+      add(causes.IDLE[d.cause].action, size.format(d.largest_idle_bytes))
+    end
   end
-end
-
----What `spill` keeps free of the room that the job had. A limit may have kept that free already.
----@param d moonpool.Diagnosis
----@return integer
-local function headroom_bytes(d)
-  local own = d.reserved + (d.free or 0)
-  local headroom = math.floor((d.capacity or own) / size.GiB) * HEADROOM_PER_GIB
-  return math.max(0, math.min(headroom, MOST_HEADROOM) - math.max(0, own - (d.limit or own)))
-end
-
----The host memory with which the step would have finished. Nil where a spill cannot help, or only puts the end off.
----@param d moonpool.Diagnosis
----@return integer?
-function advice.spill_bytes(d)
-  local missing = d.plan and d.plan.needed_bytes - d.plan.room_bytes or 0
-  if missing <= 0 or d.request.pool ~= 0 or d.request.capturing or d.request.waking or d.limited then return nil end
-  local is_leak = d.trend and d.trend.pattern == "growth"
-  return not is_leak and missing <= d.plan.room_bytes and missing + d.host_live + headroom_bytes(d) or nil
-end
-
----A budget for a spill of this size. It leaves room for the error of an estimate, and for what the device wastes.
----@param bytes integer
----@param room_bytes integer
----@return string policy
-function advice.spill_policy(bytes, room_bytes)
-  return ("spill:budget=%dGiB"):format(math.ceil((SPILL_MARGIN * bytes + SPILL_WASTE * room_bytes) / size.GiB))
 end
 
 ---@param d moonpool.Diagnosis
 ---@param add fun(format: string, ...: any)
 local function add_spill(d, add)
-  local bytes = advice.spill_bytes(d)
+  local bytes = spill.bytes(d)
   if not bytes then return end
   local outcome = d.is_open_ended
       and "It needs at least %s of host memory, and the budget must allow for the rest of it."
     or "With %s of spill to host memory it would have finished, slowly."
   local how_much = d.is_open_ended and size.format(bytes) or amount(d, bytes)
-  add("Let the step spill: `moonpool run --policy %s`. " .. outcome, advice.spill_policy(bytes, d.room_bytes), how_much)
+  add("Let the step spill: `moonpool run --policy %s`. " .. outcome, spill.policy(bytes, d.room_bytes), how_much)
 end
 
 ---@param d moonpool.Diagnosis

@@ -1,23 +1,21 @@
--- The facts of a snapshot's last OOM, or of its peak.
+-- The diagnosis of a snapshot's last OOM, or of its peak.
 
-local activations = require("moonpool.report.activations")
-local changes = require("moonpool.report.changes")
-local holdings = require("moonpool.report.holdings")
-local kinds = require("moonpool.snapshot.kinds")
+local activations = require("moonpool.why.activations")
+local causes = require("moonpool.why.causes")
+local containers = require("moonpool.snapshot.kinds")
+local holdings = require("moonpool.why.holdings")
+local kinds = require("moonpool.why.kinds")
 local moment = require("moonpool.snapshot.moment")
-local oom_rules = require("moonpool.report.oom_rules")
-local outlook = require("moonpool.report.outlook")
+local outlook = require("moonpool.why.outlook")
+local parts = require("moonpool.why.parts")
+local plan = require("moonpool.why.plan")
 local stacks = require("moonpool.snapshot.stacks")
-local steps = require("moonpool.report.steps")
+local steps = require("moonpool.why.steps")
+local trend = require("moonpool.why.trend")
 
 local diagnosis = {}
 
-diagnosis.PARTS = oom_rules.PARTS
-
-local MiB = 2 ^ 20
-local SMALL_PAGE, PAGE = 2 * MiB, 20 * MiB -- PyTorch's, and the least of the default policy's
-local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * MiB
-local PATTERNS = { first_step = true, steady = true, growth = true, spike = true }
+local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * 2 ^ 20
 
 ---A segment that is mostly idle.
 ---@class moonpool.Pin
@@ -62,9 +60,9 @@ local PATTERNS = { first_step = true, steady = true, growth = true, spike = true
 ---@field pins moonpool.Pin[]
 ---@field pools {pool: integer, live: integer, idle: integer}[]
 ---@field holders moonpool.Holder[]
----@field kinds table<string, integer> Live bytes.
+---@field kinds moonpool.Kinds Live bytes.
 ---@field inferred boolean Whether the kinds rest on stacks, and not on what the job declared.
----@field expected table<string, integer> By kind: what optimisers' first steps had yet to allocate.
+---@field expected moonpool.Kinds What optimisers' first steps had yet to allocate.
 ---@field ends moonpool.StepEnd[]
 ---@field step integer? The steps that had ended.
 ---@field trend moonpool.Trend?
@@ -101,16 +99,6 @@ local function device_of_last_oom(snap, device)
     end
   end
   return latest
-end
-
----@param segment moonpool.Segment
----@param block moonpool.Block
----@return integer
-local function releasable(segment, block)
-  if #segment.blocks == 1 then return block.size end
-  if not segment.mapped then return 0 end
-  local page, offset = segment.small and SMALL_PAGE or PAGE, block.address - segment.address
-  return math.max(0, math.floor((offset + block.size) / page) - math.ceil(offset / page)) * page
 end
 
 ---Counts what is off the device, and gives the segments without it. The file does not say which idle bytes are.
@@ -153,7 +141,7 @@ local function list_holders(self)
     local busy, idle, live, loose = {}, 0, 0, 0
     for _, block in ipairs(segment.blocks) do
       idle, live = idle + (block.state == "idle" and block.size or 0), live + block.requested
-      loose = loose + (block.state == "idle" and releasable(segment, block) or 0)
+      loose = loose + (block.state == "idle" and parts.releasable(segment, block) or 0)
       busy[#busy + 1] = block.state ~= "idle" and block or nil
     end
     for _, block in ipairs(busy) do
@@ -190,7 +178,7 @@ local function find_kinds_and_step(self, snap, recorded)
   end
   self.step = recorded.pattern and recorded.step or steps.ended(snap, self.device, held.ends, self.index)
   local needed = self.parts.live + self.host_live + self.asleep_live + (request and request.size or 0)
-  self.trend = PATTERNS[recorded.pattern] and recorded
+  self.trend = trend.PATTERNS[recorded.pattern] and recorded
     or self.step and steps.trend(snap, self.device, held.ends, self.step, needed, held.rows)
   local own = snap.own[self.device]
   local is_fresh = request and own and own.census and own.census.allocations_since == 0
@@ -202,16 +190,22 @@ end
 local function name_cause(self)
   local size, free, limit, capacity = self.request and self.request.size, self.free, self.limit, self.capacity
   -- PyTorch asks the driver for at most the request and one page more.
-  self.limited = size ~= nil and not capacity and (free or 0) >= size + PAGE
+  self.limited = size ~= nil and not capacity and (free or 0) >= size + parts.PAGE
   if self.limited then
     limit = self.reserved
   else
     capacity = capacity or self.reserved + (free or 0)
   end
-  local refusal = { size = size, free = free, limit = limit, capacity = capacity }
-  refusal.update_need = changes.update_need(self)
-  refusal.step_need = self.outlook.rest_bytes and self.parts.live + size + self.outlook.rest_bytes
-  local verdict = oom_rules.diagnose(self.parts, refusal, self.trend)
+  local verdict = causes.judge({
+    size = size or 0,
+    parts = self.parts,
+    free = free or 0,
+    limit = limit or math.huge,
+    capacity = capacity or math.huge,
+    trend = self.trend,
+    update = kinds.at_update(self.kinds, self.expected),
+    step_need = self.outlook.rest_bytes and self.parts.live + size + self.outlook.rest_bytes,
+  })
   self.cause, self.largest_idle_bytes = size and verdict.cause or "none", verdict.largest_idle_bytes
   self.foreign = self.capacity and free and verdict.foreign
   self.shortfall = free and not self.limited and verdict.shortfall > 0 and verdict.shortfall or nil
@@ -226,7 +220,7 @@ local function find_remedies(self, snap)
   self.is_open_ended = not self.outlook.rest_bytes and (self.request.origin or "other") ~= "other"
   self.outlook.pass_peak = self.request.origin and outlook.pass_peak(b, self.index)
   self.activations = activations.of(b, self)
-  self.plan = changes.plan(self)
+  self.plan = plan.of(self)
   -- No policy makes live memory smaller, or does more for a leak than put its end off.
   if self.plan.needed_bytes > self.room_bytes then return end
   if self.cause == "live" and self.trend and self.trend.pattern == "growth" then return end
@@ -315,7 +309,7 @@ function diagnosis.of(snap, device)
     self.request.waking = own_oom.waking == true
     self.free, self.limit, self.request.frames = own_oom.free, tonumber(own_oom.limit), entry and entry.frames
   elseif entry then
-    local pool = kinds.pool_number(entry.pool_id) or 0
+    local pool = containers.pool_number(entry.pool_id) or 0
     self.request = { size = entry.size, stream = entry.stream, pool = pool, frames = entry.frames }
     self.free = tonumber(entry.device_free)
   end
@@ -323,13 +317,14 @@ function diagnosis.of(snap, device)
   if request then request.time_us = tonumber((own_oom or entry or {}).time_us) end
   local stream, pool = request and request.stream or main_stream(self.segments), request and request.pool or 0
   local on_device = set_away_apart(self)
-  local parts = own_oom or oom_rules.split_up(on_device, stream, pool, releasable)
+  local measured = own_oom or parts.of(on_device, stream, pool)
   if own_oom then
     self.host_live, self.asleep_live = own_oom.host_live or 0, own_oom.asleep_live or 0
   end
-  for _, name in ipairs(diagnosis.PARTS) do
-    self.parts[name], self.reserved = parts[name], self.reserved + parts[name]
+  for _, name in ipairs(parts.NAMES) do
+    self.parts[name] = measured[name]
   end
+  self.reserved = parts.reserved(measured)
   find_kinds_and_step(self, snap.view_of or snap, own_oom or {})
   if request and request.origin then
     self.outlook = outlook.of((snap.view_of or snap):lifetimes(device).blocks, self)

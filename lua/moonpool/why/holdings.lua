@@ -1,11 +1,11 @@
 -- What the live blocks of one moment hold: parameters, gradients, optimiser state, activations and the rest.
 
-local guesses = require("moonpool.report.guesses")
+local guesses = require("moonpool.why.guesses")
+local kinds = require("moonpool.why.kinds")
 local moment = require("moonpool.snapshot.moment")
-local oom_rules = require("moonpool.report.oom_rules")
-local origins = require("moonpool.report.origins")
+local origins = require("moonpool.why.origins")
 local stacks = require("moonpool.snapshot.stacks")
-local steps = require("moonpool.report.steps")
+local steps = require("moonpool.why.steps")
 local text = require("moonpool.text")
 
 local holdings = {}
@@ -27,7 +27,7 @@ local holdings = {}
 
 ---@class moonpool.Holdings
 ---@field rows moonpool.Holder[]
----@field kinds table<string, integer> Live bytes for each of oom_rules.KINDS.
+---@field kinds moonpool.Kinds
 ---@field inferred boolean Parameters, gradients or optimiser state were not all declared by the job.
 ---@field ends moonpool.StepEnd[]
 ---@field origin fun(frames: any): moonpool.JobPart, boolean
@@ -79,7 +79,7 @@ local function live_rows(snap, device, index, segments)
           pool = segment.pool,
           frames = b.frames[id],
           born = b.born[id],
-          kind = oom_rules.KINDS[holding.kind] and holding.kind or nil,
+          kind = kinds.LABELS[holding.kind] and holding.kind or nil,
           owner = type(holding.owner) == "string" and text.one_line(holding.owner) or nil,
           label = stacks.place(b.frames[id]).label or labels[b.born[id]],
           is_seen = survives and b.born[id] <= taken_at,
@@ -99,7 +99,7 @@ function holdings.at(snap, device, index, segments)
   local b, trace, own = snap:lifetimes(device).blocks, snap:trace(device), snap.own[device]
   local rows = live_rows(snap, device, index, segments or moment.segments(snap, device, index))
   local ends, origin = steps.ends(snap, device), origins.in_trace(snap, device)
-  local self = { rows = rows, kinds = {}, inferred = not (own and own.census), ends = ends, origin = origin }
+  local self = { rows = rows, kinds = kinds.sum(), inferred = not (own and own.census), ends = ends, origin = origin }
 
   ---@param id integer
   ---@return moonpool.JobPart
@@ -120,9 +120,6 @@ function holdings.at(snap, device, index, segments)
   for _, step_end in ipairs(ends) do
     last_end = step_end.step <= ended and step_end.index or last_end
   end
-  for kind in pairs(oom_rules.KINDS) do
-    self.kinds[kind] = 0
-  end
   -- What an exception frees, after an OOM, need not be the step's own.
   local has_hindsight = trace:column("action")[index] ~= "oom"
   for _, row in ipairs(rows) do
@@ -134,7 +131,7 @@ function holdings.at(snap, device, index, segments)
     -- A program in C has steps too, but no activations.
     local is_python = own and own.census or stacks.place(row.frames).python
     if not is_python and not row.is_earlier then birth = "unknown" end
-    row.kind = row.kind or oom_rules.undeclared_kind(row.origin, birth, row.pool ~= 0)
+    row.kind = row.kind or kinds.of_undeclared(row.origin, birth, row.pool ~= 0)
     self.kinds[row.kind] = self.kinds[row.kind] + row.size
   end
   return self

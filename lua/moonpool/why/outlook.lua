@@ -1,7 +1,7 @@
 -- What the step that ran out of memory would have gone on to need. The trace stops at the request that failed, so the
 -- rest is taken from an earlier step that made the same request.
 
-local origins = require("moonpool.report.origins")
+local origins = require("moonpool.why.origins")
 local stacks = require("moonpool.snapshot.stacks")
 
 local outlook = {}

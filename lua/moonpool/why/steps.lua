@@ -1,14 +1,11 @@
 -- The steps of a snapshot's job, and how one moment compares with those that had ended.
 
-local oom_rules = require("moonpool.report.oom_rules")
-local origins = require("moonpool.report.origins")
+local kinds = require("moonpool.why.kinds")
+local origins = require("moonpool.why.origins")
+local step_records = require("moonpool.snapshot.step_records")
+local trend = require("moonpool.why.trend")
 
 local steps = {}
-
----@class moonpool.StepEnd
----@field index integer The moment.
----@field step integer The steps that had ended then.
----@field late boolean? It was found from stacks, and may be after zero_grad.
 
 ---Without annotations, a step ends where an optimiser's allocations give way to a forward pass.
 ---@param trace moonpool.Trace
@@ -43,39 +40,14 @@ end
 ---@param device integer
 ---@return moonpool.StepEnd[]
 function steps.ends(snap, device)
+  if snap.own[device] then return step_records.marked_ends(snap, device) end
   local ends, trace = {}, snap:trace(device)
-  for _, mark in ipairs(snap:marks(device)) do
-    if mark.kind == "step" and mark.at <= trace.count then ends[#ends + 1] = { index = mark.at, step = mark.value } end
-  end
-  if snap.own[device] then return ends end
   for _, index in ipairs(snap:step_indexes(device)) do
     -- Optimisers that step one after the other end one step.
     local step = ends[1] and is_all_optimizer(trace, ends[#ends].index + 1, index) and #ends or #ends + 1
     ends[step] = { index = index, step = step }
   end
   return ends[1] and ends or ends_by_stacks(trace)
-end
-
----For a file that has no records of its own.
----@param b moonpool.BlockLifetimes
----@param ends moonpool.StepEnd[]
----@return moonpool.StepRecord[]
-local function records_by_trace(b, ends)
-  local changes, records, bytes, at = {}, {}, 0, 0
-  for id = 1, b.count do
-    changes[b.born[id]] = (changes[b.born[id]] or 0) + b.requested[id]
-    changes[b.died[id]] = (changes[b.died[id]] or 0) - b.requested[id]
-  end
-  for number, step_end in ipairs(ends) do
-    local floor, peak = bytes, bytes
-    for index = at, step_end.index do
-      bytes = bytes + (changes[index] or 0)
-      peak = math.max(peak, bytes)
-    end
-    records[number] = { step = step_end.step, floor = bytes, peak = peak, swing = number > 1 and peak - floor or 0 }
-    at = math.max(at, step_end.index + 1)
-  end
-  return records
 end
 
 ---How many steps had ended at a moment. Nil if a file of PyTorch's shows none, and began too late to be sure.
@@ -93,11 +65,7 @@ function steps.ended(snap, device, ends, index)
     ended = step_end.step
   end
   if ended then return ended end
-  if own then
-    local run = snap.tree.moonpool.run
-    local step = own.steps and (own.steps[#own.steps] or { step = 0 }).step or type(run) == "table" and run.step
-    return type(step) == "number" and step >= 0 and step < 2 ^ 53 and math.floor(step) or nil
-  end
+  if own then return own.step end
   local b = snap:lifetimes(device).blocks
   local first = b.by_birth[1]
   return snap:trace(device).count > 1 and not (first and b.born[first] == 0) and 0 or nil
@@ -112,15 +80,15 @@ end
 ---@param rows moonpool.Holder[]
 ---@return moonpool.Trend?
 function steps.trend(snap, device, ends, ended, needed, rows)
-  local own, records, made_once, later_state = snap.own[device], {}, 0, 0
-  for _, record in ipairs(own and own.steps or records_by_trace(snap:lifetimes(device).blocks, ends)) do
+  local own, records, live, later_state = snap.own[device], {}, kinds.sum(), 0
+  for _, record in ipairs(own and own.steps or step_records.by_trace(snap:lifetimes(device).blocks, ends)) do
     records[#records + 1] = record.step <= ended and record or nil
   end
   for _, row in ipairs(rows) do
-    made_once = made_once + ((row.kind == "optimizer" or row.kind == "gradients") and row.size or 0)
+    live[row.kind] = live[row.kind] + row.size
     later_state = later_state + (row.kind == "optimizer" and ends[1] and row.born > ends[1].index and row.size or 0)
   end
-  return (records[1] or ended == 0) and oom_rules.trend(records, needed, made_once, later_state) or nil
+  return (records[1] or ended == 0) and trend.of(records, needed, live, later_state) or nil
 end
 
 return steps

@@ -33,6 +33,46 @@ CASE("a block keeps its first declared kind until it is freed, and the next bloc
   close_bed(bed);
 }
 
+static const char *function;
+
+static size_t in_function(void *unused, moonpool_frame *frames, size_t room) {
+  frames[0] = (moonpool_frame){"train.py", function, 1};
+  return 1;
+}
+
+static void alloc_in(const char *name, size_t size) {
+  function = name;
+  must_alloc(bed.allocator, 0, size, NULL);
+}
+
+CASE("an OOM's message tells blocks that are not declared by their stacks and their steps, again and again") {
+  bed = open_bed((mp_fake_options){0}, "default");
+  OK(moonpool_set_stack_source(bed.allocator, in_function, NULL));
+  OK(set_census(0));
+  alloc_in("_init_group", 80 * MIB);
+  alloc_in("forward", 20 * MIB);
+  OK(moonpool_step(bed.allocator));
+  alloc_in("forward", 60 * MIB);
+  alloc_in("forward", 60 * MIB);
+  function = "backward";
+  for (int time = 0; time < 2; time++) {
+    EXPECT(strstr(run_out(), "It ran out in backward in step 2"));
+    EXPECT(strstr(run_out(), "Live: activations 120.00 MiB, optimiser state 80.00 MiB, other tensors 20.00 MiB."));
+  }
+  OK(moonpool_step(bed.allocator));
+  EXPECT(strstr(run_out(), "Live: other tensors 140.00 MiB, optimiser state 80.00 MiB."));
+  close_bed(bed);
+}
+
+CASE("without Lua, an OOM's message is PyTorch's own sentences") {
+  bed = open_bed((mp_fake_options){0}, NULL);
+  EXPECT(!strcmp(run_out(),
+                 "CUDA out of memory. Tried to allocate 4.00 GiB. GPU 0 has a total capacity of 1024.00 MiB of "
+                 "which 1024.00 MiB is free. Of the allocated memory 0 bytes is allocated by moonpool, and 0 "
+                 "bytes is reserved by moonpool but unallocated."));
+  close_bed(bed);
+}
+
 CASE("the records of steps keep the first, the latest and the highest peak, however many steps there are") {
   static mp_step_log log;
   enum { STEPS = 1000000, TALL = 4321 };
@@ -41,18 +81,10 @@ CASE("the records of steps keep the first, the latest and the highest peak, howe
     EXPECT(log.count <= MP_STEP_RECORDS);
   }
   EXPECT(log.records[0].step == 1 && log.records[log.count - 2].step == STEPS - 1);
-  EXPECT(mp_trend_of(log.records, log.count, 1900 * MIB, 0, 0).pattern == MP_PATTERN_STEADY);
-  mp_trend trend = mp_trend_of(log.records, log.count, 2000 * MIB, 0, 0);
-  EXPECT(trend.pattern == MP_PATTERN_SPIKE && trend.swing - trend.earlier_swing == 100 * MIB);
-}
-
-CASE("a floor that wavers is no growth, and one that creeps up is") {
-  static mp_step_log wavering, creeping;
-  for (size_t step = 1; step <= 5000; step++) {
-    mp_log_step(&wavering, (int64_t)step, (1000 + step % 2 * 300) * MIB, 2000 * MIB);
-    mp_log_step(&creeping, (int64_t)step, 1000 * MIB + step * 65536, 2000 * MIB + step * 65536);
+  size_t peak = 0, swing = 0;
+  for (size_t at = 0; at < log.count; at++) {
+    peak = mp_max(peak, log.records[at].peak);
+    swing = mp_max(swing, log.records[at].swing);
   }
-  EXPECT(mp_trend_of(wavering.records, wavering.count, 2000 * MIB, 0, 0).pattern == MP_PATTERN_STEADY);
-  mp_trend trend = mp_trend_of(creeping.records, creeping.count, 2000 * MIB + 5001 * (size_t)65536, 0, 0);
-  EXPECT(trend.pattern == MP_PATTERN_GROWTH && trend.growth == 4999 * (size_t)65536);
+  EXPECT(peak == 1900 * MIB && swing == 900 * MIB);
 }

@@ -1,5 +1,5 @@
 local demand = require("moonpool.replay.demand")
-local diagnosis = require("moonpool.report.diagnosis")
+local diagnosis = require("moonpool.why.diagnosis")
 local recording = require("spec.support.recording")
 local shell = require("spec.support.shell")
 local snapshot = require("moonpool.snapshot")
