@@ -8,6 +8,7 @@ local rows = require("moonpool.snapshot.rows")
 local strict = require("moonpool.strict")
 local tenants = require("moonpool.snapshot.tenants")
 local traces = require("moonpool.snapshot.trace")
+local upgrade = require("moonpool.snapshot.upgrade")
 
 local model = {}
 
@@ -52,8 +53,9 @@ end
 ---@field dropped_events integer
 ---@field marks moonpool.Mark[]
 ---@field last_oom table<string, any>?
----@field peak_live integer? This and what follows are missing from release 0.1's files.
----@field steps moonpool.StepRecord[]?
+---@field peak_live integer
+---@field steps moonpool.StepRecord[]
+---@field step integer? The steps that had ended, if that is known.
 ---@field census {allocations_since: integer, expected: table<string, integer>, blocks: table[]}?
 ---@field host_blocks {address: integer, host_bytes: integer}[]?
 ---@field regions {name: string, asleep: boolean?, segments: integer[]}[]?
@@ -227,7 +229,8 @@ end
 function model.from_tree(tree, path)
   local self = read.tree(tree) --[[@as moonpool.Snapshot]]
   self.path, self.known_lifetimes = path, {}
-  return setmetatable(self, Snapshot)
+  upgrade.apply(setmetatable(self, Snapshot))
+  return self
 end
 
 return model

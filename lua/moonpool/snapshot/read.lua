@@ -182,7 +182,7 @@ local function check_kinds(bytes, what, index)
   end
 end
 
----What came after release 0.1, and so may be missing.
+---Any of these may be missing. upgrade.lua then supplies those that the model must have.
 ---@param device table
 ---@param index integer
 local function check_steps_and_census(device, index)
@@ -236,7 +236,7 @@ local function read_own(raw)
   if format > export.FORMAT then failure.raise("it has format %d, from a newer moonpool", format) end
   for index, device in ipairs(list(raw.devices, '"devices" under "moonpool"')) do
     local what = "moonpool's device"
-    own[whole(dict(device, what, index), "device", nil, what, index)] = device
+    local number = whole(dict(device, what, index), "device", nil, what, index)
     whole(device, "capacity", nil, what, index)
     whole(device, "dropped_events", nil, what, index)
     if device.limit ~= nil then whole(device, "limit", nil, what, index) end
@@ -254,6 +254,8 @@ local function read_own(raw)
         whole(mark, "value", nil, "mark", at)
       end
     end
+    local step = device.steps and (device.steps[#device.steps] or { step = 0 }).step
+    own[number] = setmetatable({ step = step }, { __index = device }) -- What the model adds stays out of the tree.
   end
   return own
 end
