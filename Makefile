@@ -50,7 +50,7 @@ MODULES := $(sort $(shell find lua -name '*.lua'))
 # A job loads neither core/tools nor these.
 TOOL_MODULES := $(filter $(addprefix lua/moonpool/,cli/% doctor/% fit/% overlay/% repl/% replay/% tune/% live/init.lua \
   live/source.lua cards.lua files.lua launch.lua native.lua terminal.lua spec.lua policy/exercise.lua \
-  report/assets.lua report/folder.lua report/oom_rules.lua snapshot/init.lua snapshot/file.lua snapshot/pickle.lua \
+  report/assets.lua report/folder.lua snapshot/init.lua snapshot/file.lua snapshot/pickle.lua \
   snapshot/save.lua),$(MODULES))
 JOB_OBJECTS := $(call objects,$(filter-out core/tools/%,$(CORE))) $(BUILD)/obj/embedded_job.o
 TOOL_OBJECTS := $(call objects,$(filter $(addprefix core/tools/,fake/% module/% reader/% tracer/%),$(CORE))) \

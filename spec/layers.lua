@@ -28,12 +28,12 @@ C_LAYERS["bindings/fake_cuda"] = math.huge
 
 -- The two files that users require stand apart from the helpers beside them.
 local LUA_LAYERS = ranked(
-  ". names snapshot report policy init.lua writer replay tune overlay fit doctor live repl cli spec.lua",
+  ". names snapshot why report policy init.lua writer replay tune overlay fit doctor live repl cli spec.lua",
   "lua/moonpool"
 )
 
 ---In a job, C supplies the modules of these names.
-local SUPPLIED_BY_C = ranked("files.lua report/assets.lua report/oom_rules.lua snapshot/pickle.lua", "lua/moonpool")
+local SUPPLIED_BY_C = ranked("files.lua report/assets.lua snapshot/pickle.lua", "lua/moonpool")
 
 ---@type string[]
 local problems = {}

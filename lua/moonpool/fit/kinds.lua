@@ -1,6 +1,6 @@
 -- What a job's live memory holds at its peak, and as a step ends, when all gradients and optimiser state exist.
 
-local holdings = require("moonpool.report.holdings")
+local holdings = require("moonpool.why.holdings")
 local moment = require("moonpool.snapshot.moment")
 local snapshot = require("moonpool.snapshot")
 

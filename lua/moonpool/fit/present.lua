@@ -1,11 +1,11 @@
 -- The answer of `moonpool fit`, as text and as JSON.
 
-local advice = require("moonpool.report.advice")
 local grid = require("moonpool.grid")
 local json = require("moonpool.json")
+local live_kinds = require("moonpool.why.kinds")
 local size = require("moonpool.size")
+local spill_policy = require("moonpool.why.spill").policy
 local text = require("moonpool.text")
-local why = require("moonpool.report.why")
 
 local present = {}
 
@@ -114,7 +114,7 @@ local function notes(answer)
   )
   local spill = trial:spill_bytes()
   if spill then
-    local policy = advice.spill_policy(spill, trial.room_bytes)
+    local policy = spill_policy(spill, trial.room_bytes)
     note(
       true,
       "With %s of spill to host memory it would finish, slowly: `moonpool run --policy %s`.",
@@ -176,7 +176,7 @@ local function kind_rows(answer)
     pending = pending - bytes
     most[name] = math.max(bytes, found.after_step and found.after_step[name] or 0)
   end
-  for _, kind in ipairs(why.kinds(most)) do
+  for _, kind in ipairs(live_kinds.listed(most)) do
     local after_step = found.after_step and size.format(found.after_step[kind.name])
     rows[#rows + 1] = { kind.label, size.format(found.at_peak[kind.name]), after_step }
   end
