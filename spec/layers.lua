@@ -31,6 +31,7 @@ local LUA_LAYERS = ranked(
   ". names snapshot why report policy init.lua writer replay tune overlay fit doctor live repl cli spec.lua",
   "lua/moonpool"
 )
+LUA_LAYERS["lua/moonpool/why/mistakes"] = LUA_LAYERS["lua/moonpool/why"]
 
 ---In a job, C supplies the modules of these names.
 local SUPPLIED_BY_C = ranked("files.lua report/assets.lua snapshot/pickle.lua", "lua/moonpool")
