@@ -129,7 +129,9 @@ static void explain(mp_explainer *explainer, const mp_oom_facts *facts, char mes
                     char findings[MP_FINDINGS_CHARS]) {
   lua_explainer *own = (lua_explainer *)explainer;
   pthread_mutex_lock(&own->mutex);
-  question q = {facts, message, findings, .is_first = !own->L};
+  question q = {facts, .is_first = !own->L};
+  q.message = message;
+  q.findings = findings;
   if (q.is_first) own->L = mp_budget_state(&own->budget);
   if (own->L && lua_cpcall(own->L, explain_protected, &q)) {
     lua_close(own->L); /* A module may be half loaded, so the next OOM starts afresh. */

@@ -48,8 +48,8 @@ static void alloc_in(const char *name, size_t size) {
 CASE("an OOM's message tells blocks that are not declared by their stacks and their steps, again and again") {
   bed = open_bed((mp_fake_options){0}, "default");
   OK(moonpool_set_stack_source(bed.allocator, in_function, NULL));
-  OK(set_census(0));
   alloc_in("_init_group", 80 * MIB);
+  OK(set_census(0));
   alloc_in("forward", 20 * MIB);
   OK(moonpool_step(bed.allocator));
   alloc_in("forward", 60 * MIB);
