@@ -17,7 +17,7 @@ enum { KEPT_FOR_REQUESTS = 1 << 16 };
 enum { HOST_DIVISOR = 2 };
 
 /* CUDA loads a kernel at its first launch, and allocates for each of cuBLAS's handles and NCCL's communicators. All
- * fail on a full card, and a spill would keep it full. lua/moonpool/report/advice.lua counts on these two. */
+ * fail on a full card, and a spill would keep it full. lua/moonpool/why/spill.lua counts on these two. */
 #define HEADROOM_PER_GIB (32 * MP_MIB)
 #define MOST_HEADROOM (512 * MP_MIB)
 
