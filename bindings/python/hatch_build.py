@@ -13,7 +13,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CUDA_HEADERS = ["nvidia-cuda-runtime==13.0.*", "nvidia-cuda-crt==13.0.*"]
-BUILT = ["bin/moonpool", "lib/libmoonpool.so.0", "lib/moonpool/doctor_probe", "include/moonpool.h"]
+BUILT = ["bin/moonpool", "lib/moonpool/doctor_probe", "include/moonpool.h"]
+ABI = "moonpool/_runtime/abi.py"
 FAKE = "lib/moonpool/fake_cuda"
 
 # Each library that auditwheel adds to the wheel, and the folders in which systems keep its licence.
@@ -63,9 +64,12 @@ class NativeFiles(BuildHookInterface):
         make(f"-j{len(os.sched_getaffinity(0))}", f"BUILD={build}", f"CUDA_HOME={cuda_home()}", f"LDFLAGS={flags}")
 
         files = {name: build / name for name in BUILT}
+        library = (build / "lib/libmoonpool.so").resolve()
+        files[f"lib/{library.name}"] = library
         files |= {f"{FAKE}/{path.name}": path for path in (build / FAKE).iterdir()}
         files |= {f"licenses/{library}.txt": licence_of(library) for library in CARRIED}
         build_data["force_include"] |= {str(path): f"moonpool/_native/{name}" for name, path in files.items()}
+        build_data["force_include"][str(build / "lib/moonpool/python" / ABI)] = ABI
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-linux_{platform.machine()}"
 

@@ -2,20 +2,34 @@
 
 PYTHON_FILES := $(sort $(shell find bindings/python/moonpool -type f ! -name '*.pyc'))
 PYTHON_HOME := lib/moonpool/python
+PYTHON_ABI := $(BUILD)/$(PYTHON_HOME)/moonpool/_runtime/abi.py
+PYTHON_BUILT := $(PYTHON_FILES:bindings/python/%=$(BUILD)/$(PYTHON_HOME)/%) $(PYTHON_ABI)
 
-$(BUILD)/$(PYTHON_HOME)/%: bindings/python/%
+# A module that has been moved must not be found in its old place.
+.PHONY: prune-python
+prune-python: STALE = $(filter-out $(PYTHON_BUILT),$(shell find $(BUILD)/$(PYTHON_HOME) -type f ! -name '*.pyc' 2>/dev/null))
+prune-python:
+	@$(if $(STALE),rm $(STALE) && find $(BUILD)/$(PYTHON_HOME) \( -name '*.pyc' -o -type d -empty \) -delete)
+
+$(BUILD)/$(PYTHON_HOME)/%: bindings/python/% | prune-python
 	@install -D -m 644 $< $@
+
+$(PYTHON_ABI): bindings/python/write_abi.lua core/include/moonpool.h bindings/python/moonpool/_shim/pools.hpp \
+  lua/moonpool/torch_variables.lua Makefile | build-packages prune-python
+	@mkdir -p $(@D)
+	@luajit $< $(SONAME) >$@
 
 $(BUILD)/include/moonpool.h: core/include/moonpool.h
 	@install -D -m 644 $< $@
 
-all: $(PYTHON_FILES:bindings/python/%=$(BUILD)/$(PYTHON_HOME)/%) $(BUILD)/include/moonpool.h
+all: $(PYTHON_BUILT) $(BUILD)/include/moonpool.h
 
 .PHONY: install-python
 install: install-python
-install-python:
-	@for file in $(PYTHON_FILES:bindings/python/%=%); do \
-	  install -D -m 644 "bindings/python/$$file" '$(DESTDIR)$(PREFIX)/$(PYTHON_HOME)/'"$$file" || exit; done
+install-python: $(PYTHON_BUILT)
+	@rm -rf '$(DESTDIR)$(PREFIX)/$(PYTHON_HOME)/moonpool'
+	@for file in $(PYTHON_BUILT:$(BUILD)/$(PYTHON_HOME)/%=%); do \
+	  install -D -m 644 "$(BUILD)/$(PYTHON_HOME)/$$file" '$(DESTDIR)$(PREFIX)/$(PYTHON_HOME)/'"$$file" || exit; done
 
 # An environment of its own for each version. TORCH_PYTHON=... uses one of yours instead.
 TORCH ?= 2.11.0
@@ -33,7 +47,7 @@ $(BUILD)/torch-$(TORCH)/ready: bindings/python/tests/requirements.txt
 .PHONY: torch-environment test-torch test-slow test-pythons lint-torch
 torch-environment: $(TORCH_READY)
 
-TORCH_TESTS ?= bindings/python/tests/test_*.py
+TORCH_TESTS ?= bindings/python/tests
 test-torch test-slow: all $(TORCH_READY)
 	@$(PACKAGES) drivers
 	@$(PACKAGES) busted
@@ -43,9 +57,9 @@ test-torch test-slow: all $(TORCH_READY)
 PYTHONS ?= 3.10.0 3.10.22 3.11.0 3.11.17 3.12.0 3.12.15 3.13.0 3.13.16 3.13.0t 3.13.13t 3.14.0 3.14.8 3.14.0t 3.14.2t \
   3.14.7t 3.15.0 3.15.1
 test-pythons:
-	@sh bindings/python/tests/pythons.sh $(abspath $(BUILD))/pythons $(PYTHONS)
+	@sh bindings/python/tests/shim/pythons.sh $(abspath $(BUILD))/pythons $(PYTHONS)
 
 lint-torch: all $(TORCH_READY)
 	@$(PACKAGES) lint
 	@$(TORCH_PYTHON) -m mypy --config-file .mypy.ini --no-error-summary bindings/python/moonpool
-	@PYTHONPATH=$(BUILD)/$(PYTHON_HOME) $(TORCH_PYTHON) bindings/python/tests/tidy.py
+	@PYTHONPATH=$(BUILD)/$(PYTHON_HOME) $(TORCH_PYTHON) bindings/python/tests/shim/tidy.py

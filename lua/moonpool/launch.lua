@@ -64,9 +64,8 @@ function launch.cache_home()
   return setting("XDG_CACHE_HOME") or (setting("HOME") or "") .. "/.cache"
 end
 
----Made-up figures must not reach a server. bindings/python/moonpool/_offline.py has what no variable turns off.
+---Made-up figures must not reach a server. bindings/python/moonpool/_fake/offline.py has what no variable turns off.
 local OFFLINE = {
-  MOONPOOL_FAKE_OFFLINE = "1",
   WANDB_MODE = "disabled",
   MLFLOW_TRACKING_URI = "",
   COMET_MODE = "DISABLED",
@@ -95,6 +94,8 @@ function launch.add_fake_gpus(variables, count, bytes)
   -- LD_PRELOAD cannot hold a space, so a path with one is left to the search.
   variables.LD_PRELOAD = launch.before("LD_PRELOAD", (folder:find(" ") and "" or folder .. "/") .. "libcuda.so.1")
   variables.TRITON_LIBCUDA_PATH = folder
+  variables.MOONPOOL_STARTUP = "moonpool._fake.start"
+    .. (setting("MOONPOOL_FIT_FOLDER") and " moonpool._fake.start_fit" or "")
   -- What Inductor and Triton tune by the fake's timings must not reach a real run.
   local tuned = ("%s/torchinductor_%s"):format(setting("TMPDIR") or "/tmp", setting("USER") or setting("LOGNAME") or "")
   variables.TORCHINDUCTOR_CACHE_DIR = (setting("TORCHINDUCTOR_CACHE_DIR") or tuned) .. "/moonpool-fake"

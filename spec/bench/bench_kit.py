@@ -2,11 +2,11 @@
 
 import os
 
-from moonpool import _layout
+from moonpool._runtime import layout
 
 MIB = 1 << 20
 LARGE_CARD_BYTES = 400_000 * MIB
-FAKE = _layout.ROOT / "lib/moonpool/fake_cuda"
+FAKE = layout.ROOT / "lib/moonpool/fake_cuda"
 
 
 def on_fake(card_bytes: int = LARGE_CARD_BYTES, **more: str) -> dict[str, str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from bench_kit import FAKE, LARGE_CARD_BYTES, MIB, on_fake
 
-from moonpool import Error, _compiler, _layout
+from moonpool import Error
+from moonpool._runtime import compiler, layout
 
 HERE = Path(__file__).resolve().parent
 
@@ -21,11 +22,11 @@ COLUMNS: dict[str, tuple[str, dict[str, str]]] = {
 
 
 def compile_feed(program: Path) -> None:
-    inputs = [str(HERE / "feed.cpp"), str(FAKE / "libcuda.so.1"), str(_layout.LIBRARY)]
-    search = f"-Wl,-rpath,{_layout.LIBRARY.parent}:{_compiler.TORCH}/lib:{sys.prefix}/lib"
-    includes = [f"-I{_layout.INCLUDE}", f"-I{HERE.parents[1]}"]
-    flags = ["-std=c++20", "-O2", "-pthread", *includes, search, *_compiler.torch_flags()]
-    subprocess.run([*_compiler.compiler(), *inputs, *flags, "-o", str(program)], check=True)
+    inputs = [str(HERE / "feed.cpp"), str(FAKE / "libcuda.so.1"), str(layout.LIBRARY)]
+    search = f"-Wl,-rpath,{layout.LIBRARY.parent}:{compiler.TORCH}/lib:{sys.prefix}/lib"
+    includes = [f"-I{layout.INCLUDE}", f"-I{HERE.parents[1]}"]
+    flags = ["-std=c++20", "-O2", "-pthread", *includes, search, *compiler.torch_flags()]
+    subprocess.run([*compiler.compiler(), *inputs, *flags, "-o", str(program)], check=True)
 
 
 class Job:

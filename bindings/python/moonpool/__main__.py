@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from moonpool import _layout
+from moonpool._runtime import layout
 
 
 def _with_own_python(words: list[str]) -> list[str]:
@@ -20,7 +20,7 @@ def main() -> None:
     # Python ignores these, and the program and its job would inherit that.
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
-    os.execv(_layout.PROGRAM, ["moonpool", *_with_own_python(sys.argv[1:])])
+    os.execv(layout.PROGRAM, ["moonpool", *_with_own_python(sys.argv[1:])])
 
 
 if __name__ == "__main__":

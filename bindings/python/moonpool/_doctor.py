@@ -32,6 +32,7 @@ def _import_own_package() -> None:
     """It is the command's copy, as in a job. The hook of `moonpool run` would install it too early, with torch."""
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != _PACKAGE]
     sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ != "MoonpoolFinder"]
+    sys.modules.pop("moonpool._runtime.imports", None)
     spec = importlib.util.spec_from_file_location("moonpool", os.path.join(_PACKAGE, "__init__.py"))
     assert spec and spec.loader
     sys.modules["moonpool"] = importlib.util.module_from_spec(spec)
@@ -39,11 +40,12 @@ def _import_own_package() -> None:
 
 
 def _check_neighbours() -> None:
-    from moonpool import _neighbours
+    from moonpool._integrations import neighbours
+    from moonpool._runtime.plain import OVERRULE
 
     _report("checking", "neighbours")
-    is_overruled = os.environ.get(_neighbours.OVERRULE) == "1"
-    for neighbour in _neighbours.TABLE:
+    is_overruled = os.environ.get(OVERRULE) == "1"
+    for neighbour in neighbours.TABLE:
         if neighbour.is_on():
             fact, advice = neighbour.name, f"Set {neighbour.variable}=0, unless you need it."
         elif any(map(importlib.util.find_spec, neighbour.modules)):
@@ -51,8 +53,8 @@ def _check_neighbours() -> None:
         else:
             continue
         if is_overruled:
-            fact += f" {neighbour.reason}, and {_neighbours.OVERRULE} keeps them mapped"
-            advice = f"Unset {_neighbours.OVERRULE}, unless you know that {neighbour.name} works with mapped memory."
+            fact += f" {neighbour.reason}, and {OVERRULE} keeps them mapped"
+            advice = f"Unset {OVERRULE}, unless you know that {neighbour.name} works with mapped memory."
         else:
             fact += f" {neighbour.reason}, so {neighbour.what} is plain"
         _found("warning" if advice else "ok", "neighbours", fact, advice)
@@ -63,7 +65,7 @@ def _releases(text: str) -> list[tuple[int, int]]:
 
 
 def _check_pytorch() -> bool:
-    from moonpool._toolchain import SUPPORTED
+    from moonpool._runtime.toolchain import SUPPORTED
 
     _report("checking", "PyTorch")
     install = f"Install a CUDA build of PyTorch (moonpool is tested with {SUPPORTED}), or choose another with --python."
@@ -86,7 +88,8 @@ def _check_pytorch() -> bool:
 
 
 def _try_compiler() -> tuple[bool, str]:
-    from moonpool import Error, _toolchain
+    from moonpool import Error
+    from moonpool._runtime import toolchain
 
     def run(*words: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -94,7 +97,7 @@ def _try_compiler() -> tuple[bool, str]:
         )
 
     try:
-        command = _toolchain.compiler()
+        command = toolchain.compiler()
         version = run("--version").stdout.partition("\n")[0]
         trial = run("-std=c++20", "-fsyntax-only", "-x", "c++", "-")
     except Error:
@@ -107,7 +110,7 @@ def _try_compiler() -> tuple[bool, str]:
 
 
 def _check_compiler(is_needed: bool) -> bool:
-    from moonpool._toolchain import ADVICE
+    from moonpool._runtime.toolchain import ADVICE
 
     _report("checking", "C++ compiler")
     works, fact = _try_compiler()
@@ -119,21 +122,22 @@ def _check_compiler(is_needed: bool) -> bool:
 
 
 def _is_compiled() -> bool:
-    from moonpool import Error, _compiler
+    from moonpool import Error
+    from moonpool._runtime import compiler
 
     try:
-        return _compiler.library_path().exists()
+        return compiler.library_path().exists()
     except (Error, OSError):
         return False  # Compiling says what is wrong.
 
 
 def _check_allocator(was_compiled: bool) -> bool:
     import moonpool
-    from moonpool import _compiler
+    from moonpool._runtime import compiler
 
     _report("checking", "allocator")
     try:
-        library = _compiler.library()
+        library = compiler.library()
         moonpool.install()
     except moonpool.Error as error:
         return _found("problem", "allocator", "it cannot be installed in this PyTorch", error)
@@ -143,12 +147,14 @@ def _check_allocator(was_compiled: bool) -> bool:
 def _check_job() -> None:
     import torch
 
+    from moonpool._runtime import abi
+
     _report("checking", "trial job")
     try:
         torch.empty(1 << 20, dtype=torch.uint8, device="cuda")
         torch.cuda.synchronize()
     except Exception as error:
-        settings = [name for name, value in os.environ.items() if re.fullmatch("PYTORCH_.*ALLOC_CONF", name) and value]
+        settings = [name for name in abi.SETTINGS_VARIABLES if os.environ.get(name)]
         advice = f"Mend {' and '.join(settings)}, if PyTorch refuses a setting. " if settings else ""
         advice += (
             f"If it fails without moonpool too, see that the driver and the card suit CUDA {torch.version.cuda}, "

@@ -8,8 +8,7 @@ from composer.core import Callback, State
 from composer.loggers import Logger
 
 import moonpool
-from moonpool import _trainers
-from moonpool._core import Progress
+from moonpool._integrations import trainers
 
 __all__ = ["MoonpoolCallback"]
 
@@ -23,11 +22,11 @@ class MoonpoolCallback(Callback):
     """
 
     def __init__(self) -> None:
-        self._link = _trainers.Link()
+        self._link = trainers.Link()
         self._metrics: list[dict[str, Any]] = []
 
     def init(self, state: State, logger: Logger) -> None:
-        _trainers.name_run(state.run_name)
+        trainers.name_run(state.run_name)
         self._link.open(self._metrics.append)
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -49,5 +48,5 @@ class MoonpoolCallback(Callback):
         self._link.close()
 
     def _set_progress(self, state: State) -> None:
-        times = {name: getattr(state.timestamp, name) for name, *_ in Progress._fields_[1:]}
-        _trainers.set_progress(**{n: t.total_seconds() if n.endswith("_wct") else int(t) for n, t in times.items()})
+        times = {name: getattr(state.timestamp, name) for name in trainers.PROGRESS_NAMES}
+        trainers.set_progress(**{n: t.total_seconds() if n.endswith("_wct") else int(t) for n, t in times.items()})

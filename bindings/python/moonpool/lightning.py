@@ -7,7 +7,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 import moonpool
-from moonpool import _trainers
+from moonpool._integrations import trainers
 
 __all__ = ["MoonpoolCallback"]
 
@@ -35,13 +35,13 @@ class MoonpoolCallback(Callback):
     """
 
     def __init__(self) -> None:
-        self._link = _trainers.Link()
+        self._link = trainers.Link()
         self._step = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         logger = trainer.logger
         folder = getattr(logger, "log_dir", None) or trainer.default_root_dir  # A tracker's own store is no place.
-        _trainers.name_run(*trainer.strategy.broadcast((_run_name(logger), folder)))  # The first rank's count.
+        trainers.name_run(*trainer.strategy.broadcast((_run_name(logger), folder)))  # The first rank's count.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._link.open()
@@ -91,4 +91,4 @@ class MoonpoolCallback(Callback):
         moonpool.phase(None)
 
     def _set_progress(self, trainer: Trainer, steps_in_epoch: int) -> None:
-        _trainers.set_progress(epoch=trainer.current_epoch, batch=trainer.global_step, batch_in_epoch=steps_in_epoch)
+        trainers.set_progress(epoch=trainer.current_epoch, batch=trainer.global_step, batch_in_epoch=steps_in_epoch)

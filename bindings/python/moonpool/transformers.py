@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_callback import CallbackHandler, PrinterCallback, ProgressCallback
 
 import moonpool
-from moonpool import _trainers
+from moonpool._integrations import trainers
 
 __all__ = ["MoonpoolCallback"]
 
@@ -34,7 +34,7 @@ class MoonpoolCallback(TrainerCallback):
     """
 
     def __init__(self) -> None:
-        self._link = _trainers.Link()
+        self._link = trainers.Link()
         self._epoch = self._epoch_began_at = 0
         self._phase: str | None = None
         self._is_training = False
@@ -127,7 +127,7 @@ class MoonpoolCallback(TrainerCallback):
 
     def _name_run(self, args: TrainingArguments) -> None:
         # Before version 5, a run that has no name is given its folder's.
-        _trainers.name_run(args.run_name if args.run_name != args.output_dir else None, args.output_dir)
+        trainers.name_run(args.run_name if args.run_name != args.output_dir else None, args.output_dir)
 
     def _expect_evaluation(self, control: TrainerControl) -> None:
         """No event comes before its first batch."""
@@ -141,7 +141,7 @@ class MoonpoolCallback(TrainerCallback):
             moonpool.phase(name)
 
     def _set_progress(self, state: TrainerState) -> None:
-        _trainers.set_progress(
+        trainers.set_progress(
             epoch=self._epoch,
             batch=state.global_step,
             batch_in_epoch=state.global_step - self._epoch_began_at,

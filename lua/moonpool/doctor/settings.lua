@@ -4,11 +4,10 @@ local launch = require("moonpool.launch")
 local native = require("moonpool.native")
 local secrets = require("moonpool.doctor.secrets")
 local torch_conf = require("moonpool.policy.torch_conf")
+local torch_variables = require("moonpool.torch_variables")
 
 local settings = {}
 
----The first that is set wins, whole.
-local CONF_VARIABLES = { "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF" }
 local SHOWN = [[MOONPOOL_.* PYTORCH_.* CUDA_.* NCCL_.* TORCH_NCCL_.* NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES
   LD_PRELOAD LD_LIBRARY_PATH PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX CXX XDG_CACHE_HOME]]
 
@@ -86,7 +85,7 @@ end
 ---@param log string[]
 local function check_pytorch_settings(found, log)
   local rows, winner = #found.rows, nil
-  for _, variable in ipairs(CONF_VARIABLES) do
+  for _, variable in ipairs(torch_variables) do
     local conf = os.getenv(variable)
     if conf and not winner then
       winner = variable

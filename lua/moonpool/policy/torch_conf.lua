@@ -2,11 +2,9 @@
 
 local core = require("moonpool.policy.core")
 local output = require("moonpool.policy.output")
+local torch_variables = require("moonpool.torch_variables")
 
 local torch_conf = {}
-
----The first that is set wins, whole.
-local VARIABLES = { "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF" }
 
 ---Takes `key:value,key:[a,b]` apart.
 ---@param conf string
@@ -29,7 +27,7 @@ end
 ---@return {key: string, value: string}[] settings
 ---@return string? malformed
 local function read()
-  for _, variable in ipairs(VARIABLES) do
+  for _, variable in ipairs(torch_variables) do
     local conf = output.env(variable)
     if conf then return variable, torch_conf.parse(conf) end
   end

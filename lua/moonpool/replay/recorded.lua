@@ -1,6 +1,7 @@
 -- The allocator that a snapshot's job ran on, as a policy.
 
 local torch_conf = require("moonpool.policy.torch_conf")
+local torch_variables = require("moonpool.torch_variables")
 
 local recorded = {}
 
@@ -18,7 +19,10 @@ local KEYS = {
 function recorded.conf(snap, device)
   local settings, items =
     snap.tree.allocator_settings, { snap:is_expandable(device) and "expandable_segments:True" or nil }
-  local conf = type(settings) == "table" and (settings.PYTORCH_CUDA_ALLOC_CONF or settings.PYTORCH_ALLOC_CONF)
+  local conf
+  for _, variable in ipairs(type(settings) == "table" and torch_variables or {}) do
+    conf = conf or settings[variable]
+  end
   for _, setting in ipairs((torch_conf.parse(type(conf) == "string" and conf:sub(1, 1000) or ""))) do
     items[#items + 1] = KEYS[setting.key] and setting.key .. ":" .. setting.value or nil
   end

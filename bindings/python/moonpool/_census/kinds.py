@@ -5,10 +5,9 @@ Those are noted as they are made, since a search of all Python's objects would b
 
 import contextlib
 import enum
-import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +15,15 @@ from torch import nn
 from torch.nn.modules import module as module_hooks
 
 
-class Kind(enum.IntEnum):
-    """As in moonpool.h."""
+class Kind(enum.Enum):
+    """moonpool.h has a constant for each name."""
 
-    PARAMETERS = 1
-    BUFFERS = 2
-    GRADIENTS = 3
-    OPTIMIZER = 4
-    OPTIMIZER_TEMPORARIES = 5
-    COMMUNICATION = 6
+    PARAMETERS = enum.auto()
+    BUFFERS = enum.auto()
+    GRADIENTS = enum.auto()
+    OPTIMIZER = enum.auto()
+    OPTIMIZER_TEMPORARIES = enum.auto()
+    COMMUNICATION = enum.auto()
 
 
 class Holding(NamedTuple):
@@ -50,41 +49,30 @@ _stepped: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.Weak
 has_had_optimizer = has_stepped = False  # These outlast the optimisers.
 
 
-def _note(known: weakref.WeakValueDictionary[int, Any], thing: object) -> None:
+def note(thing: nn.Module | torch.optim.Optimizer) -> None:
     global has_had_optimizer
-    if not torch.compiler.is_dynamo_compiling():
-        known[id(thing)] = thing
-        has_had_optimizer |= known is _optimizers
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if isinstance(thing, nn.Module):
+        _modules[id(thing)] = thing
+    else:
+        _optimizers[id(thing)], has_had_optimizer = thing, True
 
 
 def _note_registration(module: nn.Module, _name: str, member: object) -> None:
-    _note(_modules, module)
+    note(module)
     if isinstance(member, nn.Module):  # It may register nothing itself, as an activation function does.
-        _note(_modules, member)
-
-
-def _note_calls(owner: type, name: str, known: weakref.WeakValueDictionary[int, Any]) -> None:
-    method: Callable[..., None] = getattr(owner, name)
-
-    @functools.wraps(method)
-    def noting(self: object, *arguments: object, **options: object) -> None:
-        _note(known, self)
-        method(self, *arguments, **options)
-
-    setattr(owner, name, noting)
+        note(member)
 
 
 def watch() -> None:
-    """From now on every module and optimiser is known, and by this one search those that were made before."""
+    """Notes all that was made before, and from now on each module that registers a member."""
     for thing in gc.get_objects():
         if issubclass(type(thing), nn.Module | torch.optim.Optimizer):
-            _note(_modules if isinstance(thing, nn.Module) else _optimizers, thing)
+            note(thing)
     module_hooks.register_module_module_registration_hook(_note_registration)
     module_hooks.register_module_parameter_registration_hook(_note_registration)
     module_hooks.register_module_buffer_registration_hook(_note_registration)
-    _note_calls(nn.Module, "__setstate__", _modules)  # A copy, or one from a pickle, registers nothing.
-    _note_calls(torch.optim.Optimizer, "__setstate__", _optimizers)
-    _note_calls(torch.optim.Optimizer, "add_param_group", _optimizers)
 
 
 def _alive(known: weakref.WeakValueDictionary[int, Any]) -> list[Any]:

@@ -19,30 +19,23 @@ from typing import Any, NoReturn
 
 import torch
 
-import moonpool
-from moonpool import _core, _kinds, _layout
+from moonpool._census import kinds
+from moonpool._runtime import abi, core, current
+from moonpool._runtime.patches import Patch
+from moonpool._runtime.session import Session
 
 _GO_ON, _END = b"g", b"e"
 _CHECK_S, _TICK_S = 0.05, 1
 # NCCL's watchdog holds finished work, and so its tensors, until it next looks. A step here is too short for that.
 _WATCHDOG_S = 0.2
-_SETTINGS = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 _TRACEBACK_CHARS = 8000
 
-_RING_EVENTS, _HISTORY_BYTES, _STACKS_OF_ALLOCATIONS = 1_000_000, 256 << 20, 2
+_RING_EVENTS, _HISTORY_BYTES = 1_000_000, 256 << 20
 _REQUESTS_TO_KEEP = _RING_EVENTS // 6  # A request and its free take two events, or four beside another stream.
 
+_REPLAY = Patch("torch.cuda.CUDAGraph.replay", "self", "see the work of a job that only replays graphs")
+
 _exit: Callable[[int], NoReturn] = os._exit
-_probe: "Probe | None" = None
-
-
-class _History(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_size_t),
-        ("max_entries", ctypes.c_size_t),
-        ("max_bytes", ctypes.c_size_t),
-        ("stacks", ctypes.c_int),
-    )
 
 
 def _folder() -> Path:
@@ -78,10 +71,6 @@ def _rank() -> int | None:
     return int(rank) if rank.isdecimal() else None
 
 
-def _devices() -> list[dict[str, int]]:
-    return [moonpool.stats(device) for device in range(torch.cuda.device_count())]
-
-
 class PeakKeeper:
     """Tells when a device's highest peak so far has to be saved, since the ring would lose it."""
 
@@ -106,9 +95,9 @@ class PeakKeeper:
 class Probe:
     """Made when CUDA starts."""
 
-    def __init__(self, core: _core.Core, take_census: Callable[[], None]) -> None:
+    def __init__(self, session: Session) -> None:
         self._folder, self._pid, self._rank = _folder(), os.getpid(), _rank()
-        self._take_census = take_census
+        self._session = session
         self._lock = threading.RLock()
         self._go_on = threading.Semaphore(0)
         self._steps, self._replays, self._peak_saved = 0, 0, 0
@@ -116,11 +105,11 @@ class Probe:
         self._thread_error: tuple[BaseException | None, object] = None, None
 
         # Its calls keep the GIL, so that the job stands still while a snapshot is written.
-        self._library, self._allocator = ctypes.PyDLL(str(_layout.LIBRARY)), ctypes.c_void_p(core.address)
-        self._library.moonpool_last_error.restype = ctypes.c_char_p
-        history = _History(ctypes.sizeof(_History), _RING_EVENTS, _HISTORY_BYTES, _STACKS_OF_ALLOCATIONS)
+        self._library, self._allocator = core.load(ctypes.PyDLL), session.core.address
+        history = core.sized(abi.moonpool_history, max_entries=_RING_EVENTS, max_bytes=_HISTORY_BYTES)
+        history.stacks = abi.MOONPOOL_STACKS_ALLOC
         try:
-            self._call("set_history", ctypes.byref(history))
+            self._call("set_history", history)
             os.mkfifo(orders := self._folder / f"{self._pid}.orders")
             self._orders = os.open(orders, os.O_RDWR)
         except OSError as error:
@@ -130,9 +119,9 @@ class Probe:
         threading.Thread(target=self._serve, name="moonpool fit", daemon=True).start()
 
     def _watch_job(self) -> None:
-        replay, show_error = torch.cuda.CUDAGraph.replay, threading.excepthook
+        replay, show_error = _REPLAY.original(), threading.excepthook
 
-        @functools.wraps(replay)
+        @_REPLAY.replace
         def counted(graph: torch.cuda.CUDAGraph) -> None:
             self._replays += 1
             replay(graph)
@@ -149,7 +138,6 @@ class Probe:
             finally:
                 _exit(status)
 
-        torch.cuda.CUDAGraph.replay = counted  # type: ignore[assignment]
         torch._C._cuda_attach_out_of_memory_observer(lambda *_: self._report("oom"))  # type: ignore[attr-defined]
         threading.excepthook = on_thread_error
         atexit.register(self._end)
@@ -159,15 +147,18 @@ class Probe:
         if getattr(self._library, f"moonpool_{name}")(self._allocator, argument):
             raise OSError(os.fsdecode(self._library.moonpool_last_error()))
 
+    def _devices(self) -> list[dict[str, int]]:
+        return [self._session.stats(device) for device in range(torch.cuda.device_count())]
+
     def _read(self) -> dict[str, Any]:
         """Bytes that were asked for: now, at most, and in all."""
-        devices = _devices()
+        devices = self._devices()
         keys = {"live": "current", "peak": "peak", "total": "allocated"}
         return {name: sum(d[f"requested_bytes.all.{key}"] for d in devices) for name, key in keys.items()} | {
             "replays": self._replays,
-            "has_optimizer": _kinds.has_had_optimizer,
-            "has_stepped": _kinds.has_stepped,
-            "awaits_optimizer": bool(_kinds.waiting_optimizers()),
+            "has_optimizer": kinds.has_had_optimizer,
+            "has_stepped": kinds.has_stepped,
+            "awaits_optimizer": bool(kinds.waiting_optimizers()),
         }
 
     def _report(self, event: str, **more: object) -> None:
@@ -175,11 +166,11 @@ class Probe:
         self._rank = _rank() if self._rank is None else self._rank
         local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         more["local_ranks"] = int(local_ranks) if local_ranks.isdecimal() else None
-        more["settings"] = [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]
+        more["settings"] = [f"{name}={os.environ[name]}" for name in abi.SETTINGS_VARIABLES if name in os.environ]
         _send(self._folder, event, rank=self._rank, **self._read(), **more)
 
     def _save(self, name: str) -> None:
-        self._take_census()
+        self._session.census.take()
         try:
             self._call("save_snapshot", os.fsencode(self._folder / f"{self._pid}.{name}"))
         except OSError as error:
@@ -215,7 +206,7 @@ class Probe:
             with self._lock:
                 if self._has_ended:
                     continue
-                devices = enumerate(zip(keepers, _devices(), strict=True))
+                devices = enumerate(zip(keepers, self._devices(), strict=True))
                 for device, (keeper, stats) in devices:
                     if keeper.is_due(stats["max_live_bytes"], stats["allocation.all.allocated"]):
                         self._save(f"peak{device}")
@@ -245,19 +236,17 @@ class Probe:
             self._report("end", **_described(error))
 
 
-def watch_errors() -> None:
-    """A shell's pipe hides the status of a script that fails before it starts CUDA. One in -c is only asking."""
-    folder, pid = _folder(), os.getpid()
+@functools.cache
+def install() -> None:
+    session, folder, pid = current.install(), _folder(), os.getpid()
+
+    def on_start() -> None:
+        session.on_step.append(Probe(session).after_step)
 
     def at_exit() -> None:
-        if not _probe and os.getpid() == pid and hasattr(sys, "last_value") and sys.argv[:1] != ["-c"]:
+        """A shell's pipe hides the status of a script that fails before it starts CUDA. One in -c is only asking."""
+        if not session.core.started and os.getpid() == pid and hasattr(sys, "last_value") and sys.argv[:1] != ["-c"]:
             _send(folder, "crash", **_described(sys.last_value))
 
+    session.on_start.append(on_start)
     atexit.register(at_exit)
-
-
-def start(core: _core.Core, take_census: Callable[[], None]) -> Probe | None:
-    """None unless the process runs under `moonpool fit`."""
-    global _probe
-    _probe = Probe(core, take_census) if os.environ.get("MOONPOOL_FIT_FOLDER") else None
-    return _probe

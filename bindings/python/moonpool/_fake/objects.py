@@ -13,14 +13,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-_COLLECTIVES = (
-    "all_gather_object",
-    "gather_object",
-    "broadcast_object_list",
-    "scatter_object_list",
-    "send_object_list",
-    "recv_object_list",
-)
+from moonpool._runtime.patches import Patch
+
+_REASON = "give it values on the fake GPU"
+_COLLECTIVES = {
+    "all_gather_object": "outputs object",
+    "gather_object": "object",
+    "broadcast_object_list": "objects",
+    "scatter_object_list": "outputs inputs",
+    "send_object_list": "objects destination",
+    "recv_object_list": "objects",
+}
 _WITHOUT_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "copy_", "_to_copy", "resize_", "set_"}
 
 
@@ -40,8 +43,10 @@ class _ComputeOnHost(TorchDispatchMode):
         return result
 
 
-def _with_values(collective: Callable[..., Any], keep_copies: Callable[[bool], object]) -> Callable[..., Any]:
-    @functools.wraps(collective)
+def _give_values(patch: Patch, keep_copies: Callable[[bool], object]) -> None:
+    collective = patch.original()
+
+    @patch.replace
     def call(*args: Any, **kwargs: Any) -> Any:
         keep_copies(True)
         try:
@@ -50,17 +55,12 @@ def _with_values(collective: Callable[..., Any], keep_copies: Callable[[bool], o
         finally:
             keep_copies(False)
 
-    return call
-
 
 @functools.cache
 def install() -> None:
-    """Does nothing unless the fake is loaded."""
-    keep_copies = getattr(ctypes.CDLL(None), "fake_cuda_keep_copies", None)
-    if not keep_copies or not torch.distributed.is_available():
-        return
-    home = torch.distributed.distributed_c10d
-    for name in _COLLECTIVES:
-        wrapped = _with_values(getattr(home, name), keep_copies)
-        setattr(home, name, wrapped)
-        setattr(torch.distributed, name, wrapped)
+    keep_copies = getattr(ctypes.CDLL(None), "fake_cuda_keep_copies", None)  # A child may have dropped LD_PRELOAD.
+    if keep_copies and torch.distributed.is_available():
+        for name, arguments in _COLLECTIVES.items():
+            home = Patch(f"torch.distributed.distributed_c10d.{name}", arguments, _REASON)
+            _give_values(home, keep_copies)
+            Patch(f"torch.distributed.{name}", arguments, _REASON).replace(home.original())

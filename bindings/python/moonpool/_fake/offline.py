@@ -4,7 +4,6 @@ import functools
 import re
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 _CHANGES_THE_HUB = re.compile(r"/api/(models|datasets|spaces|kernels|repos|buckets|collections|jobs)\b|/info/lfs/")
@@ -15,7 +14,7 @@ def _refusal(what: str) -> str:
     return f"moonpool: {what} was refused, since a job on the fake GPU has only made-up values"
 
 
-def _skip_uploads(hub: Any) -> None:
+def skip_uploads(hub: Any) -> None:
     """A job goes on after these, as it would on a card. Trainer makes its repository before the first step."""
 
     def address(api: Any, repo_id: str) -> str:
@@ -37,7 +36,7 @@ def _skip_uploads(hub: Any) -> None:
         setattr(hub, name, getattr(hub.api, name))
 
 
-def _refuse_changes(http: Any) -> None:
+def refuse_changes(http: Any) -> None:
     """Any other request that would change the hub, such as one that deletes a repository, is an error."""
     get_session = http.get_session
 
@@ -58,13 +57,13 @@ def _refuse_changes(http: Any) -> None:
     http.get_session = get_checked_session
 
 
-def _disable_wandb(wandb: Any) -> None:
+def disable_wandb(wandb: Any) -> None:
     """`mode="online"` outranks WANDB_MODE."""
     if init := getattr(wandb, "init", None):  # A folder of its logs can be imported too.
         wandb.init = functools.wraps(init)(lambda *words, **options: init(*words, **options | {"mode": "disabled"}))
 
 
-def _keep_mlflow_local(tracking: Any) -> None:
+def keep_mlflow_local(tracking: Any) -> None:
     """A server that the job names outranks MLFLOW_TRACKING_URI."""
     set_uri = tracking.set_tracking_uri
 
@@ -73,12 +72,3 @@ def _keep_mlflow_local(tracking: Any) -> None:
 
     tracking.set_tracking_uri = lambda uri: set_uri(local(uri))
     tracking._resolve_tracking_uri = lambda tracking_uri=None: local(tracking_uri) or tracking.get_tracking_uri()
-
-
-# By the module that has just been imported. _boot/_moonpool_hook.py has the same names.
-PATCHES: dict[str, Callable[[ModuleType], None]] = {
-    "huggingface_hub.hf_api": _skip_uploads,
-    "huggingface_hub.utils._http": _refuse_changes,
-    "wandb": _disable_wandb,
-    "mlflow.tracking._tracking_service.utils": _keep_mlflow_local,
-}

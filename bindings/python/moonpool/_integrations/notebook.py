@@ -8,26 +8,20 @@ from typing import Any
 
 import torch
 
-from moonpool import _tracebacks
-
-_shown_as: dict[str, str] = {}
-
-
-def shown_name(filename: str) -> str:
-    """A kernel calls a cell's file by a hash of its text."""
-    return _shown_as.get(filename, filename)
+from moonpool._census import code, tracebacks
+from moonpool._runtime.session import Session
 
 
-def watch(shim: ctypes.CDLL) -> None:
-    ipython = sys.modules.get("IPython")
-    if not (shell := ipython and ipython.get_ipython()):
+def attach(session: Session) -> None:
+    if not (shell := getattr(sys.modules["IPython"], "get_ipython", lambda: None)()):
         return
     cache = shell.compile.cache
 
     def name_cell(filename: str) -> None:
+        """A kernel calls a cell's file by a hash of its text."""
         if words := shell.compile.format_code_name(filename):
-            _shown_as[filename] = shown = f"<{' '.join(words)}>"
-            shim.moonpool_torch_rename_file(ctypes.py_object(filename), ctypes.py_object(shown))
+            code.shown_names[filename] = shown = f"<{' '.join(words)}>"
+            session.core.shim.moonpool_torch_rename_file(ctypes.py_object(filename), ctypes.py_object(shown))
 
     @functools.wraps(cache)
     def caching(*arguments: object, **options: object) -> str:
@@ -43,6 +37,6 @@ def watch(shim: ctypes.CDLL) -> None:
 
 
 def _after_cell(result: Any) -> None:
-    errors = _tracebacks.chain(getattr(result, "error_in_exec", None))
-    if any(isinstance(error, torch.OutOfMemoryError) for error in errors) and (advice := _tracebacks.advice()):
+    errors = tracebacks.chain(getattr(result, "error_in_exec", None))
+    if any(isinstance(error, torch.OutOfMemoryError) for error in errors) and (advice := tracebacks.advice()):
         print(f"moonpool: {advice}", file=sys.stderr, flush=True)

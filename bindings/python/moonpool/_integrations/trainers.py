@@ -1,16 +1,13 @@
 """What the callbacks for trainers share. All of it does nothing where moonpool is not installed."""
 
-import ctypes
-import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
-import torch
+from moonpool._runtime import abi, current
+from moonpool._runtime.core import sized
+from moonpool._runtime.metrics import Figures
 
-import moonpool
-from moonpool._core import Progress
-from moonpool._metrics import Figures
+PROGRESS_NAMES = [name for name, _ in abi.moonpool_progress._fields_ if name != "struct_size"]
 
 _LONGEST_NAME_BYTES = 255
 _NOT_METRICS = "step", "device", "seconds"  # A logger has its own axes.
@@ -18,7 +15,7 @@ _NOT_METRICS = "step", "device", "seconds"  # A logger has its own axes.
 
 def name_run(name: str | None, folder: str | os.PathLike[str] | None = None) -> None:
     """With no name, the job's own is used again. A folder in an object store is passed over."""
-    if not (session := moonpool._installed()):
+    if not (session := current.installed()):
         return
     cut = (name or "").encode(errors="replace")[:_LONGEST_NAME_BYTES].decode(errors="ignore")
     session.call_or_defer("set_run_name", cut.encode())
@@ -27,8 +24,8 @@ def name_run(name: str | None, folder: str | os.PathLike[str] | None = None) -> 
 
 
 def set_progress(**counts: float) -> None:
-    if session := moonpool._installed():
-        session.call_or_defer("set_progress", Progress(ctypes.sizeof(Progress), **counts))
+    if session := current.installed():
+        session.call_or_defer("set_progress", sized(abi.moonpool_progress, **counts))
 
 
 class Link:
@@ -36,6 +33,8 @@ class Link:
 
     Only one is open at a time.
     """
+
+    _open: "Link | None" = None
 
     def __init__(self) -> None:
         self._waiting: dict[str, float] = {}
@@ -46,18 +45,18 @@ class Link:
     def open(
         self, receiver: Callable[[Figures], object] | None = None, check_trainer: Callable[[], None] | None = None
     ) -> None:
-        if not (session := moonpool._installed()):
+        if not (session := current.installed()):
             return
-        if session.link:
-            session.link.close()
-        session.link, session.steps.check_trainer = self, check_trainer
+        if Link._open:
+            Link._open.close()
+        Link._open, session.steps.check_trainer = self, check_trainer
         self._was_automatic, session.steps.automatic = session.steps.automatic, False
         self._receiver = receiver or self._receive
         session.metrics.add(self._receiver, is_trainers=True)
 
     def close(self) -> None:
-        if (session := moonpool._installed()) and session.link is self:
-            session.link = session.steps.check_trainer = None
+        if (session := current.installed()) and Link._open is self:
+            Link._open = session.steps.check_trainer = None
             session.steps.automatic = self._was_automatic
             session.metrics.remove(self._receiver)
 
@@ -73,16 +72,3 @@ class Link:
         for name, value in figures.items():
             if name not in _NOT_METRICS and isinstance(value, int | float):
                 self._waiting[name + ending] = float(value)
-
-
-def make_way_for_composer() -> None:
-    """Composer's OOMObserver writes the names that our dump has, and heeds no file that is there."""
-    attach = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
-
-    @functools.wraps(attach)
-    def attaching(observer: Any) -> None:
-        if str(getattr(observer, "__module__", "")).startswith("composer."):
-            os.environ["_MOONPOOL_BESIDE_COMPOSER"] = "1"  # for policies/oom_observer.lua
-        attach(observer)
-
-    torch._C._cuda_attach_out_of_memory_observer = attaching  # type: ignore[attr-defined]

@@ -1,24 +1,13 @@
 """Gives back what a failed graph capture holds, which PyTorch would keep for good."""
 
 import ctypes
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-
-class _Capture(ctypes.Structure):
-    """As in _shim/pools.hpp."""
-
-    _fields_ = [
-        ("pool", ctypes.c_uint64),
-        ("device", ctypes.c_int),
-        ("is_routed", ctypes.c_bool),
-        ("has_reference", ctypes.c_bool),
-    ]
-
+from moonpool._runtime import abi, patches
 
 _open: "weakref.WeakSet[torch.cuda.CUDAGraph]" = weakref.WeakSet()
 
@@ -38,24 +27,24 @@ def _has_failed(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> bool:
 
 
 def watch(shim: ctypes.CDLL, before_capture: Callable[[], None]) -> None:
-    begin, end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
+    begin, end = patches.CAPTURE_BEGIN.original(), patches.CAPTURE_END.original()
 
-    def watching(capture: _Capture, method: Callable[[], None]) -> None:
+    def watching(capture: abi.Capture, method: Callable[[], None]) -> None:
         shim.moonpool_torch_watch_capture(ctypes.byref(capture))
         try:
             method()
         finally:
             shim.moonpool_torch_watch_capture(None)
 
-    def abandon(graph: torch.cuda.CUDAGraph, capture: _Capture) -> None:
+    def abandon(graph: torch.cuda.CUDAGraph, capture: abi.Capture) -> None:
         if capture.has_reference:
             watching(capture, graph.reset)  # PyTorch's own part, which differs from release to release.
             shim.moonpool_torch_abandon_capture(ctypes.byref(capture))
 
-    @functools.wraps(begin)
+    @patches.CAPTURE_BEGIN.replace
     def capture_begin(graph: Any, *arguments: Any, **options: Any) -> None:
         before_capture()
-        capture = _Capture()
+        capture = abi.Capture()
         _open.add(graph)
         try:
             watching(capture, lambda: begin(graph, *arguments, **options))
@@ -68,10 +57,11 @@ def watch(shim: ctypes.CDLL, before_capture: Callable[[], None]) -> None:
             raise
         graph._moonpool_capture = capture, torch.cuda.current_stream()
 
-    @functools.wraps(end)
+    @patches.CAPTURE_END.replace
     def capture_end(graph: Any) -> None:
         if not hasattr(graph, "_moonpool_capture"):
-            return end(graph)
+            end(graph)
+            return
         capture, stream = graph._moonpool_capture
         try:
             watching(capture, lambda: end(graph))
@@ -83,7 +73,3 @@ def watch(shim: ctypes.CDLL, before_capture: Callable[[], None]) -> None:
             raise
         del graph._moonpool_capture
         _open.discard(graph)
-        return None
-
-    torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign,assignment]
-    torch.cuda.CUDAGraph.capture_end = capture_end  # type: ignore[method-assign,assignment]

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import torch
 
-from moonpool import _layout
-from moonpool._errors import Error
-from moonpool._toolchain import SUPPORTED, compiler
+from moonpool._runtime import abi, layout
+from moonpool._runtime.errors import Error
+from moonpool._runtime.toolchain import SUPPORTED, compiler
 
-SOURCES = _layout.PACKAGE / "_shim"
-STACK_CHECK = _layout.PACKAGE / "_stack_check.py"
+SOURCES = layout.PACKAGE / "_shim"
+STACK_CHECK = layout.PACKAGE / "_runtime/stack_check.py"
 TORCH = Path(torch.__file__).parent
 FLAGS = ["-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-pthread"]
 _MAJOR, _MINOR = map(int, torch.__version__.split(".")[:2])
@@ -30,6 +30,7 @@ _MAJOR, _MINOR = map(int, torch.__version__.split(".")[:2])
 def language() -> list[str]:
     """The compiler's flags for this PyTorch's interface."""
     flags = [f"-DMP_TORCH_VERSION={100 * _MAJOR + _MINOR}", "-std=c++20", "-Werror=overloaded-virtual"]
+    flags.append("-DMP_SETTINGS_VARIABLES=" + ",".join(f'"{name}"' for name in abi.SETTINGS_VARIABLES))
     headers = [TORCH / "include/torch/csrc/autograd" / name for name in ("function.h", "node.h")]
     text = "".join(header.read_text(errors="replace") for header in headers if header.exists())
     found = re.search(r"(shared|intrusive)_ptr<Node> get_current_node\(\);", text)
@@ -55,7 +56,7 @@ def _file_name() -> str:
     """Changes with all that the result depends on, the C library too, since machines may share a home."""
     facts = torch.__version__, torch.version.git_version, torch.version.cuda, sys.version, sys.abiflags
     digest = hashlib.sha256(repr((facts, os.uname().machine, os.confstr("CS_GNU_LIBC_VERSION"), FLAGS)).encode())
-    for path in *sorted(SOURCES.iterdir()), STACK_CHECK, _layout.INCLUDE / "moonpool.h":
+    for path in *sorted(SOURCES.iterdir()), STACK_CHECK, layout.INCLUDE / "moonpool.h", Path(abi.__file__):
         digest.update(path.read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
 
@@ -134,12 +135,12 @@ def compile_stacks(common: list[str], stacks: str, log: Path) -> None:
 
 def compile_to(library: Path, extra_flags: tuple[str, ...] = ()) -> None:
     """Nothing appears under that name until it is whole."""
-    common = [*compiler(), *FLAGS, *extra_flags, f"-I{_layout.INCLUDE}"]
+    common = [*compiler(), *FLAGS, *extra_flags, f"-I{layout.INCLUDE}"]
     log = library.with_suffix(".log")
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         stacks, made = f"{scratch}/stacks.o", f"{scratch}/made.so"
         compile_stacks(common, stacks, log)
-        inputs = [f"{SOURCES}/allocator.cpp", stacks, str(_layout.LIBRARY)]
+        inputs = [f"{SOURCES}/allocator.cpp", stacks, str(layout.LIBRARY)]
         _run([*common, *language(), "-shared", *inputs, *torch_flags(), "-o", made], log)
         os.replace(made, library)
 

@@ -1,10 +1,10 @@
 """Collecting Python's garbage before an OOM, at a cost that a loop of OOMs can bear."""
 
-import ctypes
 import gc
 from time import monotonic
 
-from moonpool import _captures, _core
+from moonpool._runtime import captures
+from moonpool._runtime.core import Core
 
 _FREE_TRIES = 2  # full collections in a row that may free nothing for the same OOM before they are rationed
 _REST_FACTOR = 20  # Then each is followed by a rest of this many times its length.
@@ -14,19 +14,17 @@ _YOUNG_GENERATIONS = 1
 class Collector:
     """A full collection visits every object of every module, and takes far longer than the rest of an OOM."""
 
-    def __init__(self, core: _core.Core) -> None:
+    def __init__(self, core: Core) -> None:
         self._core = core
         self._last_oom = (0, 0, 0)  # the device, the request's size, and the live bytes
         self._fruitless = 0
         self._rest_until = 0.0
 
     def _live_bytes(self, device: int) -> int:
-        stats = _core.Stats(ctypes.sizeof(_core.Stats))
-        self._core.call("get_stats", device, stats)
-        return int(stats.allocated_bytes.all.current)
+        return int(self._core.stats(device).allocated_bytes.all.current)
 
     def collect(self, device: int, size: int) -> None:
-        if _captures.is_any_open():  # The core saw none, but one may have begun while this thread waited for the GIL.
+        if captures.is_any_open():  # The core saw none, but one may have begun while this thread waited for the GIL.
             return
         before, began = self._live_bytes(device), monotonic()
         if (device, size, before) != self._last_oom:

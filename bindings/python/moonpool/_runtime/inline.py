@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from moonpool import _layout
-from moonpool._errors import Error
+from moonpool._runtime import layout
+from moonpool._runtime.errors import Error
 
 
 class Text(str):
@@ -32,9 +32,7 @@ class Page(str):
 
 
 def _run(*words: str, folder: str) -> str:
-    done = subprocess.run(
-        [_layout.PROGRAM, *words], cwd=folder, capture_output=True, encoding="utf-8", errors="replace"
-    )
+    done = subprocess.run([layout.PROGRAM, *words], cwd=folder, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode:
         raise Error(done.stderr.strip().removeprefix("moonpool: ") or f"{words[0]} ended with {done.returncode}")
     return done.stdout

@@ -5,7 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from moonpool import _core
+from moonpool._runtime import abi
 
 Figures = dict[str, float | str | bool]
 Receiver = Callable[[Figures], object]
@@ -16,7 +16,7 @@ class Metrics:
         self._call_core = call_core
         self._receivers: list[tuple[Receiver, bool]] = []  # It is replaced, and never changed.
         self._changing = threading.RLock()
-        self._function = _core.MetricsFunction(self._receive)  # The core may call it as long as the process lasts.
+        self._function = abi.moonpool_metrics_fn(self._receive)  # The core may call it as long as the process lasts.
 
     def add(self, receiver: Receiver, is_trainers: bool = False) -> None:
         with self._changing:

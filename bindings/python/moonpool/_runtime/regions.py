@@ -1,16 +1,21 @@
-"""Checks that _shim/regions.hpp tells PyTorch's own buffers from tensors. Were one to sleep, the GPU would fault."""
+"""Regions, and the check that _shim/regions.hpp tells PyTorch's own buffers from tensors.
 
+Were such a buffer to sleep, the GPU would fault.
+"""
+
+import contextlib
 import ctypes
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
-from moonpool import _captures
-from moonpool._errors import Error
-from moonpool._toolchain import SUPPORTED
+from moonpool._runtime import captures
+from moonpool._runtime.core import Core, NoRoomError
+from moonpool._runtime.errors import Error
+from moonpool._runtime.toolchain import SUPPORTED
 
 _REFUSAL = "this was only a trial"  # as in _shim/regions.hpp
 _PER_THREAD_STREAM = 2  # cudaStreamPerThread. PyTorch never picks it, so it has no workspace yet.
@@ -61,11 +66,38 @@ def _is_safe(shim: ctypes.CDLL) -> bool:
     return not outcome[0]
 
 
-def check(shim: ctypes.CDLL) -> None:
+def _check(shim: ctypes.CDLL) -> None:
     """During a capture it cannot be done, but no region can sleep then either."""
-    if not (_captures.is_any_open() or torch.cuda.is_current_stream_capturing() or _is_safe(shim)):
+    if not (captures.is_any_open() or torch.cuda.is_current_stream_capturing() or _is_safe(shim)):
         raise Error(
             f"regions do not work with PyTorch {torch.__version__} here: moonpool cannot tell the buffers that PyTorch "
             f"keeps, such as cuBLAS's workspaces, from tensors, and the GPU would fault if one slept. It is tested "
             f"with PyTorch {SUPPORTED}."
         )
+
+
+@contextlib.contextmanager
+def within(core: Core, name: bytes) -> Iterator[None]:
+    _check(core.shim)
+    core.call("region_begin", name)
+    core.shim.moonpool_torch_count_regions(1)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # Or another thread would make the gradients.
+            yield
+    finally:
+        core.shim.moonpool_torch_count_regions(-1)
+        core.call("region_end")
+
+
+def sleep(core: Core, name: bytes, keep: bool) -> None:
+    _check(core.shim)
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.ipc_collect()  # A tensor that was sent lives until this.
+    core.call("sleep", name, keep)
+
+
+def wake(core: Core, name: bytes) -> None:
+    try:
+        core.call("wake", name)
+    except NoRoomError as error:
+        raise torch.OutOfMemoryError(str(error)) from None

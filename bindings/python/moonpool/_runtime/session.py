@@ -1,6 +1,7 @@
 """The allocator once it is installed. CUDA starts later, and what the job says before that waits for it."""
 
 import atexit
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -9,24 +10,16 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moonpool import (
-    _captures,
-    _compiler,
-    _core,
-    _fake_objects,
-    _fit,
-    _garbage,
-    _kinds,
-    _neighbours,
-    _notebook,
-    _sharing,
-    _trainers,
-)
-from moonpool._census import Census
-from moonpool._errors import Error
-from moonpool._metrics import Metrics
-from moonpool._steps import StepCounter
+from moonpool._census import kinds
+from moonpool._census.steps import StepCounter
+from moonpool._runtime import abi, captures, compiler, garbage, patches, plain, sharing
+from moonpool._runtime.census_taker import CensusTaker
+from moonpool._runtime.core import CensusFunction, Core, GarbageFunction, flatten
+from moonpool._runtime.errors import Error
+from moonpool._runtime.metrics import Metrics
+from moonpool._runtime.on_demand import Integrations
 
+_PATH_MAX = 4096
 _TOO_LATE = "it must be installed before CUDA starts. Call moonpool.install() first, or use `moonpool run`."
 _REPLACED = (
     "the job has put another allocator in moonpool's place. Leave out change_current_allocator(), or give that "
@@ -40,36 +33,33 @@ class Session:
             raise Error(f"PyTorch {torch.__version__} was built without CUDA, so it has no allocator to replace.")
         if torch.cuda.is_initialized():
             raise Error(_TOO_LATE)
-        self.core = _core.Core(_compiler.library())
+        patches.check()
+        self.core = Core(compiler.library())
         if not self.core.shim.moonpool_torch_install():
             raise Error(_TOO_LATE)
-        _sharing.install()
-        _fake_objects.install()
-        _trainers.make_way_for_composer()
-        _notebook.watch(self.core.shim)
-        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # NCCL's own default is 1; see _neighbours.py.
+        sharing.install()
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # NCCL's own default is 1; see plain.py.
 
         self.steps = StepCounter(self._end_step)
         self.metrics = Metrics(self.call_or_defer)
-        self.link: _trainers.Link | None = None
+        self.on_start: list[Callable[[], None]] = []
+        self.on_step: list[Callable[[], None]] = []
         self.on_shortage: Callable[[int, int], object] | None = None
         self._deferred: dict[str, tuple[object, ...]] = {}
         self._forked = False
-        self._probe: _fit.Probe | None = None
 
         # The core may call these at any time, so they last as long as the process.
-        self._reclaim = _core.ReclaimFunction(self._receive_shortage)
-        self._collect_garbage = _core.GarbageFunction(_garbage.Collector(self.core).collect)
+        self._reclaim = abi.moonpool_reclaim_fn(self._receive_shortage)
+        self._collect_garbage = GarbageFunction(garbage.Collector(self.core).collect)
         self.core.shim.moonpool_torch_set_garbage_collector(self._collect_garbage)
 
-        self.census = Census(self.core)
-        self._take_census = _core.CensusFunction(self.census.take)
+        self.census = CensusTaker(self.core)
+        self._take_census = CensusFunction(self.census.take)
         self.core.shim.moonpool_torch_set_census_taker(self._take_census)
 
-        self._neighbours = _neighbours.Watcher(self.core.shim.moonpool_torch_need_plain)
-        sys.meta_path.insert(0, self._neighbours)
-        torch.nn.modules.module.register_module_parameter_registration_hook(self._neighbours.check_engines)
-        _captures.watch(self.core.shim, lambda: self._neighbours.check(_neighbours.Plain.GRAPH_POOLS))
+        self.plain = plain.Watcher(self.core.shim.moonpool_torch_need_plain)
+        self.integrations = Integrations(self)
+        captures.watch(self.core.shim, lambda: self._check_neighbours(plain.Plain.GRAPH_POOLS))
 
         # torch.compile must not trace it. The wrapper takes only a plain function.
         register_optimizer_step_post_hook(_disable_dynamo(lambda *args: self._after_optimizer(args[0])))
@@ -98,15 +88,32 @@ class Session:
         else:
             self._deferred[name] = arguments
 
+    def stats(self, device: torch.device | str | int | None) -> dict[str, int]:
+        return dict(flatten(self.core.stats(torch.cuda._utils._get_device_index(device, optional=True))))
+
+    def save_snapshot(self, path: str) -> None:
+        self.census.take()
+        self.core.call("save_snapshot", os.fsencode(path))
+
+    def save_named_snapshot(self, name: str | os.PathLike[str]) -> str:
+        written = ctypes.create_string_buffer(_PATH_MAX)
+        self.census.take()
+        self.core.call("save_named_snapshot", os.fsencode(name), written)
+        return os.fsdecode(written.value)
+
+    def _check_neighbours(self, at_least: plain.Plain) -> None:
+        self.integrations.load()
+        self.plain.check(at_least)
+
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        _kinds.note_step(optimizer)
+        kinds.note_step(optimizer)
         self.steps.after_optimizer(optimizer)
 
     def _end_step(self) -> None:
         if self.running:
             self.census.before_step_ends()
-            if self._probe:
-                self._probe.after_step()
+            for listener in self.on_step:
+                listener()
             self.core.call("step")
 
     def _receive_shortage(self, _: object, device: int, wanted_bytes: int) -> None:
@@ -116,10 +123,11 @@ class Session:
     def _on_start(self) -> None:
         if not self.core.started:
             raise Error(_REPLACED)
-        self._neighbours.check()
+        self._check_neighbours(plain.Plain.EVERYTHING)
         for name, arguments in self._deferred.items():
             self.core.call(name, *arguments)
-        self._probe = _fit.start(self.core, self.census.take)
+        for listener in self.on_start:
+            listener()
         if "MOONPOOL_LAUNCH" in os.environ and os.environ.get("LOCAL_RANK", "0") == "0":
             policy = os.environ.get("MOONPOOL_POLICY") or "default"
             print(f"moonpool: PyTorch {torch.__version__} runs under the policy {policy}", file=sys.stderr, flush=True)

@@ -1,7 +1,4 @@
-"""Adds to the sending of mapped tensors what PyTorch's allocator interface has no room for.
-
-Every way of sending a CUDA tensor goes through the two methods of its storage that are wrapped here.
-"""
+"""Adds to the sending of mapped tensors what PyTorch's allocator interface has no room for."""
 
 import functools
 import secrets
@@ -10,7 +7,8 @@ import sys
 from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
+
+from moonpool._runtime import patches
 
 # As in _shim/share_protocol.hpp.
 _MAGIC = b"moonpool"
@@ -36,7 +34,6 @@ class _MappedHandle(bytes):
     """
 
     __slots__ = ()
-    __module__ = reductions.__name__  # Every receiver has it, and unpicklers that are made for tensors allow it.
     __qualname__ = _ADVICE
 
 
@@ -69,18 +66,20 @@ def _receive_copy(device: int, contents: bytearray) -> torch.UntypedStorage:
 
 
 def install() -> None:
-    share, open_shared = torch.UntypedStorage._share_cuda_, torch.UntypedStorage._new_shared_cuda
+    share, open_shared = patches.SHARE.original(), patches.OPEN_SHARED.original()
 
+    @patches.SHARE.replace
     def share_with_advice(storage: torch.UntypedStorage) -> tuple[Any, ...]:
         try:
-            device, handle, *rest = share(storage)  # type: ignore[no-untyped-call]
+            device, handle, *rest = share(storage)
         except RuntimeError as error:
             if _UNSHAREABLE not in str(error):
                 raise
             return _send_copy(storage)
         return device, _MappedHandle(handle) if _is_mapped(handle) else handle, *rest
 
-    def open_with_counter(*arguments: Any) -> torch.UntypedStorage:
+    @patches.OPEN_SHARED.replace
+    def open_with_counter(*arguments: Any) -> Any:
         """The sender is told which counter this process holds, to release it if this process dies."""
         match arguments:
             case device, bytes(handle), *_, bytearray(contents), _ if handle.startswith(_COPY_MAGIC):
@@ -89,6 +88,4 @@ def install() -> None:
                 arguments = device, handle + _SENT_COUNTER.pack(file, slot), size, offset, file, slot, *rest
         return open_shared(*arguments)
 
-    setattr(reductions, _ADVICE, _MappedHandle)
-    torch.UntypedStorage._share_cuda_ = share_with_advice  # type: ignore[method-assign, assignment]
-    torch.UntypedStorage._new_shared_cuda = staticmethod(open_with_counter)  # type: ignore[method-assign]
+    patches.add_to_reductions(_MappedHandle)

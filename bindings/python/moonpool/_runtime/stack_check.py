@@ -1,4 +1,4 @@
-"""_stack_check.py LIBRARY: fails, or crashes, unless that build of stacks.c sees the frames that this Python does."""
+"""stack_check.py LIBRARY: fails, or crashes, unless that build of stacks.c sees the frames that this Python does."""
 
 import ctypes
 import sys

@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 
-from moonpool._errors import Error
+from moonpool._runtime.errors import Error
 
 SUPPORTED = "2.10, 2.11 and 2.16"
 ADVICE = "Install g++ 10 or newer, or set CXX."

@@ -96,7 +96,7 @@ class Exports {
     MP_DRIVER_CHECK(cuMemRetainAllocationHandle, &page, reinterpret_cast<void *>(address));
     auto release = c10::make_scope_exit([&] { driver().cuMemRelease(page); });
     CUresult code = driver().cuMemExportToShareableHandle(&number, page, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    // _sharing.py knows these words, and sends a copy.
+    // _runtime/sharing.py knows these words, and sends a copy.
     TORCH_CHECK(code == CUDA_SUCCESS || properties_of(page).location.type == CU_MEM_LOCATION_TYPE_DEVICE,
                 "moonpool: the driver cannot share this tensor's host pages");
     check_sharing("cuMemExportToShareableHandle", code);

@@ -27,7 +27,7 @@ class Frames {
 
  private:
   // The header of torch::autograd::Node would make the first use take several times as long to compile. Only a node's
-  // dynamic type is wanted, so a stand-in serves. _compiler.py reads which pointer this PyTorch returns.
+  // dynamic type is wanted, so a stand-in serves. compiler.py reads which pointer this PyTorch returns.
 #if defined(MP_NODE_IS_INTRUSIVE)
   using NodePointer = c10::intrusive_ptr<c10::intrusive_ptr_target>;
 #else

@@ -32,7 +32,7 @@ inline bool is_capturing(DeviceIndex device) {
   return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
-// What a graph's capture holds. _captures.py has the same struct.
+// What a graph's capture holds. write_abi.lua gives Python the same struct.
 struct Capture {
   uint64_t pool;
   int device;

@@ -1,5 +1,5 @@
 // Keeps the buffers that PyTorch makes once, for all later work, out of regions. Were one asleep, any matrix product or
-// graph would fault. They are asked for like any tensor, so only the caller's name tells. _regions.py checks that it
+// graph would fault. They are asked for like any tensor, so only the caller's name tells. regions.py checks that it
 // does, before any region is used.
 #pragma once
 

@@ -13,7 +13,7 @@
 
 namespace moonpool_torch {
 
-// What the software beside the job needs; see _neighbours.py. Each includes those before it.
+// What the software beside the job needs; see _runtime/plain.py. Each includes those before it.
 enum class Plain { NOTHING, GRAPH_POOLS, EVERYTHING };
 
 class Settings {
@@ -68,7 +68,7 @@ class Settings {
   }
 
   static std::string environment() {
-    for (const char *name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
+    for (const char *name : {MP_SETTINGS_VARIABLES}) {
       if (auto value = c10::utils::get_env(name)) return *value;
     }
     return "";

@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-/* It is exported for _stack_check.py. */
+/* It is exported for _runtime/stack_check.py. */
 __attribute__((visibility("default"))) size_t mp_python_stack(void *unused, moonpool_frame *frames, size_t room);
 
 /* From now on, frames in one file are given another's name. Each is a Python string, which the caller keeps alive. */

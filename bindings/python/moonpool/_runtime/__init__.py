@@ -1,0 +1,1 @@
+"""Compiles, loads and starts the allocator. Every job under moonpool runs this."""
