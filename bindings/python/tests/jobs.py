@@ -27,6 +27,8 @@ MOONPOOL = str(BUILD / "bin/moonpool")
 PACKAGE = BUILD / "lib/moonpool/python"
 FAKE = BUILD / "lib/moonpool/fake_cuda"
 TESTS = Path(__file__).parent
+CHECKOUT = TESTS.parents[2]
+PRELOADED = {"LD_PRELOAD": str(FAKE / "libcuda.so.1"), "LD_LIBRARY_PATH": str(FAKE)}  # the fake, without `run --fake`
 FOREVER = str(10**9)
 TORCHRUN = "-m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1".split()
 
@@ -61,9 +63,10 @@ def launch(script, *options, cwd, through=(), **rest):
 
 @functools.cache
 def server():
-    fake = {"LD_PRELOAD": str(FAKE / "libcuda.so.1"), "LD_LIBRARY_PATH": str(FAKE), "PYTHONPATH": f"{PACKAGE}:{TESTS}"}
+    folders = sorted({str(test.parent) for test in TESTS.rglob("test_*.py")})
+    variables = environment(**PRELOADED, PYTHONPATH=":".join([str(PACKAGE), *folders]))
     process = subprocess.Popen(
-        [sys.executable, __file__], env=environment(**fake), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [sys.executable, __file__], env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
     atexit.register(process.communicate)
     return process
@@ -156,12 +159,15 @@ def probe():
     """probe.cpp, compiled for this PyTorch."""
     import torch
 
-    from moonpool import _compiler
+    from moonpool._runtime import compiler
 
     library = BUILD / f"cache/probe-{torch.__version__}-{(TESTS / 'probe.cpp').stat().st_mtime_ns}.so"
     if not library.exists():
-        source = [str(TESTS / "probe.cpp"), "-std=c++20", "-shared", "-fPIC", "-Wall", "-Werror", "-o", str(library)]
-        subprocess.run(["c++", *source, *_compiler.torch_flags()], check=True)
+        source = [str(TESTS / "probe.cpp"), "-std=c++20", "-shared", "-fPIC", "-Wall", "-Werror"]
+        made = library.with_suffix(f".{os.getpid()}")  # Another part of the tests may be making it too.
+        library.parent.mkdir(exist_ok=True)
+        subprocess.run(["c++", *source, "-o", made, *compiler.torch_flags()], check=True)
+        made.replace(library)
     return ctypes.CDLL(str(library))
 
 

@@ -1,50 +1,35 @@
-"""PyTorch, with its own allocator, on the fake GPU.
-
-Each job is a function of this file that runs in a process of its own: `python test_fake.py NAME`. Importing torch takes
-seconds, so a job makes several checks.
-"""
+"""PyTorch, with its own allocator, on the fake GPU."""
 
 import ctypes
 import os
 import resource
-import subprocess
 import sys
 
+import jobs
 import pytest
+import torch
+from jobs import MIB, PRELOADED, TESTS, TORCHRUN, command, printed
+from torch import nn
 
-MIB = 1 << 20
 GIB = 1 << 30
-NEVER = 10**15  # a lag under which work finishes only when it is waited for
+NEVER = str(10**15)  # a lag under which work finishes only when it is waited for
 ALLOCATORS = pytest.mark.parametrize("expandable", [False, True])
-
-if __name__ in ("__main__", "__mp_main__"):  # a job, or a child that it spawned
-    import torch
-    from torch import nn
+KERNEL_BYTES = 256 * 1024
 
 
-def run(job, expandable=False, launcher=(), **settings):
-    """Runs a job under the strict fake, and returns what it printed on standard error."""
-    folder = os.path.join(os.environ["MOONPOOL_BUILD"], "lib", "moonpool", "fake_cuda")
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MOONPOOL_", "PYTORCH_"))}
-    environment = {
-        **inherited,
-        "LD_PRELOAD": os.path.join(folder, "libcuda.so.1"),
-        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")])),
-        "PYTORCH_ALLOC_CONF": f"expandable_segments:{expandable}",
-        "USE_PYTORCH_KERNEL_CACHE": "0",
-        "HF_HUB_OFFLINE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MOONPOOL_FAKE_STRICT": "1",
-        **{f"MOONPOOL_FAKE_{key.upper()}": str(value) for key, value in settings.items()},
-    }
-    command = [sys.executable, *launcher, __file__, job.__name__]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    return result.stderr
+def run(job, expandable=False, **settings):
+    conf = f"expandable_segments:{expandable}"
+    return jobs.run(job, None, 24 * 1024, PYTORCH_ALLOC_CONF=conf, USE_PYTORCH_KERNEL_CACHE="0", **settings)
 
 
 def unimplemented(errors):
     return [line.split()[-1] for line in errors.splitlines() if line.startswith("moonpool: the fake GPU lacks ")]
+
+
+def is_expandable():
+    asked = "True" in os.environ["PYTORCH_ALLOC_CONF"]
+    assert {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()} == {asked}
+    return asked
 
 
 def reading(device=0):
@@ -64,7 +49,7 @@ def check_device():
     assert (properties.max_threads_per_multi_processor, properties.shared_memory_per_block_optin) == (2048, 163 * 1024)
     host_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     large = torch.zeros(20 * GIB, dtype=torch.uint8, device="cuda")
-    assert torch.cuda.mem_get_info() == (4 * GIB - 256 * 1024, 24 * GIB)  # The kernel that fills has been loaded.
+    assert torch.cuda.mem_get_info() == (4 * GIB - KERNEL_BYTES, 24 * GIB)  # The kernel that fills has been loaded.
     assert reading()[:2] == [20 * GIB, 20 * GIB]
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - host_kib < 100 * 1024
     with pytest.raises(torch.OutOfMemoryError, match="total capacity of 24.00 GiB of which 4.00 GiB is free"):
@@ -162,15 +147,17 @@ def training():
     check_convolutions()
     check_streams()
     check_graphs()
-    if "True" not in os.environ["PYTORCH_ALLOC_CONF"]:
+    if not is_expandable():
         check_gpt2()  # Once is enough for so slow an import.
         check_profiler()
         check_mem_pool()  # PyTorch 2.10 refuses it with expandable segments.
+    return printed()
 
 
 @ALLOCATORS
 def test_training(expandable):
-    assert unimplemented(run(training, expandable, bytes=24 * GIB, lag=NEVER)) == []
+    errors = run(training, expandable, MOONPOOL_FAKE_LAG=NEVER, MOONPOOL_FAKE_KERNEL_BYTES=str(KERNEL_BYTES))
+    assert unimplemented(errors) == []
 
 
 # ---- Bytes, devices and processes ----
@@ -212,13 +199,15 @@ def bytes_move():
     source.copy_(torch.tensor([3, 4]))
     graph.replay()
     assert target.tolist() == [3, 4]
-    if "True" not in os.environ["PYTORCH_ALLOC_CONF"]:
+    if not is_expandable():
         check_sharing()
+    return printed()
 
 
 @ALLOCATORS
 def test_backed_bytes_move_between_devices_and_processes(expandable):
-    assert unimplemented(run(bytes_move, expandable, backed=1, devices=5, lag=NEVER)) == []
+    errors = run(bytes_move, expandable, MOONPOOL_FAKE_BACKED="1", MOONPOOL_FAKE_DEVICES="5", MOONPOOL_FAKE_LAG=NEVER)
+    assert unimplemented(errors) == []
 
 
 def data_parallel():
@@ -230,10 +219,10 @@ def data_parallel():
     torch.distributed.destroy_process_group()
 
 
-def test_two_ranks_train_over_gloo():
-    torchrun = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
-    errors = run(data_parallel, launcher=[*torchrun.split(), "--local-addr=127.0.0.1"], devices=2, lag=3)
-    assert unimplemented(errors) == []
+def test_two_ranks_train_over_gloo(tmp_path):
+    settings = {"MOONPOOL_FAKE_DEVICES": "2", "MOONPOOL_FAKE_LAG": "3", "GLOO_SOCKET_IFNAME": "lo", **PRELOADED}
+    words = sys.executable, *TORCHRUN, "--nproc-per-node=2", __file__
+    assert unimplemented(command(*words, cwd=tmp_path, PYTHONPATH=str(TESTS), **settings).stderr) == []
 
 
 # ---- What fails ----
@@ -247,6 +236,7 @@ def failures():
     tensor = torch.zeros(1, device="cuda")
     with pytest.raises(RuntimeError, match="previous error during capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         tensor.item()
+    return printed()
 
 
 def test_a_lacking_call_fails_by_name_and_a_wait_spoils_a_capture():
@@ -255,4 +245,4 @@ def test_a_lacking_call_fails_by_name_and_a_wait_spoils_a_capture():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    data_parallel()

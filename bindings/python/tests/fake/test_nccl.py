@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import MIB, MOONPOOL, TORCHRUN, command, why
+from jobs import MIB, MOONPOOL, TESTS, TORCHRUN, command, on_moonpool, why
 from torch import nn
 
 RANKS, WIDTH, LAYERS = 3, 1536, 6
@@ -118,8 +118,17 @@ def be_rank():
 
 def test_three_ranks_exchange_objects_and_train_under_ddp_and_fsdp(tmp_path):
     words = MOONPOOL, "run", "--fake", f"{RANKS + 1}x2GiB", "--", sys.executable, *TORCHRUN, f"--nproc-per-node={RANKS}"
-    result = command(*words, __file__, cwd=tmp_path, MOONPOOL_OUT="none")
+    result = command(*words, __file__, cwd=tmp_path, MOONPOOL_OUT="none", PYTHONPATH=str(TESTS))
     assert result.stdout == "done\n" * RANKS and "lacks" not in result.stderr
+
+
+@on_moonpool(MOONPOOL_STARTUP="moonpool._fake.start")
+def test_objects_arrive_on_a_fake_that_is_preloaded_by_hand_if_its_startup_is_named():
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    found = [None]
+    dist.all_gather_object(found, {"words": "many" * 100})
+    assert found == [{"words": "many" * 100}]
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import MIB, TESTS, alloc, as_native, driver, launch, on_moonpool, printed, probe, run, segment_of
+from jobs import CHECKOUT, MIB, alloc, as_native, driver, launch, on_moonpool, printed, probe, run, segment_of
 
-from moonpool import _neighbours
+from moonpool._integrations import neighbours
+from moonpool._runtime import on_demand
 
 set_settings = torch._C._accelerator_setAllocatorSettings
 
@@ -106,6 +107,20 @@ def test_a_transfer_library_makes_all_plain_when_it_is_imported_and_not_when_it_
     assert len(re.findall("NIXL.*MOONPOOL_KEEP_MAPPED=1", printed())) == 1
 
 
+@on_moonpool()
+def test_a_transfer_library_that_is_a_namespace_package_counts_once_a_module_of_it_has_run():
+    Path("mooncake").mkdir()
+    Path("mooncake/engine.py").touch()
+    sys.path.insert(0, os.getcwd())
+    assert is_mapped(alloc(30))
+    importlib.import_module("mooncake.engine")
+    assert not is_mapped(alloc(100))
+
+
+def test_each_package_of_the_table_has_the_table_loaded():
+    assert {module for row in neighbours.TABLE for module in row.modules} == set(on_demand.PACKAGES["neighbours"])
+
+
 def graphs_beside_an_engine():
     name = os.environ["ENGINE"]
     sys.modules[name.lower()] = types.ModuleType(name.lower())
@@ -157,6 +172,9 @@ def engine_made_from_python(engine, settings, after_cuda_starts):
     def refuse():
         raise ValueError("not set yet")
 
+    Path(f"{engine}.py").touch()
+    sys.path.insert(0, os.getcwd())
+    importlib.import_module(engine)
     if engine == "vllm":
         engine_module("vllm.config", get_current_vllm_config_or_none=lambda: None)
     else:
@@ -215,9 +233,9 @@ def test_torch_memory_savers_pause_frees_the_memory(tmp_path, enabled, scope):
 
 
 def test_the_manual_has_each_row_of_the_table():
-    rows = (TESTS / "../../../docs/compatibility.md").read_text().splitlines()
-    for neighbour in _neighbours.TABLE:
-        plain = "Everything" if neighbour.needs == _neighbours.Plain.EVERYTHING else "Graph pools"
+    rows = (CHECKOUT / "docs/compatibility.md").read_text().splitlines()
+    for neighbour in neighbours.TABLE:
+        plain = "Everything" if neighbour.needs == neighbours.Plain.EVERYTHING else "Graph pools"
         assert any(neighbour.name in row and f"| {plain} |" in row for row in rows), neighbour.name
 
 

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from jobs import FAKE, PACKAGE, TESTS, command, environment
+from jobs import CHECKOUT, FAKE, PACKAGE, command, environment
 from jupyter_client.manager import KernelManager
 
 MODEL = """
@@ -133,7 +133,7 @@ def test_the_report_is_drawn_inline_and_leaves_the_notebook_alone(notebook, tmp_
     assert len(shown["text/plain"]) < 200
     page = tmp_path / "notebook.html"
     page.write_text(f'<!doctype html><meta charset="utf-8"><body>{shown["text/html"]}</body>', encoding="utf-8")
-    browser = TESTS.parents[2] / "spec/lua/report"
+    browser = CHECKOUT / "spec/lua/report"
     seen = command("/usr/bin/python3", "-B", "-c", LOOK, browser, page.as_uri(), cwd=tmp_path).stdout
     assert seen.startswith("1 8px\nTrue\n") and seen.endswith("\n[]\n")
     assert "ran out of memory" in seen and "<Cell In[3]>:7 forward" in seen

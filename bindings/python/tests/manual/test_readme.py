@@ -4,7 +4,6 @@ import pytest
 import transcripts
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("question", ["Why did it run out?", "Will it fit?", "Make it fit"])
 def test_answer(question, tmp_path):
     transcripts.check(transcripts.sections("README.md")[question], tmp_path)

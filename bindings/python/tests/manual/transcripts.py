@@ -8,11 +8,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import BUILD, TESTS, environment
+from jobs import BUILD, CHECKOUT, environment
 
-CHECKOUT = TESTS.parents[2]
-SIZE = r"(\d[\d,.]*) (?:B|KiB|MiB|GiB)\b"
-MOVING = r"(?<=llama.py:)\d+|\d+(?= requests)|[\d.]+(?= MiB of a request)"
+NUMBER = r"(?<![\w.,])\d(?:[\d,.]*\d)?"
+SIZE = r"([\d,.]+) (?:B|KiB|MiB|GiB)\b"
+# The groups of these may have any value. The first three move with a library's release, and the last two with time.
+MOVING = (
+    r"llama\.py:(\d+)",
+    r"([\d,]+) requests",
+    r"([\d.]+) MiB of a request",
+    r"([\d.]+) s\b",
+    r"grown by ([\d,.]+) \w+ in [\d.]+ s, to ([\d,.]+) \w+ in ([\d,]+) blocks",
+)
 
 
 def sections(page):
@@ -25,16 +32,24 @@ def sections(page):
     return found
 
 
+def spans(passage, *patterns):
+    return {span for pattern in patterns for match in re.finditer(pattern, passage) for span in match.regs[1:]}
+
+
 def check_passage(passage, output):
-    """Words must be the same and sizes near. What moves with a library's release, or with time, may differ."""
-    is_timed = re.search(r"\d s,", passage)
-    loose = r"\d[\d,.]*(?<![,.])" if is_timed else f"{MOVING}|{SIZE}"
+    """Words and counts must be the same, and sizes near, but for what is MOVING. It returns the rest of the output."""
+    moving, near = spans(passage, *MOVING), spans(passage, SIZE)
     pattern, sizes, at = "", [], 0
-    for number in re.finditer(loose, passage):
-        is_size = not is_timed and number[1]
-        pattern += re.escape(passage[at : number.start()]) + (r"([\d,.]+)" if is_size else r"[\d,.]+")
-        at = number.end(1) if is_size else number.end()
-        sizes += [is_size] if is_size else []
+    for number in re.finditer(NUMBER, passage):
+        pattern += re.escape(passage[at : number.start()])
+        at = number.end()
+        if number.span() in moving:
+            pattern += NUMBER
+        elif number.span() in near:
+            pattern += f"({NUMBER})"
+            sizes.append(number[0])
+        else:
+            pattern += rf"(?<!\d){re.escape(number[0])}(?![,.]?\d)"
     match = re.search(pattern + re.escape(passage[at:]), output)
     assert match, f"{passage}\n\nis not in\n\n{output}"
     shown, real = ([float(size.replace(",", "")) for size in group] for group in (sizes, match.groups()))

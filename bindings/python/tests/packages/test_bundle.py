@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 import triton
 
-CHECKOUT = Path(__file__).resolve().parents[3]
+CHECKOUT = Path(__file__).resolve().parents[4]
 BUILD = Path(os.environ["MOONPOOL_BUILD"])
 NO_VALUES = "the fake GPU computes no values"
 ON_DATA = {

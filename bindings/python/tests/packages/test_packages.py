@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
-CHECKOUT = Path(__file__).resolve().parents[3]
+from moonpool._runtime import abi
+
+CHECKOUT = Path(__file__).resolve().parents[4]
 BUILD = Path(os.environ["MOONPOOL_BUILD"])
 VERSION = (CHECKOUT / "core/include/moonpool.h").read_text().split('MOONPOOL_VERSION "')[1].split('"')[0]
 # Each library that is grafted: its notice, and the author whom that must name.
@@ -196,7 +198,7 @@ def test_the_module_imports_without_torch_and_only_when_asked(installed: Install
     assert installed.run(installed.python, "-c", script) == f"False\n{installed.package}/__init__.py\n"
 
 
-@pytest.mark.parametrize("file", ["bin/moonpool", "lib/libmoonpool.so.0"])
+@pytest.mark.parametrize("file", ["bin/moonpool", f"lib/{abi.SONAME}"])
 def test_the_libraries_are_the_wheels_own_whatever_the_search_path(installed: Installed, file: str) -> None:
     """The search path is set to the folders of the system's LuaJIT and cjson."""
 

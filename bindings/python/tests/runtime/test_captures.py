@@ -13,7 +13,7 @@ import torch
 from jobs import MIB, alloc, as_native, driver, on_moonpool, run
 
 import moonpool
-from moonpool import _garbage
+from moonpool._runtime import garbage
 
 
 @contextlib.contextmanager
@@ -176,7 +176,7 @@ def test_garbage_is_collected_once_before_an_oom():
 
 @on_moonpool()
 def test_a_loop_of_ooms_rations_full_collections_and_still_finds_young_garbage():
-    _garbage.monotonic = itertools.count().__next__  # A rest is as long as the collection was slow.
+    garbage.monotonic = itertools.count().__next__  # A rest is as long as the collection was slow.
     gc.disable()
     generations = []
     gc.callbacks.append(lambda phase, info: phase == "start" and generations.append(info["generation"]))

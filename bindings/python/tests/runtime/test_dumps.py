@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import posix
 import re
 import signal
 import threading
@@ -37,27 +38,31 @@ def failed_mib(path):
         ("probe_and_fail()", 0),
         ("probe_and_fail(); os._exit(3)", 3),
         ("probe_and_fail(); os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL),
+        ("probe_and_fail(); os.kill(os.getpid(), signal.SIGTERM); time.sleep(100)", -signal.SIGTERM),
         ("worker = torch.multiprocessing.get_context('fork').Process(target=probe_and_fail); worker.start()", 0),
     ],
-    ids=["exit", "os._exit", "sigkill", "forked_worker"],
+    ids=["exit", "os._exit", "sigkill", "sigterm", "forked_worker"],
 )
 def test_the_first_ooms_and_the_last_are_on_disk(tmp_path, ending, status):
     launch(PROBING + ending, "--policy", "oom_observer:reports=", cwd=tmp_path, status=status)
     assert sorted(map(failed_mib, tmp_path.rglob("*_snapshot.pickle"))) == [5000, 5001, 5002, 5019]
 
 
-def caught_signals():
-    return re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())[1]
+def signals():
+    """Those that are blocked, ignored and caught."""
+    return re.findall(r"Sig(?:Blk|Ign|Cgt):\s*(\w+)", Path("/proc/self/status").read_text())
 
 
-@on_moonpool()
-def test_an_oom_leaves_signals_and_os_exit_as_they_were():
+@on_moonpool("oom_observer:reports=")
+def test_an_oom_that_is_dumped_leaves_signals_and_os_exit_as_they_were():
     alloc(1)
     threading.Thread().start()  # The C library takes a signal for itself with the first thread.
-    before = caught_signals()
-    for _ in range(5):
-        pytest.raises(torch.OutOfMemoryError, alloc, 2000)
-    assert caught_signals() == before and os._exit.__module__ == "posix"
+    before = signals()
+    assert len(before) == 3 and not int(before[2], 16) >> (signal.SIGTERM - 1) & 1
+    for mib in range(2000, 2005):
+        pytest.raises(torch.OutOfMemoryError, alloc, mib)
+        assert mib in map(failed_mib, Path().rglob("*_snapshot.pickle"))
+        assert signals() == before and os._exit is posix._exit
 
 
 @as_native(card_mib=1024, MOONPOOL_OUT="none")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from jobs import BUILD, MOONPOOL, PACKAGE, TORCHRUN, alloc, command, environment, launch, run
+from jobs import BUILD, MOONPOOL, PACKAGE, PRELOADED, alloc, command, environment, launch, run
 
 import moonpool
 
@@ -32,32 +32,46 @@ sys.exit(7)"""
     assert "values are garbage" in result.stderr and f"under the policy {tmp_path}/job.lua" in result.stderr
 
 
-NEVER_USED = "no process of it used moonpool"
+LOADED = """
+def loaded():
+    print(*sorted(name[9:] for name in sys.modules if name.startswith(("moonpool._fake", "moonpool._integrations"))))
+"""
+PLAIN = """
+model = torch.nn.Linear(8, 8, device="cuda")
+model(torch.ones(8, device="cuda")).sum().backward()
+torch.optim.SGD(model.parameters()).step()
+with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    model.weight.clone()
+assert moonpool.stats()["driver_calls"] and moonpool.why()
+loaded()
+import nixl
+loaded()
+"""
 
 
-def test_a_script_that_replaces_pythonpath_is_warned_of(tmp_path):
-    words = MOONPOOL, "run", "--fake", "1GiB", "sh", "-c", 'PYTHONPATH=. "$@"', "sh", sys.executable, "-c", BACKEND
-    result = command(*words, cwd=tmp_path)
-    assert result.stdout == "native\n" and NEVER_USED in result.stderr
+@pytest.mark.parametrize(
+    ("prefix", "start"), [([MOONPOOL, "run", "--"], ""), ([], "moonpool.install()")], ids=["run", "install"]
+)
+def test_a_plain_job_imports_nothing_of_the_fake_and_an_integration_only_with_its_package(tmp_path, prefix, start):
+    """The fake is preloaded by hand, so to moonpool it is a real GPU."""
+    (tmp_path / "nixl.py").touch()
+    words = *prefix, sys.executable, "-c", f"import sys, torch, moonpool\n{start}{LOADED}{PLAIN}"
+    result = command(*words, cwd=tmp_path, PYTHONPATH=str(PACKAGE), **PRELOADED)
+    assert result.stdout == "\n_integrations _integrations.neighbours\n"
 
 
-def test_a_helper_that_imports_torch_does_not_hide_a_job_that_escapes(tmp_path):
-    script = '"$1" -c "import torch; print(torch.cuda.device_count())"; PYTHONPATH=. "$@"'
-    words = MOONPOOL, "run", "--fake", "1GiB", "sh", "-c", script, "sh", sys.executable, "-c", BACKEND
-    result = command(*words, cwd=tmp_path)
-    assert result.stdout == "1\nnative\n" and NEVER_USED in result.stderr
+def test_a_python_that_imports_no_torch_loads_only_the_hook_and_what_the_launcher_names(tmp_path):
+    script = "import sys\nprint(*sorted(name for name in sys.modules if name.startswith(('moonpool', 'ctypes'))))"
+    assert launch(script, cwd=tmp_path).stdout == "moonpool._fake.start moonpool._runtime.imports\n"
 
 
-@pytest.mark.parametrize(("ending", "status", "lines"), [("pass", 0, 1), ("raise SystemExit('no data')", 1, 0)])
-def test_a_script_that_imports_torch_and_never_starts_cuda_gets_at_most_a_line(tmp_path, ending, status, lines):
-    (tmp_path / "job.py").write_text(f"import torch\n{ending}")
-    result = command(MOONPOOL, "run", "--fake", "1GiB", sys.executable, "job.py", cwd=tmp_path, status=status)
-    assert result.stderr.count(NEVER_USED) == lines and "PYTHONPATH" not in result.stderr
+def misname_the_startup():
+    with pytest.raises(ImportError, match="MOONPOOL_STARTUP names moonpool.fake, which is no module of moonpool"):
+        moonpool.install()
 
 
-def test_a_job_under_torchrun_is_not_warned_of(tmp_path):
-    result = launch(BACKEND, cwd=tmp_path, through=TORCHRUN)
-    assert result.stdout == "moonpool\n" and NEVER_USED not in result.stderr
+def test_a_startup_module_that_does_not_exist_is_named():
+    run(misname_the_startup, None, MOONPOOL_STARTUP="moonpool.fake")
 
 
 def test_host_bytes_with_a_unit_stop_the_job_as_cuda_starts(tmp_path):
@@ -105,7 +119,6 @@ def test_a_missing_compiler_stops_even_a_job_that_catches_errors(tmp_path):
     script = "try:\n    import torch\nexcept Exception:\n    pass\nprint('went on')"
     result = launch(script, cwd=tmp_path, status=2, XDG_CACHE_HOME=str(tmp_path), PATH=str(tmp_path), CXX="")
     assert result.stdout == "" and "needs a C++ compiler" in result.stderr and "Traceback" not in result.stderr
-    assert NEVER_USED not in result.stderr
 
 
 def test_a_pytorch_that_does_not_fit_is_named_with_the_compilers_first_error(tmp_path):

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-CHECKOUT = Path(__file__).resolve().parents[3]
+CHECKOUT = Path(__file__).resolve().parents[4]
 PACKAGE = CHECKOUT / "bindings/python/moonpool"
 PROBE = """
 #include "stacks.c"
@@ -41,7 +41,7 @@ class Stacks(unittest.TestCase):
         headers = f"-I{PACKAGE}/_shim", f"-I{CHECKOUT}/core/include", "-isystem", sysconfig.get_path("include")
         flags = "-O2", "-DNDEBUG", "-Wall", "-Werror", "-shared", "-fPIC"
         subprocess.run(["cc", *flags, *headers, "-xc", "-", "-o", cls.library], input=PROBE.encode(), check=True)
-        spec = importlib.util.spec_from_file_location("check", PACKAGE / "_stack_check.py")
+        spec = importlib.util.spec_from_file_location("check", PACKAGE / "_runtime/stack_check.py")
         assert spec and spec.loader
         cls.check = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(cls.check)

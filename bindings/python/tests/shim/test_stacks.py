@@ -9,7 +9,7 @@ import pytest
 from jobs import PACKAGE
 from stack_cases import Stacks  # noqa: F401
 
-from moonpool import _compiler, _layout
+from moonpool._runtime import compiler, layout
 
 CALL_TWICE = (
     "import ctypes, sys; f = ctypes.CDLL(sys.argv[1]).mp_python_stack\n"
@@ -18,8 +18,8 @@ CALL_TWICE = (
 
 
 def depths_and_messages(folder: Path) -> tuple[str, str]:
-    common = ["c++", *_compiler.FLAGS, f"-I{_layout.INCLUDE}"]
-    _compiler.compile_stacks(common, f"{folder}/stacks.o", folder / "log")
+    common = ["c++", *compiler.FLAGS, f"-I{layout.INCLUDE}"]
+    compiler.compile_stacks(common, f"{folder}/stacks.o", folder / "log")
     subprocess.run([*common, "-shared", "stacks.o", "-o", "made.so"], cwd=folder, check=True)
     result = subprocess.run([sys.executable, "-c", CALL_TWICE, folder / "made.so"], capture_output=True, text=True)
     return result.stdout, result.stderr
@@ -44,7 +44,7 @@ def test_where_frames_cannot_be_read_there_are_no_stacks_and_one_message(
 ) -> None:
     sources = Path(shutil.copytree(PACKAGE / "moonpool/_shim", tmp_path / "sources"))
     (sources / "stacks.c").write_text((sources / "stacks.c").read_text().replace(old, new))
-    monkeypatch.setattr(_compiler, "SOURCES", sources)
+    monkeypatch.setattr(compiler, "SOURCES", sources)
     depths, messages = depths_and_messages(tmp_path)
     assert depths == "0\n0\n" and messages.count("its history has no stacks") == 1
     assert reason in (tmp_path / "log").read_text()

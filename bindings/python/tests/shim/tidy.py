@@ -3,16 +3,16 @@
 import subprocess
 import sys
 
-from moonpool import _compiler
+from moonpool._runtime import compiler
 
 SOURCES = "bindings/python/moonpool/_shim"
 COMMON = ["-Icore/include", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Wno-missing-field-initializers"]
 FLAGS = {
-    "stacks.c": ["-isystem", str(_compiler.python_headers())],
+    "stacks.c": ["-isystem", str(compiler.python_headers())],
     "no_stacks.c": [],
     "allocator.cpp": [
-        *_compiler.language(),
-        *(flag for flag in _compiler.torch_flags() if flag[:2] not in ("-l", "-L")),
+        *compiler.language(),
+        *(flag for flag in compiler.torch_flags() if flag[:2] not in ("-l", "-L")),
     ],
 }
 
