@@ -35,89 +35,9 @@ local LUA_LAYERS = ranked(
 ---In a job, C supplies the modules of these names.
 local SUPPLIED_BY_C = ranked("files.lua report/assets.lua report/oom_rules.lua snapshot/pickle.lua", "lua/moonpool")
 
----@type string[]
-local problems = {}
-
----For each file, those that it depends on, and how.
----@type table<string, table<string, string>>
-local edges = {}
-
----@param format string
----@param ... any
-local function complain(format, ...)
-  problems[#problems + 1] = format:format(...)
-end
-
----@param path string
----@return string?
-local function read(path)
-  local file = io.open(path, "rb")
-  if not file then return nil end
-  local contents = file:read("*a")
-  file:close()
-  return contents
-end
-
----@param command string
----@return string[]
-local function lines_of(command)
-  local pipe, lines = assert(io.popen(command)), {}
-  for line in pipe:lines() do
-    lines[#lines + 1] = line
-  end
-  pipe:close()
-  return lines
-end
-
----@param map table<string, any>
----@return string[]
-local function sorted_keys(map)
-  local keys = {}
-  for key in pairs(map) do
-    keys[#keys + 1] = key
-  end
-  table.sort(keys)
-  return keys
-end
-
----@param path string
----@return string
-local function folder_of(path)
-  return path:match("^(.*)/")
-end
-
----x.c and x.h count as one file.
----@param path string
----@return string
-local function unit_of(path)
-  return (path:gsub("%.[ch]$", ""))
-end
-
----@param layers table<string, integer>
----@param from string
----@param to string
----@param how string Such as "includes x.h".
-local function depend(layers, from, to, how)
-  local source, target = unit_of(from), unit_of(to)
-  edges[source] = edges[source] or {}
-  if source == target or edges[source][target] then return end
-  edges[source][target] = from .. " " .. how
-  local own, other = layers[from] or layers[folder_of(from)], layers[to] or layers[folder_of(to)]
-  if own and other and other > own then complain("%s %s, which stands after it", from, how) end
-end
-
----@param layers table<string, integer>
----@param folders string
----@param pattern string
----@return string[] paths
-local function sources(layers, folders, pattern)
-  local paths = lines_of(("find %s -name '%s' | LC_ALL=C sort"):format(folders, pattern))
-  if not paths[1] then complain("there are no sources in %s", folders) end
-  for _, path in ipairs(paths) do
-    if not layers[folder_of(path)] then complain("%s is in a folder that has no place in spec/layers.lua", path) end
-  end
-  return paths
-end
+local graph = dofile((arg[0]:gsub("layers%.lua$", "support/dependencies.lua")))
+local complain, depend, sources = graph.complain, graph.depend, graph.sources
+local read, lines_of, folder_of, unit_of = graph.read, graph.lines_of, graph.folder_of, graph.unit_of
 
 ---Where the comment or string that begins here ends, if one does.
 ---@param source string
@@ -225,38 +145,6 @@ local function read_c(objects)
   end
 end
 
----@param start string
----@return string[]? steps Of the shortest cycle through a file.
-local function shortest_cycle(start)
-  local queue, reached_from = { start }, {}
-  for _, unit in ipairs(queue) do
-    for _, target in ipairs(sorted_keys(edges[unit] or {})) do
-      if not reached_from[target] then
-        reached_from[target], queue[#queue + 1] = unit, target
-      end
-    end
-    if reached_from[start] then break end
-  end
-  if not reached_from[start] then return nil end
-  local steps, unit = {}, start
-  repeat
-    table.insert(steps, 1, edges[reached_from[unit]][unit])
-    unit = reached_from[unit]
-  until unit == start
-  return steps
-end
-
-local function find_cycles()
-  local reported = {}
-  for _, unit in ipairs(sorted_keys(edges)) do
-    local steps = not reported[unit] and shortest_cycle(unit)
-    if steps then complain("a cycle: %s", table.concat(steps, "; ")) end
-    for _, step in ipairs(steps or {}) do
-      reported[unit_of(step:match("^%S+"))] = true
-    end
-  end
-end
-
 if arg[1] == "lua" then
   read_lua({ unpack(arg, 2) })
 elseif arg[1] == "c" and arg[2] then
@@ -264,8 +152,4 @@ elseif arg[1] == "c" and arg[2] then
 else
   complain("usage: layers.lua lua TOOL_MODULE... | layers.lua c OBJECTS")
 end
-find_cycles()
-for _, problem in ipairs(problems) do
-  print(problem)
-end
-os.exit(problems[1] and 1 or 0)
+graph.finish()
