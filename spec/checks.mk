@@ -12,7 +12,7 @@ HARNESS := $(call objects,spec/support/harness.c)
 CUDA_SOURCES := $(wildcard core/device/cuda.c bindings/fake_cuda/*.c spec/gpu/*.c spec/gpu/*/*.c spec/bindings/fake_cuda/*.c)
 C_FILES := $(sort $(shell find core bindings spec -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu'))
 C_SOURCES := $(filter-out bindings/python/% $(if $(HAVE_CUDA),,$(CUDA_SOURCES)),$(filter %.c,$(C_FILES)))
-LUA_FOLDERS := lua policies spec docs core
+LUA_FOLDERS := lua policies spec docs core bindings
 TOOL := sh .ci/tool.sh $(BUILD)
 BIOME = $(TOOL) biome check --config-path=.biome.json --error-on-warnings $(filter %.js %.css,$(ASSETS))
 BUSTED = luajit "$$(command -v busted)"
@@ -69,6 +69,7 @@ lint: | build-packages
 	  'out=$$(clang-tidy-14 --quiet "$$@" -- $(SOURCE_FLAGS) 2>&1) || { echo "$$out"; exit 1; }' clang-tidy
 	@luajit spec/layers.lua c $(BUILD)/strict/obj
 	@luajit spec/layers.lua lua $(TOOL_MODULES)
+	@luajit spec/python_layers.lua
 	@luacheck --quiet --no-color .
 	@$(BIOME) >/dev/null
 	@shellcheck .ci/run $(shell find bindings core docs spec .ci -name '*.sh')
