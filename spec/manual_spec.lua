@@ -1,4 +1,4 @@
--- Runs the examples in the README and under docs. Those that need PyTorch run in bindings/python/tests/test_manual.py.
+-- Runs the examples in the README and under docs. Those that need PyTorch run in bindings/python/tests/manual.
 
 local shell = require("spec.support.shell")
 

@@ -1,4 +1,4 @@
--- The files through which a job's processes and their tracer report to `fit`. _fit.py writes the same lines.
+-- The files through which a job's processes and their tracer report to `fit`. _fake/fit.py writes the same lines.
 
 local buffer = require("string.buffer")
 local cjson = require("cjson")
