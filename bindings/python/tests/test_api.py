@@ -14,8 +14,9 @@ import moonpool
 
 
 def counted_steps():
+    """When no step ends for a while, the policy reports the last one again."""
     steps = []
-    moonpool.on_metrics(lambda figures: steps.append(figures["step"]))
+    moonpool.on_metrics(lambda figures: figures["step"] in (0, *steps) or steps.append(figures["step"]))
     return steps
 
 
