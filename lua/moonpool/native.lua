@@ -110,7 +110,6 @@
 ---@field list fun(folder: string): table<string, string> Each name's inode and type, as getdents64 has them.
 ---@field copy fun(from: string, to: string, is_empty: boolean?): integer
 ---@field make_folder fun(path: string, mode: integer): integer
----@field make_link fun(target: string, path: string): integer
 ---@field hard_link fun(from: string, to: string, follows: boolean?): integer
 ---@field rename fun(from: string, to: string): integer
 ---@field remove fun(path: string): integer

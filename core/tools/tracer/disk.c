@@ -98,7 +98,6 @@ static int copy(lua_State *L) {
 }
 
 static int make_folder(lua_State *L) { return push_result(L, mkdir(path_at(L, 1), (mode_t)luaL_checkinteger(L, 2))); }
-static int make_link(lua_State *L) { return push_result(L, symlink(path_at(L, 1), path_at(L, 2))); }
 static int rename_path(lua_State *L) { return push_result(L, rename(path_at(L, 1), path_at(L, 2))); }
 static int remove_path(lua_State *L) { return push_result(L, remove(path_at(L, 1))); }
 static int check_writable(lua_State *L) { return push_result(L, access(path_at(L, 1), W_OK)); }
@@ -151,7 +150,6 @@ void mp_push_disk(lua_State *L) {
                                        {"list", list},
                                        {"copy", copy},
                                        {"make_folder", make_folder},
-                                       {"make_link", make_link},
                                        {"hard_link", hard_link},
                                        {"rename", rename_path},
                                        {"remove", remove_path},
