@@ -1,8 +1,20 @@
--- Putting a whole file in place.
+-- Reading a whole file, and putting one in place.
 
 local files = require("moonpool.files")
 
 local store = {}
+
+---@param path string
+---@param from integer? The bytes to pass over.
+---@return string bytes None if it cannot be read.
+function store.read(path, from)
+  local file = io.open(path, "rb")
+  if not file then return "" end
+  if from then file:seek("set", from) end
+  local bytes = file:read("*a") or ""
+  file:close()
+  return bytes
+end
 
 ---A name in the same folder that no other process, on any machine, will choose.
 ---@param path string

@@ -2,6 +2,7 @@
 
 local failure = require("moonpool.failure")
 local native = require("moonpool.native")
+local store = require("moonpool.store")
 local text = require("moonpool.text")
 
 local HOW_TO_INSTALL = "On Debian or Ubuntu: sudo apt-get install lua-busted. Elsewhere: luarocks --lua-version 5.1 "
@@ -26,21 +27,11 @@ local function load_busted()
   return failure.raise("spec needs busted for Lua 5.1, which %s.%s %s", problem, hint, HOW_TO_INSTALL)
 end
 
----@param path string?
----@return string bytes None if it cannot be read, which busted then reports.
-local function contents(path)
-  local file = path and io.open(path, "rb")
-  if not file then return "" end
-  local bytes = file:read("*a") or ""
-  file:close()
-  return bytes
-end
-
 ---Lets busted read a spec in any encoding that a policy may have.
 local function decode_loaded_files()
   local load_as_is = loadfile
   rawset(_G, "loadfile", function(path, ...)
-    local bytes = contents(path and path:match(".*%.lua$"))
+    local bytes = path and path:find("%.lua$") and store.read(path) or "" -- busted reports one that cannot be read.
     local source = text.decode(bytes)
     if source ~= bytes then return load(source, "@" .. path, ...) end
     if bytes:find(text.UNMARKED[1]) then return nil, ("%s: %s"):format(path, text.UNMARKED[2]) end
@@ -52,7 +43,8 @@ end
 ---@param path string
 ---@return boolean
 local function is_policy(path)
-  local code = "\n" .. text.decode(contents(path:match(".*%.lua$"))):gsub("\r", "\n"):gsub("%-%-[^\n]*", "")
+  if not path:find("%.lua$") then return false end
+  local code = "\n" .. text.decode(store.read(path)):gsub("\r", "\n"):gsub("%-%-[^\n]*", "")
   for _, sign in ipairs({ "moonpool%.spec", "%f[%w_]describe%s*%(", "%f[%w_]it%s*%(", "\nreturn%s+require" }) do
     if code:find(sign) then return false end
   end

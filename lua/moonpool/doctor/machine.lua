@@ -3,6 +3,7 @@
 local launch = require("moonpool.launch")
 local probe = require("moonpool.doctor.probe")
 local size = require("moonpool.size")
+local store = require("moonpool.store")
 
 local machine = {}
 
@@ -38,21 +39,10 @@ local TRIALS = {
   },
 }
 
----@param path string
----@param pattern string
----@return string?
-local function match_in(path, pattern)
-  local file = io.open(path, "rb")
-  if not file then return nil end
-  local contents = file:read("*a") or ""
-  file:close()
-  return contents:match(pattern)
-end
-
 ---@param result moonpool.Probe
 ---@param found moonpool.Findings
 local function check_system(result, found)
-  local name = match_in("/etc/os-release", 'PRETTY_NAME="?([^"\n]+)') or "an unknown distribution"
+  local name = store.read("/etc/os-release"):match('PRETTY_NAME="?([^"\n]+)') or "an unknown distribution"
   local system = probe.select(result, "system")[1]
   found:add("ok", "system", system and ("%s, Linux %s on %s, glibc %s"):format(name, unpack(system)) or name)
 end
@@ -116,7 +106,7 @@ end
 ---@param found moonpool.Findings
 local function check_driver(record, is_fake, found)
   local version, problem = tonumber(record[1]) or 0, record[2]
-  local parts = { is_fake and "the fake" or match_in("/proc/driver/nvidia/version", "%s(%d+%.%d+[.%d]*)%s") }
+  local parts = { is_fake and "the fake" or store.read("/proc/driver/nvidia/version"):match("%s(%d+%.%d+[.%d]*)%s") }
   parts[#parts + 1] = version > 0 and ("for CUDA %d.%d"):format(version / 1000, version % 1000 / 10) or nil
   if problem == "" then
     found:add("ok", "driver", table.concat(parts, ", "))

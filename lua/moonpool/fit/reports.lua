@@ -3,6 +3,7 @@
 local buffer = require("string.buffer")
 local cjson = require("cjson")
 local disk = require("moonpool.native").disk
+local store = require("moonpool.store")
 
 local reports = {}
 
@@ -26,18 +27,6 @@ local reports = {}
 ---@field status integer? Of a failure.
 
 ---@param path string
----@param from integer?
----@return string
-function reports.read_from(path, from)
-  local file = io.open(path, "rb")
-  if not file then return "" end
-  file:seek("set", from or 0)
-  local contents = file:read("*a") or ""
-  file:close()
-  return contents
-end
-
----@param path string
 ---@param mode string
 ---@param bytes string
 local function put(path, mode, bytes)
@@ -53,7 +42,7 @@ function reports.reader(folder)
   local read_bytes = 0
   return function()
     local list = {}
-    for line in reports.read_from(folder .. "/reports", read_bytes):gmatch("[^\n]*\n") do
+    for line in store.read(folder .. "/reports", read_bytes):gmatch("[^\n]*\n") do
       local is_whole, report = pcall(cjson.decode, line)
       list[#list + 1], read_bytes = is_whole and report or nil, read_bytes + #line
     end
@@ -77,7 +66,7 @@ local SCRIPTS = { "^python", "%.py\n", "^pt_", "^torchrun", "^accelerate", "^dee
 ---@param status integer
 function reports.add_failure(folder, process, status)
   local name, matters =
-    reports.read_from(("/proc/%d/comm"):format(process)), disk.type(("%s/%d.orders"):format(folder, process)) ~= nil
+    store.read(("/proc/%d/comm"):format(process)), disk.type(("%s/%d.orders"):format(folder, process)) ~= nil
   for _, pattern in ipairs(SCRIPTS) do
     matters = matters or name:find(pattern) ~= nil
   end
@@ -95,7 +84,7 @@ end
 ---@param folder string
 ---@return moonpool.FileChanges?
 function reports.changes(folder)
-  local is_whole, changes = pcall(buffer.decode, reports.read_from(folder .. "/changes"))
+  local is_whole, changes = pcall(buffer.decode, store.read(folder .. "/changes"))
   return is_whole and changes --[[@as moonpool.FileChanges]] or nil
 end
 

@@ -1,7 +1,7 @@
 -- Tells a job that hangs from one that downloads, loads or compiles, and finds the line where it stands.
 
 local native = require("moonpool.native")
-local read = require("moonpool.fit.reports").read_from
+local read = require("moonpool.store").read
 
 local standstill = {}
 

@@ -7,6 +7,7 @@ local files = require("moonpool.files")
 local model = require("moonpool.snapshot.model")
 local name = require("moonpool.policy.name")
 local native = require("moonpool.native")
+local store = require("moonpool.store")
 local suggest = require("moonpool.suggest")
 
 local live = {}
@@ -39,11 +40,7 @@ end
 ---@param pid integer
 ---@return boolean
 local function is_stopped(pid)
-  local file = io.open(("/proc/%.0f/stat"):format(pid))
-  if not file then return false end
-  local state = (file:read("*a") or ""):match("^.*%) (%a)")
-  file:close()
-  return state == "T"
+  return store.read(("/proc/%.0f/stat"):format(pid)):match("^.*%) (%a)") == "T"
 end
 
 ---@param pid integer

@@ -1,16 +1,15 @@
 -- The rclone remote for s3://. rclone takes its keys from AWS's variables and files, but not its region.
 
+local store = require("moonpool.store")
+
 local s3 = {}
 
 ---@param path string AWS's config file.
 ---@param profile string
 ---@return string?
 local function region_in_profile(path, profile)
-  local file = io.open(path, "rb")
-  if not file then return nil end
-  local contents, inside = file:read("*a") or "", false
-  file:close()
-  for line in contents:gmatch("[^\r\n]+") do
+  local inside = false
+  for line in store.read(path):gmatch("[^\r\n]+") do
     local section = line:match("^%s*%[%s*(.-)%s*%]")
     if section then
       inside = section:match("^profile%s+(.*)") == profile or section == "default" and profile == section
