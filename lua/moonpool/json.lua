@@ -2,11 +2,13 @@
 
 local buffer = require("string.buffer")
 local cjson = require("cjson")
-local containers = require("moonpool.containers")
 local suggest = require("moonpool.suggest")
 local text = require("moonpool.text")
 
 local json = { null = cjson.null }
+
+local DEEPEST = 100
+local MOST_BYTES = 2 ^ 31 - 2 ^ 24 -- LuaJIT's strings end at 2 GiB.
 
 ---@param number number
 ---@return string
@@ -37,7 +39,8 @@ local function encode(root, indent, is_list, items)
     elseif type(value) ~= "table" then
       out:put(type(value) == "boolean" and tostring(value) or "null")
     else
-      containers.check_bounds(depth, out)
+      if depth > DEEPEST then error("the data is nested too deeply, or contains itself", 0) end
+      if #out > MOST_BYTES then error("the result would pass 2 GiB; keep fewer events", 0) end
       local list, separator = is_list(value), ""
       out:put(list and "[" or "{")
       for key, item in items(value) do
@@ -76,6 +79,14 @@ local function sorted_items(container)
   end
 end
 
+---As `pairs` for a dict. A list that is not stored as an array has `__ipairs`.
+---@param container table
+---@return function, any, any
+local function stored_items(container)
+  local kind = getmetatable(container)
+  return (kind and (kind.__ipairs or ipairs) or pairs)(container)
+end
+
 ---For a command's output: indented, with sorted keys. An empty table is a list.
 ---@param value any
 ---@return string
@@ -87,7 +98,7 @@ end
 ---@param value any
 ---@return string
 function json.compact(value)
-  return encode(value, false, getmetatable, containers.items)
+  return encode(value, false, getmetatable, stored_items)
 end
 
 return json
