@@ -2,6 +2,7 @@
 -- catches too, so it reads sums that C has made, and no trace.
 
 local causes = require("moonpool.why.causes")
+local json = require("moonpool.json")
 local kinds = require("moonpool.why.kinds")
 local origins = require("moonpool.why.origins")
 local trend = require("moonpool.why.trend")
@@ -169,19 +170,6 @@ local function say_kinds(facts, live, say)
   end
 end
 
----cjson would round large numbers.
----@param fields table<string, any>
----@return string
-local function to_json(fields)
-  local members = {}
-  for key, value in pairs(fields) do
-    local text = type(value) == "table" and to_json(value)
-      or (type(value) == "number" and "%.0f" or '"%s"'):format(value)
-    members[#members + 1] = ('"%s":%s'):format(key, text)
-  end
-  return "{" .. table.concat(members, ",") .. "}"
-end
-
 ---@param facts moonpool.OomFacts
 ---@param format_size fun(bytes: number): string As the sentences before these have it.
 ---@return string sentences
@@ -206,7 +194,7 @@ function message.explain(facts, format_size)
   for name, value in pairs(found.trend) do
     kept[name] = value
   end
-  return table.concat(sentences, " "), to_json(kept)
+  return table.concat(sentences, " "), json.compact(kept)
 end
 
 return message
