@@ -168,7 +168,6 @@ end
 ---@return integer operations_before
 local function fill(self, snap, marks, has_pools)
   local segments, trace, own = snap:segments_of(self.device), snap:trace(self.device), snap.own[self.device]
-  local step_times = snap.steps[self.device] or {}
   local slot_at, held, spare, slot_count, live = {}, {}, {}, 0, 0
   local stream_of, region_of, in_region, asleep = demand.stream_namer(), {}, {}, {}
 
@@ -206,7 +205,7 @@ local function fill(self, snap, marks, has_pools)
   end
   local next_step = 1
   local function step_until(time_us)
-    while (step_times[next_step] or math.huge) < time_us do
+    while (snap.step_times[next_step] or math.huge) < time_us do
       next_step = next_step + 1
       call({ kind = "step" })
     end

@@ -66,7 +66,7 @@ end
 ---@field own table<integer, moonpool.OwnDevice> By device.
 ---@field by_device table<integer, moonpool.Segment[]> By address.
 ---@field traces table<integer, moonpool.Trace> By device, from 0.
----@field steps table<integer, integer[]> By device: the times at which the optimiser finished a step, in order.
+---@field step_times integer[] The times at which the optimiser finished a step, in order.
 ---@field known_lifetimes table<integer, moonpool.Lifetimes>
 ---@field view_of moonpool.Snapshot? If it is an earlier moment of that one. `tree` is then that one's.
 local Snapshot = {
@@ -125,7 +125,7 @@ function Snapshot:step_indexes(device)
     if mark.kind == "step" and mark.at <= trace.count then indexes[#indexes + 1] = mark.at end
   end
   local times = trace:column("time_us")
-  for _, time_us in ipairs(not self.own[device] and self.steps[device] or {}) do
+  for _, time_us in ipairs(self.own[device] and {} or self.step_times) do
     while at < trace.count and not (type(times[at + 1]) == "number" and times[at + 1] > time_us) do
       at = at + 1
     end
@@ -199,7 +199,8 @@ function Snapshot:at(index, device)
   if type(index) ~= "number" or index % 1 ~= 0 or index < 0 or index > trace.count then
     error(("an event's index is from 0 to %d, not %s"):format(trace.count, strict.show(index)), 0)
   end
-  local view = { path = self.path, tree = self.tree, steps = self.steps, own = {}, traces = {}, known_lifetimes = {} }
+  local view =
+    { path = self.path, tree = self.tree, step_times = self.step_times, own = {}, traces = {}, known_lifetimes = {} }
   view.view_of, view.by_device = self.view_of or self, { [device] = moment.segments(self, device, index) }
   for slot = 0, math.min(device, #self.traces) do
     view.traces[slot] = slot == device and trace:slice(1, index) or traces.new()

@@ -262,7 +262,7 @@ end
 
 ---Raises a failure, which does not name the file, for a tree that is no snapshot. Its traces become columns in place.
 ---@param tree any
----@return {tree: table, own: table, by_device: table, traces: table, steps: table}
+---@return {tree: table, own: table, by_device: table, traces: table, step_times: integer[]}
 function read.tree(tree)
   local is_bare_list = type(tree) == "table" and type(tree[1]) == "table" and tree[1].blocks ~= nil
     or getmetatable(tree) == kinds.LIST and tree[1] == nil
@@ -287,12 +287,9 @@ function read.tree(tree)
     all_traces[index - 1] = read_trace(raw, index - 1)
     tree.device_traces[index] = all_traces[index - 1]
   end
-  local steps, times = {}, read_steps(tree.external_annotations)
-  for device in pairs(all_traces) do
-    steps[device] = times
-  end
+  local step_times = read_steps(tree.external_annotations)
   code.learn(tree.moonpool and tree.moonpool.code)
-  return { tree = tree, own = own, by_device = by_device, traces = all_traces, steps = steps }
+  return { tree = tree, own = own, by_device = by_device, traces = all_traces, step_times = step_times }
 end
 
 return read
