@@ -33,7 +33,8 @@ local function measure(demand, policy, flags)
   ---@cast row moonpool.ReplayRow
   row.policy = policy
   if not row.completed and not flags.json and not demand.oom then -- A job that ran out did not show its need.
-    row.spill_bytes = replay.spill_needed(demand, { capacity = capacity, progress = terminal.progress("trying spill") })
+    local spilled = replay.run(demand, "spill", { capacity = capacity, progress = terminal.progress("trying spill") })
+    row.spill_bytes = spilled.completed and spilled.peak_host_bytes > 0 and spilled.peak_host_bytes or nil
   end
   if flags.smallest then
     row.smallest =

@@ -147,15 +147,6 @@ function replay.run(demand, policy, options)
   return result
 end
 
----The host memory with which a demand completes on a card that is too small for it. Nil if none does.
----@param demand moonpool.Demand
----@param options moonpool.ReplayOptions
----@return integer?
-function replay.spill_needed(demand, options)
-  local result = replay.run(demand, "spill", options)
-  return result.completed and result.peak_host_bytes > 0 and result.peak_host_bytes or nil
-end
-
 ---The smallest card that fits, by bisection in MiB. Fitting is not monotonic, so a card a little larger may not.
 ---@param demand moonpool.Demand
 ---@param policy string
