@@ -36,7 +36,7 @@ local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
 ---@field lacking string[]
 ---@field changes moonpool.FileChanges?
 ---@field kinds moonpool.FitKinds Of the first user.
----@field needs table<string, {bytes: integer, user: moonpool.FitUser}> By policy, once found.
+---@field needs table<string, integer> By policy, once found.
 ---@field spill integer|false? Once found.
 local Trial = {}
 Trial.__index = Trial
@@ -232,29 +232,27 @@ end
 ---is kept on the side of the room that the verdict gives.
 ---@param policy string
 ---@return integer bytes
----@return moonpool.FitUser? worst
 function Trial:need(policy)
   if self.exceeds_bytes then return self.exceeds_bytes + size.MiB end
   if not self.needs[policy] then
-    local found = { bytes = 0 }
+    local most = 0
     for _, user in ipairs(self.users) do
       for _, demand in ipairs(user.demands) do
-        local options = { capacity = found.bytes, environment = user.process.last.settings }
-        if not found.user or not replay.run(demand, policy, options).completed then
+        local options = { capacity = most, environment = user.process.last.settings }
+        if most == 0 or not replay.run(demand, policy, options).completed then
           local progress = terminal.progress("smallest card under " .. policy)
-          local bytes = replay.smallest_capacity(demand, policy, options, progress) or demand.peak_live
-          found = bytes > found.bytes and { bytes = bytes, user = user } or found
+          most = math.max(most, replay.smallest_capacity(demand, policy, options, progress) or demand.peak_live)
         end
       end
     end
     if self:fits(policy) then
-      found.bytes = math.min(found.bytes, self.room_bytes)
+      most = math.min(most, self.room_bytes)
     elseif not self:leaking_user() then
-      found.bytes = math.max(found.bytes, self.room_bytes + size.MiB)
+      most = math.max(most, self.room_bytes + size.MiB)
     end
-    self.needs[policy] = found
+    self.needs[policy] = most
   end
-  return self.needs[policy].bytes, self.needs[policy].user
+  return self.needs[policy]
 end
 
 return trial
