@@ -165,12 +165,8 @@ end
 ---@param width integer?
 ---@return string
 function grid.wrap(sentence, indent, width)
-  local lines, most = { "" }, math.min(LINE_WIDTH, width or LINE_WIDTH) - #indent
-  for word in sentence:gmatch("%S+") do
-    if lines[#lines] ~= "" and #lines[#lines] + #word >= most then lines[#lines + 1] = "" end
-    lines[#lines] = lines[#lines] .. (lines[#lines] == "" and "" or " ") .. word
-  end
-  return table.concat(lines, "\n" .. indent)
+  local most = math.min(LINE_WIDTH, width or LINE_WIDTH) - #indent
+  return table.concat(break_line(sentence:gsub("%s+", " "):gsub("^ ", ""), most, ""), "\n" .. indent)
 end
 
 return grid
