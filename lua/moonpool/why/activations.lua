@@ -1,5 +1,6 @@
 -- How much of a step's activations a smaller batch, or checkpointing, could save.
 
+local guesses = require("moonpool.why.guesses")
 local origins = require("moonpool.why.origins")
 local stacks = require("moonpool.snapshot.stacks")
 
@@ -14,14 +15,6 @@ local LEAST_LAYERS = 4
 
 ---@alias moonpool.Activation {size: integer, frames: table[]?}
 
----@param counts table<number, integer>
----@param size number
----@return boolean
-local function take(counts, size)
-  counts[size] = (counts[size] or 0) - 1
-  return counts[size] >= 0
-end
-
 ---@param blocks moonpool.Activation[]
 ---@param holders moonpool.Holder[]
 ---@return integer
@@ -33,7 +26,7 @@ local function fixed_bytes(blocks, holders)
     end
   end
   for _, block in ipairs(blocks) do
-    local is_fixed = take(origins.of(block.frames) == "forward" and copies or gradients, block.size)
+    local is_fixed = guesses.take(origins.of(block.frames) == "forward" and copies or gradients, block.size)
     bytes = bytes + (is_fixed and block.size or 0)
   end
   return bytes

@@ -53,10 +53,11 @@ local function backward_passes(e)
   return passes
 end
 
+---Uses up one block of a size, if any is left.
 ---@param counts table<integer, integer>
 ---@param size integer
 ---@return boolean
-local function take(counts, size)
+function guesses.take(counts, size)
   if (counts[size] or 0) <= 0 then return false end
   counts[size] = counts[size] - 1
   return true
@@ -79,14 +80,14 @@ local function guess_by_gradients(e, passes, rows)
   end
   for _, row in ipairs(rows) do
     has_state = has_state or row.kind == "optimizer"
-    if row.kind == "parameters" then take(left.parameters, row.size) end
+    if row.kind == "parameters" then guesses.take(left.parameters, row.size) end
   end
   for _, row in ipairs(rows) do
     if not row.kind and row.born == 0 and not row.is_seen and not (row.frames or {})[1] then
       local lasts = b.freed[row.id] > e.count
-      row.kind = lasts and take(left.parameters, row.size) and "parameters"
-        or lasts and not has_state and e.ends[1] and take(left.optimizer, row.size) and "optimizer"
-        or not lasts and take(left.gradients, row.size) and "gradients"
+      row.kind = lasts and guesses.take(left.parameters, row.size) and "parameters"
+        or lasts and not has_state and e.ends[1] and guesses.take(left.optimizer, row.size) and "optimizer"
+        or not lasts and guesses.take(left.gradients, row.size) and "gradients"
         or nil
     end
   end
@@ -111,7 +112,7 @@ local function guess_gradients(e, passes, rows)
     return longer > 0 or longer == 0 and first.born < second.born
   end)
   for _, row in ipairs(doubtful) do
-    row.kind = take(left, row.size) and "gradients" or nil
+    row.kind = guesses.take(left, row.size) and "gradients" or nil
   end
 end
 
