@@ -2,6 +2,7 @@
 
 local export = require("moonpool.snapshot.export")
 local native = require("moonpool.native")
+local ranges = require("moonpool.snapshot.ranges")
 local size = require("moonpool.size")
 local strict = require("moonpool.strict")
 
@@ -289,9 +290,7 @@ end
 ---@return table[]
 function Device:segments()
   local segments = assert(self.machine:copy(self.id)).segments
-  table.sort(segments, function(a, b)
-    return a.address < b.address
-  end)
+  ranges.sort(segments)
   return segments
 end
 

@@ -2,6 +2,7 @@
 
 local cjson = require("cjson")
 local kinds = require("moonpool.snapshot.kinds")
+local ranges = require("moonpool.snapshot.ranges")
 local traces = require("moonpool.snapshot.trace")
 
 local export = { FORMAT = 1 }
@@ -169,9 +170,7 @@ function export.tree(copies, run, policy)
     }
     own.code = own.code or copy.census and code_of(copy.census.code)
   end
-  table.sort(tree.segments, function(a, b)
-    return a.address < b.address
-  end)
+  ranges.sort(tree.segments)
   return tree
 end
 

@@ -53,13 +53,6 @@ local function part(extent, from, to)
   return copy
 end
 
----@param a {address: integer}
----@param b {address: integer}
----@return boolean
-local function by_address(a, b)
-  return a.address < b.address
-end
-
 ---Moves what lies in a range from `open` to `closed`.
 ---@param open moonpool.Ranges
 ---@param closed moonpool.Extent[]
@@ -121,7 +114,7 @@ local function extents_of(snap, device)
     end
   end
   cut(open, closed, 0, math.huge, 0)
-  table.sort(closed, by_address)
+  ranges.sort(closed)
   return closed
 end
 

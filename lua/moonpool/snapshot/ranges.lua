@@ -11,6 +11,13 @@ local ranges = {}
 local Ranges = {}
 Ranges.__index = Ranges
 
+---@param list {address: integer}[]
+function ranges.sort(list)
+  table.sort(list, function(a, b)
+    return a.address < b.address
+  end)
+end
+
 ---@return moonpool.Ranges
 function ranges.new()
   return setmetatable({ priority = 1 }, Ranges)

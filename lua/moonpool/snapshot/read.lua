@@ -6,6 +6,7 @@ local export = require("moonpool.snapshot.export")
 local code = require("moonpool.snapshot.code")
 local failure = require("moonpool.failure")
 local kinds = require("moonpool.snapshot.kinds")
+local ranges = require("moonpool.snapshot.ranges")
 local stacks = require("moonpool.snapshot.stacks")
 local strict = require("moonpool.strict")
 local traces = require("moonpool.snapshot.trace")
@@ -278,9 +279,7 @@ function read.tree(tree)
     table.insert(by_device[segment.device], segment)
   end
   for device, segments in pairs(by_device) do
-    table.sort(segments, function(a, b)
-      return a.address < b.address
-    end)
+    ranges.sort(segments)
     if own[device] then away.mark_blocks(own[device], segments) end
   end
   for index, raw in ipairs(is_absent(tree.device_traces) and {} or list(tree.device_traces, '"device_traces"')) do

@@ -1,6 +1,7 @@
 -- What memory used to hold.
 
 local query = require("moonpool.snapshot.query")
+local ranges = require("moonpool.snapshot.ranges")
 local rows = require("moonpool.snapshot.rows")
 
 local tenants = {}
@@ -41,9 +42,7 @@ function tenants.former(snap, range)
       if #unexplained == 0 then break end
     end
   end
-  table.sort(found, function(a, b)
-    return a.address < b.address
-  end)
+  ranges.sort(found)
   return found
 end
 
