@@ -425,6 +425,7 @@ local function at_callers_line(ok, ...)
 end
 
 for _, functions in ipairs({ spec, Device, Stream, Pool }) do
+  ---@cast functions table<string, any>
   for name, body in pairs(functions) do
     if type(body) == "function" then
       functions[name] = function(...)
