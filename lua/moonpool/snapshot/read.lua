@@ -6,6 +6,7 @@ local export = require("moonpool.snapshot.export")
 local code = require("moonpool.snapshot.code")
 local failure = require("moonpool.failure")
 local kinds = require("moonpool.snapshot.kinds")
+local ranges = require("moonpool.snapshot.ranges")
 local stacks = require("moonpool.snapshot.stacks")
 local strict = require("moonpool.strict")
 local traces = require("moonpool.snapshot.trace")
@@ -262,7 +263,7 @@ end
 
 ---Raises a failure, which does not name the file, for a tree that is no snapshot. Its traces become columns in place.
 ---@param tree any
----@return {tree: table, own: table, by_device: table, traces: table, steps: table}
+---@return {tree: table, own: table, by_device: table, traces: table, step_times: integer[]}
 function read.tree(tree)
   local is_bare_list = type(tree) == "table" and type(tree[1]) == "table" and tree[1].blocks ~= nil
     or getmetatable(tree) == kinds.LIST and tree[1] == nil
@@ -278,21 +279,16 @@ function read.tree(tree)
     table.insert(by_device[segment.device], segment)
   end
   for device, segments in pairs(by_device) do
-    table.sort(segments, function(a, b)
-      return a.address < b.address
-    end)
+    ranges.sort(segments)
     if own[device] then away.mark_blocks(own[device], segments) end
   end
   for index, raw in ipairs(is_absent(tree.device_traces) and {} or list(tree.device_traces, '"device_traces"')) do
     all_traces[index - 1] = read_trace(raw, index - 1)
     tree.device_traces[index] = all_traces[index - 1]
   end
-  local steps, times = {}, read_steps(tree.external_annotations)
-  for device in pairs(all_traces) do
-    steps[device] = times
-  end
+  local step_times = read_steps(tree.external_annotations)
   code.learn(tree.moonpool and tree.moonpool.code)
-  return { tree = tree, own = own, by_device = by_device, traces = all_traces, steps = steps }
+  return { tree = tree, own = own, by_device = by_device, traces = all_traces, step_times = step_times }
 end
 
 return read
