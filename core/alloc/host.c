@@ -24,7 +24,7 @@ moonpool *mp_create(mp_driver *driver) {
   pthread_mutex_init(&allocator->open_lock, NULL);
   pthread_mutex_init(&allocator->policy.lock, NULL);
   pthread_mutex_init(&allocator->policy.names.lock, NULL);
-  mp_ticker_init(&allocator->ticker);
+  allocator->ticker = (mp_ticker){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
   return allocator;
 }
 

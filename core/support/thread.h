@@ -17,15 +17,8 @@ static inline bool mp_start_thread(pthread_t *thread, void *(*run)(void *), void
   return started;
 }
 
-static inline void mp_cond_init_monotonic(pthread_cond_t *cond) {
-  pthread_condattr_t monotonic;
-  pthread_condattr_init(&monotonic);
-  pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-  pthread_cond_init(cond, &monotonic);
-  pthread_condattr_destroy(&monotonic);
-}
-
-/* For one of those. False once the deadline has passed. */
+/* False once the deadline, on the clock of mp_now_ns(), has passed. */
 static inline bool mp_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t deadline_ns) {
-  return !pthread_cond_timedwait(cond, mutex, &(struct timespec){deadline_ns / 1000000000, deadline_ns % 1000000000});
+  struct timespec deadline = {deadline_ns / 1000000000, deadline_ns % 1000000000};
+  return !pthread_cond_clockwait(cond, mutex, CLOCK_MONOTONIC, &deadline);
 }

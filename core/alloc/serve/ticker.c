@@ -9,11 +9,6 @@ static const int64_t LONGEST_WAIT_NS = 5000000000;
 
 static _Thread_local bool is_ticker;
 
-void mp_ticker_init(mp_ticker *ticker) {
-  pthread_mutex_init(&ticker->mutex, NULL);
-  mp_cond_init_monotonic(&ticker->changed);
-}
-
 static int64_t next_tick_ns(moonpool *allocator) {
   const mp_policy *policy = mp_lock_policy(&allocator->policy);
   int64_t due_ns = policy && policy->notices >> MP_ON_TICK & 1 ? policy->next_tick_ns : MP_FOREVER;

@@ -3,8 +3,6 @@
 
 #include "alloc/serve/allocator.h"
 
-void mp_ticker_init(mp_ticker *ticker);
-
 /* For an allocator that is never destroyed. */
 bool mp_ticker_start(moonpool *allocator);
 

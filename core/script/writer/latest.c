@@ -13,11 +13,6 @@ typedef struct mp_latest_file {
   char path[];
 } latest_file;
 
-void mp_latest_init(mp_latest *latest) {
-  *latest = (mp_latest){0};
-  pthread_mutex_init(&latest->mutex, NULL);
-}
-
 void mp_latest_destroy(mp_latest *latest) {
   for (latest_file *file = latest->files, *next; file; file = next) {
     next = file->next;

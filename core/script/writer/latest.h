@@ -11,8 +11,6 @@ typedef struct {
   uint64_t oldest_kept;
 } mp_latest;
 
-void mp_latest_init(mp_latest *latest);
-
 /* The files stay. */
 void mp_latest_destroy(mp_latest *latest);
 

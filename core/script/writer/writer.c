@@ -381,12 +381,12 @@ bool mp_start_writer(moonpool *allocator, void (*log)(void *context, const char 
                         allocator,
                         log,
                         log_context,
+                        .latest.mutex = PTHREAD_MUTEX_INITIALIZER,
+                        .mutex = PTHREAD_MUTEX_INITIALIZER,
+                        .changed = PTHREAD_COND_INITIALIZER,
                         .files = {writer, .due_ns = MP_FOREVER},
                         .reports.writer = writer,
                         .uploads.writer = writer};
-  mp_latest_init(&writer->latest);
-  pthread_mutex_init(&writer->mutex, NULL);
-  mp_cond_init_monotonic(&writer->changed);
   if (mp_install_writer(allocator, &writer->file_writer) != &writer->file_writer) destroy(&writer->file_writer);
   return true;
 }

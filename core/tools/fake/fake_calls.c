@@ -6,6 +6,7 @@
 
 #include "support/clock.h"
 #include "support/error.h"
+#include "support/thread.h"
 #include "tools/fake/fake_state.h"
 
 const char *const mp_call_names[] = {"open",
@@ -82,9 +83,8 @@ size_t mp_fake_take_violations(mp_fake *fake, char *first, size_t room) {
 
 bool fake_block(mp_fake *fake, int64_t deadline_ns) {
   if (mp_now_ns() >= deadline_ns) return false;
-  struct timespec until = {.tv_sec = deadline_ns / 1000000000, .tv_nsec = deadline_ns % 1000000000};
   fake->blocked_threads++;
-  pthread_cond_timedwait(&fake->changed, &fake->mutex, &until);
+  mp_cond_wait_until(&fake->changed, &fake->mutex, deadline_ns);
   fake->blocked_threads--;
   return true;
 }

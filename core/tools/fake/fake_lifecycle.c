@@ -12,11 +12,7 @@ mp_fake *mp_fake_create(const mp_fake_options *options) {
   fake->process = getpid();
   fake->driver.device_count = options->devices;
   pthread_mutex_init(&fake->mutex, NULL);
-  pthread_condattr_t monotonic;
-  pthread_condattr_init(&monotonic);
-  pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-  pthread_cond_init(&fake->changed, &monotonic);
-  pthread_condattr_destroy(&monotonic);
+  pthread_cond_init(&fake->changed, NULL);
   fake_memory_init(fake);
   fake_backups_init(fake);
   fake_events_init(fake);
