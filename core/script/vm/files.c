@@ -96,19 +96,6 @@ static int append(lua_State *L) {
   return push_outcome(L, error);
 }
 
-bool mp_stamp_file(const char *path, mp_file_stamp *stamp) {
-  struct stat status;
-  if (lstat(path, &status)) return false;
-  *stamp = (mp_file_stamp){status.st_ino, (uint64_t)status.st_size,
-                           status.st_mtim.tv_sec * INT64_C(1000000000) + status.st_mtim.tv_nsec};
-  return true;
-}
-
-void mp_remove_unchanged_file(const char *path, const mp_file_stamp *stamp) {
-  mp_file_stamp now;
-  if (mp_stamp_file(path, &now) && !memcmp(&now, stamp, sizeof now)) unlink(path);
-}
-
 static int make_folder_for(lua_State *L) { return push_outcome(L, make_parents(luaL_checkstring(L, 1))); }
 
 static int exists(lua_State *L) {

@@ -3,13 +3,13 @@
 
 #include <stdlib.h>
 #include <string.h>
-
-#include "script/vm/files.h"
+#include <sys/stat.h>
+#include <unistd.h>
 
 typedef struct mp_latest_file {
   struct mp_latest_file *next;
   uint64_t dump;
-  mp_file_stamp stamp;
+  struct stat written;
   char path[];
 } latest_file;
 
@@ -21,13 +21,20 @@ void mp_latest_destroy(mp_latest *latest) {
   pthread_mutex_destroy(&latest->mutex);
 }
 
+/* False if another file has taken its name, too. */
+static bool is_unchanged(const latest_file *file) {
+  struct stat now;
+  return !lstat(file->path, &now) && now.st_ino == file->written.st_ino && now.st_size == file->written.st_size &&
+         now.st_mtim.tv_sec == file->written.st_mtim.tv_sec && now.st_mtim.tv_nsec == file->written.st_mtim.tv_nsec;
+}
+
 /* Under the mutex. A file that has been written again under the name in `rewritten` is only forgotten. */
 static void remove_replaced(mp_latest *latest, const char *rewritten) {
   for (latest_file **link = &latest->files; *link;) {
     latest_file *file = *link;
     bool is_rewritten = rewritten && !strcmp(file->path, rewritten);
     if (is_rewritten || file->dump < latest->oldest_kept) {
-      if (!is_rewritten) mp_remove_unchanged_file(file->path, &file->stamp);
+      if (!is_rewritten && is_unchanged(file)) unlink(file->path);
       *link = file->next;
       free(file);
     } else {
@@ -39,7 +46,7 @@ static void remove_replaced(mp_latest *latest, const char *rewritten) {
 void mp_latest_add(mp_latest *latest, uint64_t dump, const char *path) {
   size_t size = strlen(path) + 1;
   latest_file *file = malloc(sizeof *file + size);
-  if (!file || !mp_stamp_file(path, &file->stamp)) {
+  if (!file || lstat(path, &file->written)) {
     free(file);
     return;
   }
