@@ -73,8 +73,8 @@ void mp_abandon(moonpool *allocator) {
 void mp_set_policy(moonpool *allocator, mp_policy *policy) {
   mp_deferred_work of_old, of_new;
   mp_swap_policy(&allocator->policy, policy, &of_old, &of_new);
-  mp_do_deferred_work(allocator, &of_old);
-  mp_do_deferred_work(allocator, &of_new);
+  mp_do_deferred_work(allocator, &of_old, NULL);
+  mp_do_deferred_work(allocator, &of_new, NULL);
   mp_ticker_reschedule(&allocator->ticker);
 }
 

@@ -106,8 +106,7 @@ int mp_load_script(moonpool *allocator, const mp_script_options *options) {
   status =
       failure == LUA_ERRMEM ? MP_NO_HOST_MEMORY() : MP_FAIL(MOONPOOL_ERROR_POLICY, "%s", lua_tostring(script->L, -1));
   mp_file_writer *writer = mp_writer_of(allocator);
-  char dump_path[PATH_MAX];
-  if (script->policy.deferred.receipt) writer->await_urgent(writer, script->policy.deferred.receipt, dump_path);
+  if (script->policy.deferred.receipt) writer->await_urgent(writer, script->policy.deferred.receipt, NULL);
   destroy(&script->policy);
   return status;
 }

@@ -23,7 +23,7 @@ struct mp_file_writer {
   /* False if the task was dropped, which an urgent one is only without host memory, or behind 64 others on a disk that
    * is stuck. */
   bool (*submit)(mp_file_writer *, const mp_file_task *task);
-  /* Waits for the receipt's tasks, and puts the path of the last dump that they wrote, or "", in room for PATH_MAX.
+  /* Waits for the receipt's tasks, and puts the path of their last dump, or "", in room for PATH_MAX, if not NULL.
    * With no receipt it waits until few urgent tasks are left, or a loop of OOMs would fill the host with copies. */
   void (*await_urgent)(mp_file_writer *, mp_file_receipt receipt, char *dump_path);
   /* Waits a while for every task, those that were kept for later too. */

@@ -28,8 +28,7 @@ static void change_regions(moonpool *allocator, const mp_deferred_work *deferred
   }
 }
 
-/* `dump_path` gets that of a dump that was waited for, if it was written. */
-static void do_work(moonpool *allocator, const mp_deferred_work *deferred, char dump_path[PATH_MAX]) {
+void mp_do_deferred_work(moonpool *allocator, const mp_deferred_work *deferred, char *dump_path) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   if (deferred->history.struct_size) mp_set_history_bounds(allocator, deferred->history);
   MP_EACH_DEVICE (device, allocator) {
@@ -43,24 +42,16 @@ static void do_work(moonpool *allocator, const mp_deferred_work *deferred, char 
   if (deferred->has_urgent_files) writer->await_urgent(writer, deferred->receipt, dump_path);
 }
 
-void mp_do_deferred_work(moonpool *allocator, const mp_deferred_work *deferred) {
-  char dump_path[PATH_MAX];
-  do_work(allocator, deferred, dump_path);
-}
-
-static void notify(moonpool *allocator, const mp_notice *notice, char dump_path[PATH_MAX]) {
+static void notify(moonpool *allocator, const mp_notice *notice, char *dump_path) {
   char error[MP_ERROR_CHARS];
   snprintf(error, sizeof error, "%s", moonpool_last_error());
   mp_deferred_work deferred;
   mp_tell_policy(&allocator->policy, notice, &deferred);
-  do_work(allocator, &deferred, dump_path);
+  mp_do_deferred_work(allocator, &deferred, dump_path);
   mp_set_error("%s", error);
 }
 
-void mp_notify(moonpool *allocator, const mp_notice *notice) {
-  char dump_path[PATH_MAX];
-  notify(allocator, notice, dump_path);
-}
+void mp_notify(moonpool *allocator, const mp_notice *notice) { notify(allocator, notice, NULL); }
 
 static void announce_oom(moonpool *allocator, const mp_memory *memory, const mp_oom_report *oom) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));

@@ -11,4 +11,5 @@ void mp_announce(moonpool *allocator, const mp_miss_report *report);
 /* It leaves the thread's error message as it was. */
 void mp_notify(moonpool *allocator, const mp_notice *notice);
 
-void mp_do_deferred_work(moonpool *allocator, const mp_deferred_work *deferred);
+/* `dump_path`, unless it is NULL, has room for PATH_MAX, and gets that of a dump that was waited for and written. */
+void mp_do_deferred_work(moonpool *allocator, const mp_deferred_work *deferred, char *dump_path);

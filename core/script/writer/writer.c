@@ -328,7 +328,7 @@ static void await_urgent(mp_file_writer *file_writer, mp_file_receipt receipt, c
     in_time = await_change(writer, began_ns, URGENT_DEADLINE_S);
   files->stuck |= !in_time;
   if (own) {
-    memcpy(dump_path, own->dump_path, sizeof own->dump_path);
+    if (dump_path) memcpy(dump_path, own->dump_path, sizeof own->dump_path);
     *find_waiter(writer, receipt) = own->next;
     free(own);
   }
