@@ -101,23 +101,15 @@ static int push_miss(lua_State *L, const question *q) {
   return 1;
 }
 
-static void read_size_field(lua_State *L, const char *key, size_t *out) {
-  lua_getfield(L, 1, key);
-  read_size_at(L, -1, out);
-  lua_pop(L, 1);
-}
-
 static void read_growth(lua_State *L, const question *q) {
   if (!lua_istable(L, 1)) return;
   mp_growth *growth = q->answer;
-  growth->segment = 0;
-  read_size_field(L, "segment", &growth->segment);
-  read_size_field(L, "page", &growth->page);
-  read_size_field(L, "unit", &growth->unit);
-  read_size_field(L, "stitch", &growth->stitch);
-  read_size_field(L, "remember", &growth->remember);
-  lua_getfield(L, 1, "borrow");
-  growth->borrow = lua_toboolean(L, -1);
+  growth->segment = mp_size_field(L, 1, "segment", 0);
+  growth->page = mp_size_field(L, 1, "page", growth->page);
+  growth->unit = mp_size_field(L, 1, "unit", growth->unit);
+  growth->stitch = mp_size_field(L, 1, "stitch", growth->stitch);
+  growth->remember = mp_size_field(L, 1, "remember", growth->remember);
+  growth->borrow = mp_flag_field(L, 1, "borrow");
 }
 
 static void hook_grow(mp_policy *policy, const mp_miss *miss, mp_growth *growth) {
@@ -279,22 +271,15 @@ void mp_script_connect(mp_script *script) {
   policy->observe = observe;
   policy->notices = 0;
   for (unsigned kind = 0; kind < MP_NOTICES; kind++) policy->notices |= (unsigned)has(L, notice_names[kind]) << kind;
-  lua_getfield(L, -1, "oversize");
-  read_size_at(L, -1, &policy->oversize);
-  lua_getfield(L, -2, "max_pending");
-  read_size_at(L, -1, &policy->max_pending);
-  lua_getfield(L, -3, "plain");
-  policy->plain = lua_toboolean(L, -1);
-  lua_getfield(L, -4, "host_gc");
-  policy->host_gc = lua_isnil(L, -1) || lua_toboolean(L, -1);
-  lua_getfield(L, -5, "grow_is_shipped");
-  policy->grow_is_shipped = lua_toboolean(L, -1);
-  lua_getfield(L, -6, "host_budget");
-  read_size_at(L, -1, &policy->host_budget);
-  lua_getfield(L, -7, "local_ranks");
-  read_size_at(L, -1, &policy->local_ranks);
-  lua_getfield(L, -8, "headroom");
-  read_size_at(L, -1, &policy->headroom);
+  policy->oversize = mp_size_field(L, -1, "oversize", policy->oversize);
+  policy->max_pending = mp_size_field(L, -1, "max_pending", policy->max_pending);
+  policy->plain = mp_flag_field(L, -1, "plain");
+  policy->grow_is_shipped = mp_flag_field(L, -1, "grow_is_shipped");
+  policy->host_budget = mp_size_field(L, -1, "host_budget", policy->host_budget);
+  policy->local_ranks = mp_size_field(L, -1, "local_ranks", policy->local_ranks);
+  policy->headroom = mp_size_field(L, -1, "headroom", policy->headroom);
   policy->spills = policy->notices >> MP_ON_SPILL & 1;
-  lua_pop(L, 9);
+  lua_getfield(L, -1, "host_gc");
+  policy->host_gc = lua_isnil(L, -1) || lua_toboolean(L, -1);
+  lua_pop(L, 2);
 }

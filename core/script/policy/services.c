@@ -125,13 +125,6 @@ static int snapshot(lua_State *L) {
   return *handle ? 1 : luaL_error(L, "%s", moonpool_last_error());
 }
 
-static bool read_flag(lua_State *L, int at, const char *name) {
-  lua_getfield(L, at, name);
-  bool flag = lua_toboolean(L, -1);
-  lua_pop(L, 1);
-  return flag;
-}
-
 /* submit(task, handle or nil, moonpool.Sending) gives whether the task was taken. */
 static int submit(lua_State *L) {
   mp_script *script = script_of(L);
@@ -139,10 +132,10 @@ static int submit(lua_State *L) {
   mp_file_task task = {0};
   task.text = luaL_checklstring(L, 1, &task.size);
   task.snapshot = lua_isnoneornil(L, 2) ? NULL : *(mp_snapshot **)luaL_checkudata(L, 2, HANDLE);
-  task.urgent = read_flag(L, 3, "urgent");
-  task.supersedes = read_flag(L, 3, "supersedes");
-  task.at_exit = read_flag(L, 3, "at_exit");
-  task.receipt = read_flag(L, 3, "waits") ? &deferred->receipt : NULL;
+  task.urgent = mp_flag_field(L, 3, "urgent");
+  task.supersedes = mp_flag_field(L, 3, "supersedes");
+  task.at_exit = mp_flag_field(L, 3, "at_exit");
+  task.receipt = mp_flag_field(L, 3, "waits") ? &deferred->receipt : NULL;
   mp_file_writer *writer = mp_writer_of(script->allocator);
   bool taken = writer->submit(writer, &task);
   deferred->has_urgent_files |= taken && task.urgent && !task.at_exit;

@@ -1,7 +1,7 @@
-/* Setting a field of the table on top of a Lua stack, and reading a size from one. */
+/* Setting a field of the table on top of a Lua stack, and reading from tables and modules. */
 #pragma once
 
-#include <lua.h>
+#include <lauxlib.h>
 
 #include "support/base.h"
 
@@ -20,9 +20,16 @@ static inline void mp_set_string(lua_State *L, const char *key, const char *valu
 /* Saturates, and takes NaN for 0. */
 static inline size_t mp_to_size(lua_Number n) { return n >= 0x1p63 ? SIZE_MAX : n > 0 ? (size_t)n : 0; }
 
-static inline size_t mp_size_field(lua_State *L, int table, const char *key, size_t if_nil) {
+static inline size_t mp_size_field(lua_State *L, int table, const char *key, size_t otherwise) {
   lua_getfield(L, table, key);
-  size_t size = lua_isnil(L, -1) ? if_nil : mp_to_size(lua_tonumber(L, -1));
+  size_t size = lua_type(L, -1) == LUA_TNUMBER ? mp_to_size(lua_tonumber(L, -1)) : otherwise;
   lua_pop(L, 1);
   return size;
+}
+
+static inline bool mp_flag_field(lua_State *L, int table, const char *key) {
+  lua_getfield(L, table, key);
+  bool flag = lua_toboolean(L, -1);
+  lua_pop(L, 1);
+  return flag;
 }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "alloc/host.h"
+#include "script/vm/tables.h"
 #include "tools/module/native.h"
 
 static int close_machine(lua_State *L) {
@@ -33,11 +34,6 @@ static uint64_t whole_field(lua_State *L, const char *key, uint64_t most) {
   return lua_isnil(L, -1) ? 0 : mp_min(mp_check_whole(L, lua_gettop(L)), most);
 }
 
-static bool flag_field(lua_State *L, const char *key) {
-  lua_getfield(L, 1, key);
-  return lua_toboolean(L, -1);
-}
-
 static bool holds_lock(void *allocator) { return mp_holds_inner_lock(allocator); }
 
 /* machine { devices, capacity, host_memory, no_host_pages, lag, granularity, no_mapping, old_driver } */
@@ -46,11 +42,11 @@ int mp_new_machine(lua_State *L) {
   mp_fake_options options = {.devices = (int)whole_field(L, "devices", MP_MAX_DEVICES + 1),
                              .capacity_bytes = whole_field(L, "capacity", 1ULL << 53),
                              .host_bytes = whole_field(L, "host_memory", 1ULL << 53),
-                             .no_host_pages = flag_field(L, "no_host_pages"),
+                             .no_host_pages = mp_flag_field(L, 1, "no_host_pages"),
                              .lag = whole_field(L, "lag", INT64_MAX),
                              .granularity = whole_field(L, "granularity", MP_SIZE_MAX),
-                             .no_mapping = flag_field(L, "no_mapping"),
-                             .old_driver = flag_field(L, "old_driver")};
+                             .no_mapping = mp_flag_field(L, 1, "no_mapping"),
+                             .old_driver = mp_flag_field(L, 1, "old_driver")};
   luaL_argcheck(L, options.devices >= 1 && options.devices <= MP_MAX_DEVICES, 1, "1 to 64 devices expected");
   luaL_argcheck(L, options.granularity % MP_BLOCK_UNIT == 0, 1, "the granularity must be a multiple of 512");
   mp_machine *machine = lua_newuserdata(L, sizeof *machine);
