@@ -111,10 +111,7 @@ static int explain_protected(lua_State *L) {
     lua_sethook(L, NULL, 0, 0); /* Only our own code runs here, and counting its instructions is slow. */
     mp_prepare_state(L, NULL, NULL);
   }
-  lua_getglobal(L, "require");
-  lua_pushliteral(L, "moonpool.why.message");
-  lua_call(L, 1, 1);
-  lua_getfield(L, -1, "explain");
+  mp_push_function(L, "moonpool.why.message", "explain");
   push_facts(L, q->facts);
   lua_pushcfunction(L, format_size);
   lua_call(L, 2, 2);

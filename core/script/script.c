@@ -46,10 +46,7 @@ static int load_protected(lua_State *L) {
   const loading *job = lua_touserdata(L, 1);
   install_core(L, job->script, job->options);
 
-  lua_getglobal(L, "require");
-  lua_pushliteral(L, "moonpool.policy.runner");
-  lua_call(L, 1, 1);
-  lua_getfield(L, -1, "start");
+  mp_push_function(L, "moonpool.policy.runner", "start");
   lua_pushstring(L, job->options->policy);
   if (job->options->source) lua_pushlstring(L, job->options->source, job->options->source_size);
   lua_call(L, job->options->source ? 2 : 1, 1);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "script/vm/tables.h"
 #include "tools/module/native.h"
 
 enum { EXIT_INTERNAL_ERROR = 70 };
@@ -14,10 +15,7 @@ static int run(lua_State *L) {
   lua_getfield(L, -1, "preload");
   lua_call(L, 0, 0);
 
-  lua_getglobal(L, "require");
-  lua_pushliteral(L, "moonpool.cli");
-  lua_call(L, 1, 1);
-  lua_getfield(L, -1, "main");
+  mp_push_function(L, "moonpool.cli", "main");
   lua_newtable(L);
   for (int i = 1; arguments[0] && arguments[i]; i++) {
     lua_pushstring(L, arguments[i]);

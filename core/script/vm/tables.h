@@ -33,3 +33,11 @@ static inline bool mp_flag_field(lua_State *L, int table, const char *key) {
   lua_pop(L, 1);
   return flag;
 }
+
+/* Pushes a module, and then one of its functions. */
+static inline void mp_push_function(lua_State *L, const char *module, const char *name) {
+  lua_getglobal(L, "require");
+  lua_pushstring(L, module);
+  lua_call(L, 1, 1);
+  lua_getfield(L, -1, name);
+}

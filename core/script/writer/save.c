@@ -11,6 +11,7 @@
 #include "script/vm/budget.h"
 #include "script/vm/pickle.h"
 #include "script/vm/prepare.h"
+#include "script/vm/tables.h"
 #include "support/error.h"
 
 typedef struct {
@@ -28,10 +29,7 @@ static int next_sequence(lua_State *L) {
 static int save_protected(lua_State *L) {
   const saving *job = lua_touserdata(L, 1);
   mp_prepare_state(L, NULL, NULL);
-  lua_getglobal(L, "require");
-  lua_pushliteral(L, "moonpool.writer");
-  lua_call(L, 1, 1);
-  lua_getfield(L, -1, job->written ? "save_named_for_host" : "save_for_host");
+  mp_push_function(L, "moonpool.writer", job->written ? "save_named_for_host" : "save_for_host");
   lua_pushstring(L, job->path);
   mp_push_snapshot_reader(L, job->snapshot, job->allocator);
   mp_push_run(L, job->allocator);

@@ -10,6 +10,7 @@
 #include "script/policy/snapshot.h"
 #include "script/vm/budget.h"
 #include "script/vm/prepare.h"
+#include "script/vm/tables.h"
 #include "script/writer/latest.h"
 #include "support/clock.h"
 #include "support/error.h"
@@ -166,10 +167,7 @@ typedef struct {
 static int perform_protected(lua_State *L) {
   const attempt *t = lua_touserdata(L, 1);
   if (t->fresh) mp_prepare_state(L, lua_log, t->own);
-  lua_getglobal(L, "require");
-  lua_pushliteral(L, "moonpool.writer");
-  lua_call(L, 1, 1);
-  lua_getfield(L, -1, "perform");
+  mp_push_function(L, "moonpool.writer", "perform");
   lua_pushlstring(L, t->running->text, t->running->size);
   lua_newtable(L);
   lua_pushlightuserdata(L, t->own);
