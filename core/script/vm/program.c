@@ -11,11 +11,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "script/vm/tables.h"
 #include "support/clock.h"
 
-enum { MOST_WORDS = 32, TAIL_BYTES = 2048 };
+enum { TAIL_BYTES = 2048 };
 
-static int start(pid_t *child, char **words, int errors) {
+static int start(pid_t *child, const char *const *words, int errors) {
   posix_spawn_file_actions_t files;
   posix_spawnattr_t attributes;
   sigset_t none;
@@ -27,7 +28,7 @@ static int start(pid_t *child, char **words, int errors) {
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
   posix_spawn_file_actions_adddup2(&files, errors, STDERR_FILENO);
-  int error = posix_spawnp(child, words[0], &files, &attributes, words, environ);
+  int error = posix_spawnp(child, words[0], &files, &attributes, (char *const *)words, environ);
   posix_spawn_file_actions_destroy(&files);
   posix_spawnattr_destroy(&attributes);
   return error;
@@ -55,16 +56,10 @@ static bool watch(pid_t child, int errors, int64_t deadline_ns, char *tail, int 
 }
 
 int mp_run_program(lua_State *L) {
-  char *words[MOST_WORDS + 1] = {0}, tail[TAIL_BYTES] = "";
-  luaL_checktype(L, 1, LUA_TTABLE);
-  int count = (int)lua_objlen(L, 1);
+  char tail[TAIL_BYTES] = "";
   int64_t deadline_ns = mp_now_ns() + (int64_t)(luaL_checknumber(L, 2) * 1e9);
-  if (count < 1 || count > MOST_WORDS || !lua_checkstack(L, count + 2))
-    return luaL_argerror(L, 1, "1 to 32 words expected");
-  for (int i = 0; i < count; i++) {
-    lua_rawgeti(L, 1, i + 1);
-    words[i] = (char *)luaL_checkstring(L, -1);
-  }
+  const char *const *words = mp_check_strings(L, 1);
+  luaL_argcheck(L, words[0], 1, "a command expected");
 
   int errors[2], status = -1; /* It stays so if the host reaps its children itself. */
   pid_t child = 0;

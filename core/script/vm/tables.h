@@ -41,3 +41,18 @@ static inline void mp_push_function(lua_State *L, const char *module, const char
   lua_call(L, 1, 1);
   lua_getfield(L, -1, name);
 }
+
+/* A list of strings, ending in NULL. It lasts while what this pushes stays on the stack. */
+static inline const char *const *mp_check_strings(lua_State *L, int at) {
+  luaL_checktype(L, at, LUA_TTABLE);
+  size_t count = lua_objlen(L, at);
+  const char **strings = lua_newuserdata(L, (count + 1) * sizeof *strings);
+  for (size_t i = 0; i < count; i++) {
+    lua_rawgeti(L, at, (int)i + 1);
+    luaL_argcheck(L, lua_type(L, -1) == LUA_TSTRING, at, "a list of strings expected");
+    strings[i] = lua_tostring(L, -1);
+    lua_pop(L, 1);
+  }
+  strings[count] = NULL;
+  return strings;
+}

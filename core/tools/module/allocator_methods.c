@@ -5,6 +5,7 @@
 
 #include "alloc/host.h"
 #include "script/script.h"
+#include "script/vm/tables.h"
 #include "tools/module/native.h"
 
 enum { MOST_LOG_BYTES = 1 << 22 };

@@ -20,20 +20,6 @@ int mp_check_device(lua_State *L, int at) {
   return (int)device;
 }
 
-const char *const *mp_check_strings(lua_State *L, int at) {
-  luaL_checktype(L, at, LUA_TTABLE);
-  size_t count = lua_objlen(L, at);
-  const char **strings = lua_newuserdata(L, (count + 1) * sizeof *strings);
-  for (size_t i = 0; i < count; i++) {
-    lua_rawgeti(L, at, (int)i + 1);
-    luaL_argcheck(L, lua_type(L, -1) == LUA_TSTRING, at, "a list of strings expected");
-    strings[i] = lua_tostring(L, -1);
-    lua_pop(L, 1);
-  }
-  strings[count] = NULL;
-  return strings;
-}
-
 int mp_push_status(lua_State *L, int status) {
   static const char *const names[] = {"ok",          "oom",    "sticky",  "misuse", "driver",
                                       "host_memory", "policy", "corrupt", "file"};

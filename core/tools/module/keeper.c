@@ -15,6 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "script/vm/tables.h"
 #include "support/clock.h"
 #include "tools/module/native.h"
 #include "tools/tracer/tracer.h"

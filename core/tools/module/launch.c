@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "script/vm/tables.h"
 #include "tools/module/native.h"
 
 int mp_push_program_path(lua_State *L) {

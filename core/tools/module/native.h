@@ -29,8 +29,6 @@ typedef struct {
 mp_machine *mp_check_machine(lua_State *L);
 int mp_check_device(lua_State *L, int at);
 uint64_t mp_check_whole(lua_State *L, int at);
-/* A list of strings, ending in NULL. It lasts while what this pushes stays on the stack. */
-const char *const *mp_check_strings(lua_State *L, int at);
 
 /* Pushes true, or nil, the message and the error's name. */
 int mp_push_status(lua_State *L, int status);
