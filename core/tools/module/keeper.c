@@ -136,25 +136,17 @@ static int close_job(lua_State *L) {
   return 0;
 }
 
-static int push_failure(lua_State *L) {
-  lua_pushnil(L);
-  lua_pushstring(L, strerror(errno));
-  return 2;
-}
-
 int mp_make_folder(lua_State *L) {
   const char *pattern = lua_pushfstring(L, "%sXXXXXX", luaL_checkstring(L, 1));
   char *path = memcpy(lua_newuserdata(L, strlen(pattern) + 1), pattern, strlen(pattern) + 1);
-  if (!mkdtemp(path)) return push_failure(L);
+  if (!mkdtemp(path)) return luaL_fileresult(L, false, NULL);
   lua_pushstring(L, path);
   return 1;
 }
 
 /* The dot makes a file fail as no folder. */
 int mp_can_write_in(lua_State *L) {
-  if (access(lua_pushfstring(L, "%s/.", luaL_checkstring(L, 1)), W_OK | X_OK)) return push_failure(L);
-  lua_pushboolean(L, true);
-  return 1;
+  return luaL_fileresult(L, !access(lua_pushfstring(L, "%s/.", luaL_checkstring(L, 1)), W_OK | X_OK), NULL);
 }
 
 /* start_job(words, variables, folder). The variables become this program's too. */
@@ -162,12 +154,13 @@ int mp_start_job(lua_State *L) {
   static const luaL_Reg methods[] = {
       {"wait", wait_for_job}, {"stop", stop_job}, {"close", close_job}, {"keeper_id", keeper_id}, {NULL, NULL}};
   const char *folder = luaL_checkstring(L, 3);
-  if (!mp_set_variables(L, 2)) return push_failure(L);
+  if (!mp_set_variables(L, 2)) return luaL_fileresult(L, false, NULL);
   const char *const *words = mp_check_strings(L, 1);
   luaL_argcheck(L, words[0], 1, "a command expected");
   kept_job *job = lua_newuserdata(L, sizeof *job);
   int ends[2], output[2];
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) || pipe2(output, O_CLOEXEC)) return push_failure(L);
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) || pipe2(output, O_CLOEXEC))
+    return luaL_fileresult(L, false, NULL);
   fcntl(output[0], F_SETFL, O_NONBLOCK);
   fflush(NULL);
   *job = (kept_job){fork(), ends[0], output[0]};
@@ -175,7 +168,7 @@ int mp_start_job(lua_State *L) {
   if (!job->keeper) be_keeper(ends[1], words, folder, output[1]);
   close(ends[1]);
   close(output[1]);
-  if (job->keeper < 0) return push_failure(L);
+  if (job->keeper < 0) return luaL_fileresult(L, false, NULL);
   if (luaL_newmetatable(L, JOB_TYPE)) {
     lua_newtable(L);
     luaL_setfuncs(L, methods, 0);
