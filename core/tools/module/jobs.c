@@ -5,27 +5,14 @@
 #include "control/sockets.h"
 #include "tools/module/native.h"
 
-enum { MOST_JOBS = 4096 };
-
-typedef struct {
-  pid_t ids[MOST_JOBS];
-  int count;
-} job_list;
-
-static void add_job(void *context, pid_t job) {
-  job_list *list = context;
-  if (list->count < MOST_JOBS) list->ids[list->count++] = job;
+static void add_job(void *L, pid_t job) {
+  lua_pushinteger(L, job);
+  lua_rawseti(L, -2, (int)lua_objlen(L, -2) + 1);
 }
 
 int mp_lua_find_jobs(lua_State *L) {
-  job_list list = {0};
-  if (!mp_find_jobs(add_job, &list)) return mp_push_status(L, MOONPOOL_ERROR_FILE);
-  lua_createtable(L, list.count, 0);
-  for (int i = 0; i < list.count; i++) {
-    lua_pushinteger(L, list.ids[i]);
-    lua_rawseti(L, -2, i + 1);
-  }
-  return 1;
+  lua_newtable(L);
+  return mp_find_jobs(add_job, L) ? 1 : mp_push_status(L, MOONPOOL_ERROR_FILE);
 }
 
 int mp_lua_socket_folder(lua_State *L) {
