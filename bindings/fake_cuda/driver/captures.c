@@ -105,22 +105,17 @@ CUresult capture_work(stream_state *stream, operation work) {
   graph *capture = stream->capture;
   if (!capture || capture->invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   capture->launches++;
-  if (work.kind == KERNEL && capture->count && capture->nodes[capture->count - 1].work.kind == KERNEL)
+  if (work.kind == KERNEL && capture->nodes.count && capture->nodes.items[capture->nodes.count - 1].work.kind == KERNEL)
     return CUDA_SUCCESS;
-  if (capture->count == capture->room) {
-    node *nodes = realloc(capture->nodes, (2 * capture->room + 8) * sizeof *nodes);
-    if (!nodes) return CUDA_ERROR_OUT_OF_MEMORY;
-    capture->nodes = nodes;
-    capture->room = 2 * capture->room + 8;
-  }
-  capture->nodes[capture->count++] = node_of(work);
+  if (!MP_MAKE_ROOM(&capture->nodes, 1)) return CUDA_ERROR_OUT_OF_MEMORY;
+  capture->nodes.items[capture->nodes.count++] = node_of(work);
   return CUDA_SUCCESS;
 }
 
 CUresult release_graph(graph *made) {
   if (!made) return CUDA_ERROR_INVALID_VALUE;
   if (--made->references) return CUDA_SUCCESS;
-  free(made->nodes);
+  free(made->nodes.items);
   free(made);
   return CUDA_SUCCESS;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/fake_cuda/driver/driver.h"
+#include "support/array.h"
 
 typedef struct {
   operation work;
@@ -17,9 +18,8 @@ struct CUgraph_st {
   stream_state *origin, *members;
   atomic_bool invalidated;
   atomic_int references;
-  size_t launches; /* all that was captured */
-  node *nodes;     /* the same, with one for each run of kernels */
-  size_t count, room;
+  size_t launches;      /* all that was captured */
+  MP_ARRAY(node) nodes; /* the same, with one for each run of kernels */
 };
 
 /* The work, with the spans in which its addresses are mapped now. */

@@ -24,8 +24,8 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   IN_CONTEXT();
   const graph *made = (graph *)executable;
   if (!made) return CUDA_ERROR_INVALID_VALUE;
-  for (size_t i = 0; i < made->count; i++) {
-    node then = made->nodes[i], now = node_of(then.work);
+  for (size_t i = 0; i < made->nodes.count; i++) {
+    node then = made->nodes.items[i], now = node_of(then.work);
     /* A graph holds addresses, so their pages may have been replaced, as a region's are when it wakes. */
     bool target_moved = now.spans[0] != then.spans[0];
     if (target_moved || now.spans[1] != then.spans[1]) {

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "bindings/fake_cuda/state/unimplemented.h"
+#include "support/array.h"
 
 typedef struct {
   ElfW(Addr) base;
@@ -17,10 +18,7 @@ typedef struct {
   size_t header_count;
 } object;
 
-typedef struct {
-  object *items;
-  size_t count;
-} objects;
+typedef MP_ARRAY(object) objects;
 
 typedef struct {
   uintptr_t base, relro_begin, relro_end; /* The loader has made these pages read-only. */
@@ -82,10 +80,8 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *loads) {
 
 static int list_object(struct dl_phdr_info *info, size_t size, void *data) {
   objects *list = data;
-  object *items = realloc(list->items, (list->count + 1) * sizeof *items);
-  if (!items) return 1;
-  items[list->count++] = (object){info->dlpi_addr, info->dlpi_phdr, info->dlpi_phnum};
-  list->items = items;
+  if (!MP_MAKE_ROOM(list, 1)) return 1;
+  list->items[list->count++] = (object){info->dlpi_addr, info->dlpi_phdr, info->dlpi_phnum};
   return 0;
 }
 
