@@ -26,8 +26,7 @@ size_t mp_plan_stitches(const mp_arena *arena, const mp_plan *plan) {
 
 /* Takes a hole out of the list: the smallest that covers what is wanted, or else the largest. Runs meet at the ends of
  * pages, but the first may begin within a page, and the last may end within one. */
-static bool take_hole(const mp_arena *arena, mp_block_list *holes, size_t least, size_t wanted, bool first,
-                      mp_extent *run) {
+static bool take_hole(mp_block_list *holes, size_t least, size_t wanted, bool first, mp_extent *run) {
   mp_block **best = NULL;
   for (mp_block **hole = holes->items; hole < holes->items + holes->count; hole++) {
     mp_extent pages = mp_whole_pages(*hole);
@@ -53,8 +52,7 @@ static void add_holes(mp_arena *arena, const mp_heap *heap, const mp_growth *gro
   if (holes->count && holes->items[holes->count - 1] == end) holes->count--;
   mp_extent run = {0};
   size_t most_parts = MP_MOST_RUNS - (growth->spill_to && growth->spill_to != heap ? HOST_RUNS : 2);
-  while (wanted && plan->part_count < most_parts &&
-         take_hole(arena, holes, growth->stitch, wanted, !plan->part_count, &run)) {
+  while (wanted && plan->part_count < most_parts && take_hole(holes, growth->stitch, wanted, !plan->part_count, &run)) {
     plan->parts[plan->part_count++] = run;
     wanted -= run.size;
   }

@@ -67,10 +67,8 @@ static int await_files(lua_State *L) {
   return 0;
 }
 
-static void keep_metrics(void *machine, const char *json) { keep_line(machine, json); }
-
 static int log_metrics(lua_State *L) {
-  return mp_push_status(L, moonpool_set_metrics(allocator_of(L), keep_metrics, mp_check_machine(L)));
+  return mp_push_status(L, moonpool_set_metrics(allocator_of(L), keep_line, mp_check_machine(L)));
 }
 
 static int load(lua_State *L) {
