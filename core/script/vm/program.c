@@ -59,7 +59,7 @@ int mp_run_program(lua_State *L) {
   char tail[TAIL_BYTES] = "";
   int64_t deadline_ns = mp_now_ns() + (int64_t)(luaL_checknumber(L, 2) * 1e9);
   const char *const *words = mp_check_strings(L, 1);
-  luaL_argcheck(L, words[0], 1, "a command expected");
+  if (!words[0]) return luaL_argerror(L, 1, "a command expected");
 
   int errors[2], status = -1; /* It stays so if the host reaps its children itself. */
   pid_t child = 0;

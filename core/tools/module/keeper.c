@@ -156,7 +156,7 @@ int mp_start_job(lua_State *L) {
   const char *folder = luaL_checkstring(L, 3);
   if (!mp_set_variables(L, 2)) return luaL_fileresult(L, false, NULL);
   const char *const *words = mp_check_strings(L, 1);
-  luaL_argcheck(L, words[0], 1, "a command expected");
+  if (!words[0]) return luaL_argerror(L, 1, "a command expected");
   kept_job *job = lua_newuserdata(L, sizeof *job);
   int ends[2], output[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) || pipe2(output, O_CLOEXEC))
