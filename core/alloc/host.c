@@ -24,7 +24,7 @@ moonpool *mp_create(mp_driver *driver) {
   pthread_mutex_init(&allocator->open_lock, NULL);
   pthread_mutex_init(&allocator->policy.lock, NULL);
   pthread_mutex_init(&allocator->policy.names.lock, NULL);
-  mp_ticker_init(&allocator->ticker);
+  allocator->ticker = (mp_ticker){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
   return allocator;
 }
 
@@ -73,8 +73,8 @@ void mp_abandon(moonpool *allocator) {
 void mp_set_policy(moonpool *allocator, mp_policy *policy) {
   mp_deferred_work of_old, of_new;
   mp_swap_policy(&allocator->policy, policy, &of_old, &of_new);
-  mp_do_deferred_work(allocator, &of_old);
-  mp_do_deferred_work(allocator, &of_new);
+  mp_do_deferred_work(allocator, &of_old, NULL);
+  mp_do_deferred_work(allocator, &of_new, NULL);
   mp_ticker_reschedule(&allocator->ticker);
 }
 

@@ -46,10 +46,7 @@ static int load_protected(lua_State *L) {
   const loading *job = lua_touserdata(L, 1);
   install_core(L, job->script, job->options);
 
-  lua_getglobal(L, "require");
-  lua_pushliteral(L, "moonpool.policy.runner");
-  lua_call(L, 1, 1);
-  lua_getfield(L, -1, "start");
+  mp_push_function(L, "moonpool.policy.runner", "start");
   lua_pushstring(L, job->options->policy);
   if (job->options->source) lua_pushlstring(L, job->options->source, job->options->source_size);
   lua_call(L, job->options->source ? 2 : 1, 1);
@@ -106,8 +103,7 @@ int mp_load_script(moonpool *allocator, const mp_script_options *options) {
   status =
       failure == LUA_ERRMEM ? MP_NO_HOST_MEMORY() : MP_FAIL(MOONPOOL_ERROR_POLICY, "%s", lua_tostring(script->L, -1));
   mp_file_writer *writer = mp_writer_of(allocator);
-  char dump_path[PATH_MAX];
-  if (script->policy.deferred.receipt) writer->await_urgent(writer, script->policy.deferred.receipt, dump_path);
+  if (script->policy.deferred.receipt) writer->await_urgent(writer, script->policy.deferred.receipt, NULL);
   destroy(&script->policy);
   return status;
 }

@@ -10,6 +10,7 @@
 #include "script/policy/snapshot.h"
 #include "script/vm/budget.h"
 #include "script/vm/prepare.h"
+#include "script/vm/tables.h"
 #include "script/writer/latest.h"
 #include "support/clock.h"
 #include "support/error.h"
@@ -166,10 +167,7 @@ typedef struct {
 static int perform_protected(lua_State *L) {
   const attempt *t = lua_touserdata(L, 1);
   if (t->fresh) mp_prepare_state(L, lua_log, t->own);
-  lua_getglobal(L, "require");
-  lua_pushliteral(L, "moonpool.writer");
-  lua_call(L, 1, 1);
-  lua_getfield(L, -1, "perform");
+  mp_push_function(L, "moonpool.writer", "perform");
   lua_pushlstring(L, t->running->text, t->running->size);
   lua_newtable(L);
   lua_pushlightuserdata(L, t->own);
@@ -328,7 +326,7 @@ static void await_urgent(mp_file_writer *file_writer, mp_file_receipt receipt, c
     in_time = await_change(writer, began_ns, URGENT_DEADLINE_S);
   files->stuck |= !in_time;
   if (own) {
-    memcpy(dump_path, own->dump_path, sizeof own->dump_path);
+    if (dump_path) memcpy(dump_path, own->dump_path, sizeof own->dump_path);
     *find_waiter(writer, receipt) = own->next;
     free(own);
   }
@@ -381,12 +379,12 @@ bool mp_start_writer(moonpool *allocator, void (*log)(void *context, const char 
                         allocator,
                         log,
                         log_context,
+                        .latest.mutex = PTHREAD_MUTEX_INITIALIZER,
+                        .mutex = PTHREAD_MUTEX_INITIALIZER,
+                        .changed = PTHREAD_COND_INITIALIZER,
                         .files = {writer, .due_ns = MP_FOREVER},
                         .reports.writer = writer,
                         .uploads.writer = writer};
-  mp_latest_init(&writer->latest);
-  pthread_mutex_init(&writer->mutex, NULL);
-  mp_cond_init_monotonic(&writer->changed);
   if (mp_install_writer(allocator, &writer->file_writer) != &writer->file_writer) destroy(&writer->file_writer);
   return true;
 }
