@@ -55,6 +55,7 @@ def signals():
 
 @on_moonpool("oom_observer:reports=")
 def test_an_oom_that_is_dumped_leaves_signals_and_os_exit_as_they_were():
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A package that another test imported may have set it.
     alloc(1)
     threading.Thread().start()  # The C library takes a signal for itself with the first thread.
     before = signals()
