@@ -283,6 +283,7 @@ CASE("the fake lets a graph's addresses get other pages only if their block may 
     OK(driver->map(driver, 0, home, PAGE, other) || driver->set_access(driver, 0, home, PAGE, 1));
     mp_fake_launch_graph(fake, 0, A);
     EXPECT(mp_fake_take_violations(fake, (char[1]){0}, 1) == !may_sleep);
+    mp_fake_destroy(fake);
   }
 }
 

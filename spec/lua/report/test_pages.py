@@ -17,7 +17,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 MIB = 1 << 20
 NASTY = "</script><img src=x onerror=alert(1)>]]>&\"'{{data}}<!--\x00\u2028é"
 MOONPOOL = Path(os.environ.get("MOONPOOL_BUILD", "build"), "bin/moonpool")
-REPORT, SENTENCES = Path("lua/moonpool/report"), ("advice", "changes", "diagnosis", "outlook", "why")
+REPORT, WHY = Path("lua/moonpool/report"), Path("lua/moonpool/why")
 POSITION = re.compile(r"\b(below|above|beneath|underneath|(the|on) (top|bottom|left|right))\b", re.IGNORECASE)
 OLD, NEW = ([{"filename": "/p/job.py", "line": 1, "name": name}] for name in ("weights", NASTY))
 OLD.insert(0, {"filename": "/v/site-packages/torch/init.py", "line": 5, "name": "uniform"})
@@ -118,7 +118,7 @@ class Pages(unittest.TestCase):
             self.assertNotRegex(shown, POSITION)
 
     def test_nor_do_those_that_other_snapshots_would_show(self):
-        sources = [*REPORT.glob("assets/*.js"), *(REPORT / f"{name}.lua" for name in SENTENCES)]
+        sources = [*REPORT.glob("assets/*.js"), REPORT / "why.lua", *WHY.rglob("*.lua")]
         for source in sources:
             for literal in re.findall(r'"[^"\n]*"|`[^`\n]*`', source.read_text()):
                 if " " in literal and "px" not in literal:
