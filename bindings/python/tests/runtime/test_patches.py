@@ -22,13 +22,14 @@ def names_changed_by_installing():
     moonpool.install()
     owners = {owner for owner, _ in before}
     changed = [key for key, function in functions_of_pytorch().items() if before.get(key) is not function]
-    return sorted(name for owner, name in changed if owner in owners)
+    return sorted(name for owner, name in changed if owner in owners), "composer" in sys.modules
 
 
 def test_installing_replaces_only_what_is_declared():
     declared = {patch for patch in vars(patches).values() if isinstance(patch, patches.Patch)}
-    names = [patch.path.rpartition(".")[2] for patch in declared - {patches.ATTACH_OOM_OBSERVER}]
-    assert run(names_changed_by_installing, None) == sorted([*names, sharing._ADVICE])
+    changed, has_composer = run(names_changed_by_installing, None)  # The server may have it from another test.
+    expected = declared if has_composer else declared - {patches.ATTACH_OOM_OBSERVER}
+    assert changed == sorted([*(patch.path.rpartition(".")[2] for patch in expected), sharing._ADVICE])
 
 
 def install_on_another_release(change):
