@@ -107,7 +107,7 @@ def test_eight_ranks_that_start_at_once_compile_once(tmp_path):
     compiler.write_text(f'#!/bin/sh\necho run >>{tmp_path}/runs\nexec c++ "$@" -O0 -Wall -Wextra -Werror '
                         "-Wno-unused-parameter -Wno-missing-field-initializers\n")  # fmt: skip
     compiler.chmod(0o755)
-    words = [MOONPOOL, "run", "--fake", "1GiB", "--", sys.executable, "-c", BACKEND]
+    words = [MOONPOOL, "run", "--fake", "1GiB", "--write", "--", sys.executable, "-c", BACKEND]
     variables = environment(XDG_CACHE_HOME=str(tmp_path / "my cache"), CXX=str(compiler))
     ranks = [subprocess.Popen(words, env=variables, stdout=subprocess.PIPE, text=True) for _ in range(8)]
     assert [rank.communicate(timeout=400)[0] for rank in ranks] == ["moonpool\n"] * 8
