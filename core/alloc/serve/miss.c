@@ -149,13 +149,17 @@ static int give_up(mp_device *device, const mp_recipe *recipe, const mp_oom_ques
 int mp_refuse_absurd(mp_device *device, size_t size) {
   mp_lock(&device->cache);
   int status = mp_require_context(&device->cache.ledger);
-  device->cache.ledger.counts.ooms += !status;
   mp_unlock(&device->cache);
   if (status) return status;
   size_t free_bytes;
   mp_lock_slow_path(&device->slow_path);
-  if (MP_DRIVE(&device->gpu, available, &free_bytes)) free_bytes = 0;
+  mp_outcome outcome = MP_DRIVE(&device->gpu, available, &free_bytes);
   mp_unlock_slow_path(&device->slow_path);
+  if (outcome == MP_DRIVER_STICKY) return mp_driver_error(outcome);
+  if (outcome) free_bytes = 0;
+  mp_lock(&device->cache);
+  device->cache.ledger.counts.ooms++;
+  mp_unlock(&device->cache);
   char message[MP_ERROR_CHARS];
   mp_describe_refusal(size, device->gpu.ordinal, device->gpu.capacity, free_bytes, message, sizeof message);
   return MP_FAIL(MOONPOOL_ERROR_OOM, "%s", message);
