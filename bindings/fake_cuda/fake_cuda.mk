@@ -14,9 +14,15 @@ $(BUILD)/obj/unimplemented_driver.o: bindings/fake_cuda/state/unimplemented.h bi
 	  sed -n 's/^ *CUresult  *\(cu[A-Za-z0-9_]*\) *(.*/UNIMPLEMENTED(\1)/p' | sort -u >$(@:.o=.c)
 	@$(COMPILE) -include $< -c $(@:.o=.c) -o $@
 
+$(BUILD)/obj/known_cards.o: bindings/fake_cuda/state/cards_to_c.lua bindings/fake_cuda/state/card.h lua/moonpool/cards.lua \
+  $(BUILD)/settings
+	@mkdir -p $(@D)
+	@luajit $< >$(@:.o=.c)
+	@$(COMPILE) -include bindings/fake_cuda/state/card.h -c $(@:.o=.c) -o $@
+
 # nodelete: its fork handler, and the imports that point into it, outlive a dlclose.
 $(FAKE_CUDA): $(call objects,$(wildcard bindings/fake_cuda/*/*.c core/tools/fake/*.c)) \
-  $(call objects,core/support/array.c core/support/error.c) $(BUILD)/obj/unimplemented_driver.o
+  $(call objects,core/support/array.c core/support/error.c) $(BUILD)/obj/unimplemented_driver.o $(BUILD)/obj/known_cards.o
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete,-z,defs \
 	  -Wl,--version-script=bindings/fake_cuda/hidden.map $^ -pthread -ldl -o $@

@@ -81,14 +81,15 @@ local OFFLINE = {
 
 ---@param variables table<string, string>
 ---@param count integer
----@param bytes integer Of each.
-function launch.add_fake_gpus(variables, count, bytes)
+---@param card moonpool.Cards
+function launch.add_fake_gpus(variables, count, card)
   local folder = launch.root() .. "/lib/moonpool/fake_cuda"
   if not files.exists(folder .. "/libcuda.so.1") then
     failure.raise("--fake: this moonpool was built without the CUDA Toolkit's headers, so it has no fake GPU")
   end
   variables.MOONPOOL_FAKE_DEVICES = tostring(count)
-  variables.MOONPOOL_FAKE_BYTES = ("%.0f"):format(bytes)
+  variables.MOONPOOL_FAKE_CARD = card.name or ""
+  variables.MOONPOOL_FAKE_BYTES = ("%.0f"):format(card.bytes)
   variables.MOONPOOL_HOST_BYTES = setting("MOONPOOL_HOST_BYTES") or ("%.0f"):format(size.TiB) -- Its host is fake too.
   variables.LD_LIBRARY_PATH = launch.before("LD_LIBRARY_PATH", folder)
   -- LD_PRELOAD cannot hold a space, so a path with one is left to the search.

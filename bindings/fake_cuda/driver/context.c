@@ -39,10 +39,17 @@ static void replace_current(CUcontext context) {
   thread.stack[thread.depth - 1] = context;
 }
 
+CUresult make_context(int device) {
+  if (MP_LIKELY(contexts[device].active)) return CUDA_SUCCESS;
+  LISTS_LOCKED();
+  if (!contexts[device].active) contexts[device].active = charge(device, CONTEXT_PART, this_card()->context_bytes);
+  return contexts[device].active ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
 CUresult select_device(int device) {
   TRY(ensure_started());
   if (device < 0 || device >= driver->device_count) return CUDA_ERROR_INVALID_DEVICE;
-  if (!contexts[device].active) contexts[device].active = true;
+  TRY(make_context(device));
   replace_current(&contexts[device]);
   return CUDA_SUCCESS;
 }
@@ -51,7 +58,7 @@ CUresult ensure_context(void) { return thread.depth ? ensure_started() : select_
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   TRY(check_device(__func__, device));
-  contexts[device].active = true;
+  TRY(make_context(device));
   *context = &contexts[device];
   return CUDA_SUCCESS;
 }

@@ -8,24 +8,28 @@
     return value
 
 int attribute_of(int device, CUdevice_attribute attribute) {
+  const card_facts *card = this_card();
+  int reserved_shared_bytes = card->capability >= 80 ? 1024 : 0;
   switch ((int)attribute) {
-    IS(COMPUTE_CAPABILITY_MAJOR, CAPABILITY / 10);
-    IS(COMPUTE_CAPABILITY_MINOR, CAPABILITY % 10);
-    IS(MULTIPROCESSOR_COUNT, PROCESSORS);
+    IS(COMPUTE_CAPABILITY_MAJOR, card->capability / 10);
+    IS(COMPUTE_CAPABILITY_MINOR, card->capability % 10);
+    IS(MULTIPROCESSOR_COUNT, card->processors);
     IS(WARP_SIZE, 32);
     IS(MAX_BLOCK_DIM_Z, 64);
     IS(MAX_GRID_DIM_X, INT32_MAX);
-    IS(MAX_THREADS_PER_MULTIPROCESSOR, 2 * MOST_THREADS);
-    IS(MAX_BLOCKS_PER_MULTIPROCESSOR, 32);
+    IS(MAX_THREADS_PER_MULTIPROCESSOR, card->processor_threads);
+    IS(MAX_BLOCKS_PER_MULTIPROCESSOR, card->processor_blocks);
     IS(MAX_SHARED_MEMORY_PER_BLOCK, SHARED_BYTES);
-    IS(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, SHARED_BYTES_ON_REQUEST);
-    IS(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, SHARED_BYTES_IN_ALL);
-    IS(L2_CACHE_SIZE, 40 << 20);
+    IS(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, card->processor_shared_bytes - reserved_shared_bytes);
+    IS(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, card->processor_shared_bytes);
+    IS(RESERVED_SHARED_MEMORY_PER_BLOCK, reserved_shared_bytes);
+    IS(CLUSTER_LAUNCH, card->capability >= 90);
+    IS(L2_CACHE_SIZE, card->l2_bytes);
     IS(CLOCK_RATE, 1410000);
     IS(MEMORY_CLOCK_RATE, 1593000);
     IS(GLOBAL_MEMORY_BUS_WIDTH, 5120);
     IS(TEXTURE_ALIGNMENT, 512);
-    IS(PCI_BUS_ID, device);
+    IS(PCI_BUS_ID, installed_ordinal(device));
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
     case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
     case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y:
@@ -77,7 +81,7 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
   TRY(check_device(__func__, device));
-  *bytes = capacity_bytes;
+  *bytes = this_card()->bytes;
   return CUDA_SUCCESS;
 }
 
@@ -90,13 +94,13 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) {
   TRY(check_device(__func__, device));
-  snprintf(name, (size_t)room, DEVICE_NAME);
+  snprintf(name, (size_t)room, "%s", this_card()->name);
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetPCIBusId(char *id, int room, CUdevice device) {
   TRY(check_device(__func__, device));
-  snprintf(id, (size_t)room, "0000:%02X:00.0", (unsigned)device);
+  snprintf(id, (size_t)room, "0000:%02X:00.0", (unsigned)installed_ordinal(device));
   return CUDA_SUCCESS;
 }
 

@@ -8,10 +8,8 @@
   int device = 0;    \
   TRY(check_context(__func__, &device))
 
-/* What the device claims to be: an A100. */
-#define DEVICE_NAME "moonpool fake GPU"
-enum { CAPABILITY = 80, MOST_THREADS = 1024, SHARED_BYTES = 48 << 10, HIGHEST_PRIORITY = -5 };
-enum { PROCESSORS = 108, REGISTERS = 65536, SHARED_BYTES_ON_REQUEST = 163 << 10, SHARED_BYTES_IN_ALL = 164 << 10 };
+/* What all cards have in common. */
+enum { MOST_THREADS = 1024, SHARED_BYTES = 48 << 10, REGISTERS = 65536, HIGHEST_PRIORITY = -5 };
 
 /* What every kernel claims. */
 enum { KERNEL_REGISTERS = 32, BLOCKS_AT_ONCE = 2 };
@@ -26,6 +24,8 @@ CUcontext context_of(int device);
 CUcontext green_context_of(int device);
 /* The device of the thread's context, or 0 if it has none. */
 int current_device(void);
+/* Makes a device's primary context if it has none, which takes some of its memory. */
+CUresult make_context(int device);
 CUresult select_device(int device);
 /* Starts CUDA and gives the thread a context, as any call of the runtime does. */
 CUresult ensure_context(void);

@@ -49,11 +49,11 @@ CUresult cuFuncSetAttribute(CUfunction kernel, CUfunction_attribute attribute, i
 CUresult cuFuncSetCacheConfig(CUfunction kernel, CUfunc_cache preference) { return check_call(__func__); }
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction kernel) {
-  static const int values[CU_FUNC_ATTRIBUTE_MAX] = {[CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK] = MOST_THREADS,
-                                                    [CU_FUNC_ATTRIBUTE_NUM_REGS] = KERNEL_REGISTERS,
-                                                    [CU_FUNC_ATTRIBUTE_PTX_VERSION] = CAPABILITY,
-                                                    [CU_FUNC_ATTRIBUTE_BINARY_VERSION] = CAPABILITY,
-                                                    [CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES] = SHARED_BYTES};
+  const int values[CU_FUNC_ATTRIBUTE_MAX] = {[CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK] = MOST_THREADS,
+                                             [CU_FUNC_ATTRIBUTE_NUM_REGS] = KERNEL_REGISTERS,
+                                             [CU_FUNC_ATTRIBUTE_PTX_VERSION] = this_card()->capability,
+                                             [CU_FUNC_ATTRIBUTE_BINARY_VERSION] = this_card()->capability,
+                                             [CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES] = SHARED_BYTES};
   *value = (size_t)attribute < MP_COUNT(values) ? values[attribute] : 0;
   return check_call(__func__);
 }

@@ -14,6 +14,6 @@ CUresult load_code(int device, const void *code) {
   if (!kernel_bytes) return CUDA_SUCCESS;
   LISTS_LOCKED();
   if (tfind(code, &loaded[device], compare_addresses)) return CUDA_SUCCESS;
-  if (!mp_fake_charge(gpu, device, kernel_bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!charge(device, CONTEXT_PART, kernel_bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   return tsearch(code, &loaded[device], compare_addresses) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }

@@ -8,7 +8,7 @@ static bool fits_below_host(uintptr_t address, size_t size) { return on_device(a
 
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   IN_CONTEXT();
-  *total_bytes = capacity_bytes;
+  *total_bytes = this_card()->bytes;
   return result_of(driver->available(driver, device, free_bytes));
 }
 
@@ -16,7 +16,9 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
   IN_CONTEXT();
   TRY(check_unsafe_call(__func__));
   uintptr_t address = 0;
+  overhead_part *part = begin_allocation(device);
   mp_outcome outcome = driver->alloc(driver, device, size, &address);
+  end_allocation(part, device, outcome == MP_DRIVER_NO_MEMORY);
   *pointer = address;
   if (outcome || fits_below_host(address, size)) return result_of(outcome);
   (void)AS_JOB(driver->free(driver, device, address));
@@ -146,8 +148,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
     mp_fake_report(gpu, "a page is made that cannot be exported, or used for RDMA");
   }
   uint64_t made = 0;
+  overhead_part *part = on_host ? NULL : begin_allocation(page->location.id);
   mp_outcome outcome = on_host ? driver->host_page_create(driver, device, size, &made)
                                : driver->page_create(driver, page->location.id, size, &made);
+  end_allocation(part, page->location.id, outcome == MP_DRIVER_NO_MEMORY);
   if (!outcome)
     mp_fake_set_page_facts(
         gpu, made, (mp_fake_page_facts){page->requestedHandleTypes, (int)page->location.type, page->location.id});

@@ -83,8 +83,8 @@ EXPORT(cudaFuncSetCacheConfig, void) { return set_last_error(ensure_context()); 
 EXPORT(cudaFuncGetAttributes, kernel_attributes *attributes) {
   *attributes = (kernel_attributes){.threads = MOST_THREADS,
                                     .registers = KERNEL_REGISTERS,
-                                    .ptx_version = CAPABILITY,
-                                    .binary_version = CAPABILITY,
+                                    .ptx_version = this_card()->capability,
+                                    .binary_version = this_card()->capability,
                                     .dynamic_shared = SHARED_BYTES};
   return set_last_error(ensure_context());
 }

@@ -1,4 +1,5 @@
 /* A device's properties, in the layouts of CUDA 12 and 13. */
+#include <stdio.h>
 #include <string.h>
 
 #include "bindings/fake_cuda/runtime/runtime.h"
@@ -24,31 +25,31 @@
 #define DESCRIBE(IN_12, whole_size)                                                                   \
   TRY(check_device(__func__, device));                                                                \
   PROPERTIES(IN_12)                                                                                   \
-  known = {.name = DEVICE_NAME,                                                                       \
-           .uuid = uuid_of(device),                                                                   \
-           .memory = capacity_bytes,                                                                  \
+  known = {.uuid = uuid_of(device),                                                                   \
+           .memory = this_card()->bytes,                                                              \
            .shared = SHARED_BYTES,                                                                    \
            .registers = REGISTERS,                                                                    \
            .warp = OF(WARP_SIZE),                                                                     \
            .threads = MOST_THREADS,                                                                   \
            .block = {MOST_THREADS, MOST_THREADS, OF(MAX_BLOCK_DIM_Z)},                                \
            .grid = {INT32_MAX, UINT16_MAX, UINT16_MAX},                                               \
-           .major = CAPABILITY / 10,                                                                  \
-           .minor = CAPABILITY % 10,                                                                  \
+           .major = OF(COMPUTE_CAPABILITY_MAJOR),                                                     \
+           .minor = OF(COMPUTE_CAPABILITY_MINOR),                                                     \
            .texture_alignment = (size_t)OF(TEXTURE_ALIGNMENT),                                        \
-           .processors = PROCESSORS,                                                                  \
-           .bus = device,                                                                             \
+           .processors = OF(MULTIPROCESSOR_COUNT),                                                    \
+           .bus = OF(PCI_BUS_ID),                                                                     \
            .unified = 1,                                                                              \
            .bus_width = OF(GLOBAL_MEMORY_BUS_WIDTH),                                                  \
            .l2 = OF(L2_CACHE_SIZE),                                                                   \
            .processor_threads = OF(MAX_THREADS_PER_MULTIPROCESSOR),                                   \
            .priorities = 1,                                                                           \
-           .processor_shared = SHARED_BYTES_IN_ALL,                                                   \
+           .processor_shared = (size_t)OF(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),                      \
            .processor_registers = REGISTERS,                                                          \
            .cooperative = 1,                                                                          \
-           .shared_on_request = SHARED_BYTES_ON_REQUEST,                                              \
+           .shared_on_request = (size_t)OF(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),                        \
            .processor_blocks = OF(MAX_BLOCKS_PER_MULTIPROCESSOR),                                     \
            IN_12(.clock = OF(CLOCK_RATE), .memory_clock = OF(MEMORY_CLOCK_RATE))};                    \
+  snprintf(known.name, sizeof known.name, "%s", this_card()->name);                                   \
   memset(out, 0, whole_size);                                                                         \
   memcpy(out, &known, offsetof(__typeof__(known), processor_blocks) + sizeof known.processor_blocks); \
   return CUDA_SUCCESS

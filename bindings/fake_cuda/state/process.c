@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "bindings/fake_cuda/fake_cuda.h"
@@ -14,8 +15,8 @@ enum { OLDEST_VERSION = 12000, DEFAULT_VERSION = 13020, LARGEST_VERSION = 99990 
 _Atomic stage process_stage;
 mp_fake *gpu;
 mp_driver *driver;
-size_t capacity_bytes, kernel_bytes;
-bool backed, can_map;
+size_t kernel_bytes;
+bool backed, can_map, nccl_takes_memory;
 atomic_bool work_is_async;
 pthread_mutex_t lists_mutex = PTHREAD_MUTEX_INITIALIZER;
 
@@ -50,6 +51,24 @@ int driver_version(void) {
   }
   known = (int)version;
   return (int)version;
+}
+
+static card_facts card;
+
+static void choose_card(void) {
+  const char *key = getenv("MOONPOOL_FAKE_CARD");
+  const card_facts *found = known_cards;
+  while (key && found->key && strcasecmp(found->key, key) != 0) found++;
+  if (!found->key) fprintf(stderr, "moonpool: MOONPOOL_FAKE_CARD=%s is no known card, and is ignored\n", key);
+  card = found->key ? *found : known_cards[0];
+  card.bytes = setting("MOONPOOL_FAKE_BYTES", card.bytes);
+  card.context_bytes = setting("MOONPOOL_FAKE_CONTEXT_BYTES", *card.key ? card.context_bytes : 0);
+}
+
+const card_facts *this_card(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, choose_card);
+  return &card;
 }
 
 int installed_devices(void) { return (int)mp_min(setting("MOONPOOL_FAKE_DEVICES", 1), MP_MAX_DEVICES); }
@@ -104,7 +123,7 @@ static void enter_child(void) {
 
 static void start(void) {
   mp_fake_options options = {.devices = visible_devices(),
-                             .capacity_bytes = setting("MOONPOOL_FAKE_BYTES", 81920 * MP_MIB),
+                             .capacity_bytes = this_card()->bytes,
                              .host_bytes = setting("MOONPOOL_HOST_BYTES", 0),
                              .lag = setting("MOONPOOL_FAKE_LAG", 0),
                              .no_mapping = setting("MOONPOOL_FAKE_NO_MAPPING", 0),
@@ -113,8 +132,9 @@ static void start(void) {
                              .patience_us = PATIENCE_US,
                              .queue_depth = QUEUE_DEPTH,
                              .on_violation = print_violation};
-  capacity_bytes = options.capacity_bytes;
-  kernel_bytes = setting("MOONPOOL_FAKE_KERNEL_BYTES", KERNEL_BYTES);
+  /* A card's context is measured with its kernels loaded. */
+  kernel_bytes = setting("MOONPOOL_FAKE_KERNEL_BYTES", card.context_bytes ? 0 : KERNEL_BYTES);
+  nccl_takes_memory = setting("MOONPOOL_FAKE_NCCL_BUFFERS", *card.key != 0);
   can_map = !options.no_mapping;
   work_is_async = options.lag;
   backed = setting("MOONPOOL_FAKE_BACKED", 0);

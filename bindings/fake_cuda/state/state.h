@@ -16,6 +16,8 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "bindings/fake_cuda/state/card.h"
+#include "bindings/fake_cuda/state/overhead.h"
 #include "device/cuda_names.h"
 #include "tools/fake/fake.h"
 
@@ -49,8 +51,8 @@ typedef enum { UNSTARTED, RUNNING, NO_DEVICE, FORKED } stage;
 extern _Atomic stage process_stage;
 extern mp_fake *gpu;
 extern mp_driver *driver;
-extern size_t capacity_bytes, kernel_bytes;
-extern bool backed, can_map;
+extern size_t kernel_bytes;
+extern bool backed, can_map, nccl_takes_memory;
 /* False while all work finishes at once, so that a launch need not tell the fake GPU. */
 extern atomic_bool work_is_async;
 

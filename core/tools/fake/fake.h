@@ -147,8 +147,12 @@ void mp_fake_delay_queries(mp_fake *fake, uint64_t late);
 /* Sets a function that every driver call asks whether its thread holds a lock under which nothing may block. */
 void mp_fake_watch_locks(mp_fake *fake, bool (*holds_lock)(void *context), void *context);
 
-/* Takes memory for good, as the driver does for its own needs. False if the device has too little free. */
+/* Takes memory that has no address, as the driver does for its own needs. False if the device has too little free. */
 bool mp_fake_charge(mp_fake *fake, int device, size_t bytes);
+void mp_fake_refund(mp_fake *fake, int device, size_t bytes);
+
+/* While it is set, the device memory that a thread makes is added to this count, and taken off when it is freed. */
+extern _Thread_local _Atomic size_t *mp_fake_tally;
 
 /* Memory that other processes hold. */
 void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes);
@@ -157,6 +161,7 @@ void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes);
 
 typedef struct {
   size_t used_bytes, peak_bytes; /* of one device, without the driver's own or other processes' */
+  size_t charged_bytes;          /* the driver's own */
   size_t host_bytes;             /* in host pages and backups */
   uint64_t memory_calls;         /* of one device: allocate, free, create, release, map, unmap and set access */
   uint64_t calls[MP_CALL_ANY + 1];

@@ -20,7 +20,10 @@ static uintptr_t place_span(mp_fake *fake, int device, size_t size, fake_memory 
 
 /* ---- Physical memory ---- */
 
+_Thread_local _Atomic size_t *mp_fake_tally;
+
 static void destroy_memory(mp_fake *fake, fake_memory *memory) {
+  if (memory->tally) *memory->tally -= memory->extent.size;
   if (!memory->imported && memory->on_host) fake->host_used_bytes -= memory->extent.size;
   if (!memory->imported && !memory->on_host) fake->devices[memory->device].used_bytes -= memory->extent.size;
   if (memory->bytes) munmap(memory->bytes, memory->extent.size);
@@ -56,7 +59,10 @@ static fake_memory *make_memory(mp_fake *fake, int device, size_t size) {
   fake_device *d = &fake->devices[device];
   d->used_bytes += size;
   d->peak_bytes = mp_max(d->peak_bytes, d->used_bytes);
-  return new_memory(fake, device, size);
+  fake_memory *memory = new_memory(fake, device, size);
+  memory->tally = mp_fake_tally;
+  if (memory->tally) *memory->tally += size;
+  return memory;
 }
 
 static void drop_reference(mp_fake *fake, fake_memory *memory) {
@@ -347,6 +353,11 @@ bool mp_fake_charge(mp_fake *fake, int device, size_t bytes) {
   bool fits = bytes <= free_bytes_of(fake, device);
   if (fits) fake->devices[device].charged_bytes += bytes;
   return fits;
+}
+
+void mp_fake_refund(mp_fake *fake, int device, size_t bytes) {
+  FAKE_LOCKED(fake);
+  fake->devices[device].charged_bytes -= bytes;
 }
 
 void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes) {

@@ -19,6 +19,7 @@ typedef struct fake_memory {
   bool on_host, imported, exported, was_mapped;
   mp_fake_page_facts facts;
   char *bytes;              /* a host mapping, or NULL until it is used */
+  _Atomic size_t *tally;    /* see mp_fake_tally */
   struct fake_memory *next; /* among the orphans */
 } fake_memory;
 

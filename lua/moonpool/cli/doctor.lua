@@ -28,7 +28,7 @@ return {
   },
   run = function(flags)
     local fake = flags.fake and {}
-    if fake then launch.add_fake_gpus(fake, cards.count(flags.fake, {}), flags.fake.bytes) end
+    if fake then launch.add_fake_gpus(fake, cards.count(flags.fake, {}), flags.fake) end
     local found = findings.new()
     found:add("ok", "moonpool", ("%s at %s"):format(native.version, native.program_path()))
     -- These come first, since the probes change the environment.

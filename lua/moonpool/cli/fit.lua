@@ -63,7 +63,7 @@ local function find_largest(what, range, room_bytes)
     for at, word in ipairs(what.words) do
       words[at] = word:gsub("{}", digits)
     end
-    local this = { words = words, devices = what.devices, steps = what.steps, writes = what.writes }
+    local this = { words = words, card = what.card, devices = what.devices, steps = what.steps, writes = what.writes }
     local made = trial.run(this, room_bytes, "the job with " .. digits, not is_likely_to_fit)
     local peak = made.exceeds_bytes and "over " .. size.format(made.exceeds_bytes) or size.format(made:peak_live())
     terminal.say(("%s %s: its live peak is %s"):format(digits, made:fits("default") and "fits" or "does not fit", peak))
@@ -123,7 +123,8 @@ return {
     if flags.largest and not table.concat(words, " "):find("{}", 1, true) then
       failure.raise("--largest needs {} in the command, where the number goes")
     end
-    local what = { words = words, devices = cards.count(card, words), steps = flags.steps, writes = flags.write }
+    local what =
+      { words = words, card = card, devices = cards.count(card, words), steps = flags.steps, writes = flags.write }
     local overhead_bytes = flags.overhead or CONTEXT_BYTES + (what.devices > 1 and NCCL_BYTES or 0)
     local room_bytes = card.bytes - overhead_bytes
     if room_bytes < 2 * size.MiB then

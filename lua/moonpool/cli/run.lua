@@ -86,7 +86,7 @@ end
 ---@param writes boolean?
 local function add_fake(variables, given, words, writes)
   local count = cards.count(given, words)
-  launch.add_fake_gpus(variables, count, given.bytes)
+  launch.add_fake_gpus(variables, count, given)
   protect_files(variables, writes)
   if setting("MOONPOOL_FIT_FOLDER") then return end
   local these = count == 1 and "this is a fake GPU" or ("these are %d fake GPUs"):format(count)

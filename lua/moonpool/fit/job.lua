@@ -27,6 +27,7 @@ local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
 
 ---@class moonpool.FitJob
 ---@field words string[]
+---@field card moonpool.Cards
 ---@field devices integer
 ---@field steps integer? How many to watch.
 ---@field writes boolean?
@@ -304,13 +305,14 @@ end
 function job.run(what, capacity_bytes, label)
   local folder, problem = launch.make_folder("moonpool-fit-")
   if not folder then return failure.raise("%s", problem) end
-  local words =
-    { native.program_path(), "run", "--policy=default", ("--fake=%dx%.0f"):format(what.devices, capacity_bytes) }
+  local fake = ("--fake=%dx%s%.0f"):format(what.devices, what.card.name and what.card.name .. ":" or "", capacity_bytes)
+  local words = { native.program_path(), "run", "--policy=default", fake }
   words[#words + 1] = what.writes and "--write" or nil
   words[#words + 1] = "--"
   table.move(what.words, 1, #what.words, #words + 1, words)
   local variables = {
     MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The overhead has allowed for them.
+    MOONPOOL_FAKE_CONTEXT_BYTES = "0",
     MOONPOOL_FIT_FOLDER = folder,
     MOONPOOL_OUT = "none",
     MOONPOOL_SOCKETS = "none",

@@ -58,7 +58,7 @@ describe("moonpool fit", function()
 
   it("takes cards by size or by name, and by number", function()
     assert.same({ bytes = 24 * GiB, count = 8 }, cards.parse("8x24GiB"))
-    assert.near(39.3 * GiB, cards.parse("A100-40").bytes, 2 ^ 20)
+    assert.near(39.49 * GiB, cards.parse("A100-40").bytes, 2 ^ 20)
     assert.equal(4, cards.count(assert(cards.parse("h100")), { "torchrun", "--nproc_per_node=4", "train.py" }))
     assert.equal(
       2,

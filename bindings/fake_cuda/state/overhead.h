@@ -1,0 +1,29 @@
+/* Device memory that is held outside the allocator, by name: "context", "NCCL", or a library's file. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define CONTEXT_PART "context"
+
+/* Takes bytes of a device, with no address. False if it has too little free. CUDA must have started. */
+bool charge(int device, const char *name, size_t bytes);
+/* Gives back bytes that were charged under that name. */
+void refund(int device, const char *name, size_t bytes);
+
+typedef struct overhead_part overhead_part;
+
+/* Memory that the thread makes between these two counts under the file of the code that called the fake, until it is
+ * freed. It counts nowhere if the allocator is among the callers. */
+overhead_part *begin_allocation(int device);
+void end_allocation(overhead_part *part, int device, bool was_refused);
+
+#pragma GCC visibility push(default)
+
+/* Gives a device's part at `index`: its name, its bytes now, its bytes when all parts together were highest, and how
+ * often it was refused memory. Returns 0, or 1 if there is no such part. */
+int fake_cuda_overhead(int device, int index, const char **name, uint64_t *bytes, uint64_t *bytes_at_peak,
+                       uint64_t *refusals);
+
+#pragma GCC visibility pop
