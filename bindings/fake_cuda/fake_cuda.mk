@@ -11,7 +11,7 @@ $(BUILD)/obj/unimplemented_driver.o: bindings/fake_cuda/state/unimplemented.h bi
 	@mkdir -p $(@D)
 	@for versions in -U -D; do \
 	  $(CC) -E -P $${versions}__CUDA_API_VERSION_INTERNAL $(CUDA_HOME)/include/cuda.h; done | \
-	  sed -n 's/^ *CUresult  *\(cu[A-Za-z0-9_]*\) *(.*/UNIMPLEMENTED(\1)/p' | sort -u >$(@:.o=.c)
+	  sed -n '/^ *CUresult *$$/{N;s/\n/ /}; s/^ *CUresult  *\(cu[A-Za-z0-9_]*\) *(.*/UNIMPLEMENTED(\1)/p' | sort -u >$(@:.o=.c)
 	@$(COMPILE) -include $< -c $(@:.o=.c) -o $@
 
 $(BUILD)/obj/known_cards.o: bindings/fake_cuda/state/cards_to_c.lua bindings/fake_cuda/state/card.h lua/moonpool/cards.lua \

@@ -1,37 +1,86 @@
-/* cuDNN: convolutions through its graph interface, which offers one engine for everything, and batch normalisation. */
-#include "bindings/fake_cuda/libraries/libraries.h"
+/* cuDNN's handles and tensors, and the layers of its older interface: batch normalisation, sampling and the CTC loss.
+ */
+#include "bindings/fake_cuda/libraries/cudnn.h"
 
-enum { ALLOC_FAILED = 4003, EXECUTION_FAILED = 5000 };
-
-/* From cudnnBackendAttributeName_t and cudnnBackendAttributeType_t. */
-enum { CONFIG_KNOB_CHOICES = 302, CONFIG_WORKSPACE = 303, PLAN_WORKSPACE = 402, ENGINE_KNOBS = 1302 };
-enum { TYPE_INT64 = 3, TYPE_DESCRIPTOR = 15 };
-
-/* A real workspace depends on the shapes and the GPU. This one makes the caller allocate. */
-#define WORKSPACE_BYTES ((int64_t)4 << 20)
+#include <string.h>
 
 /* clang-format off */
 OPENS(cudnnCreate) DESTROYS(cudnnDestroy) SETS(cudnnSetStream, stream) GETS(cudnnGetStream, stream)
-CREATES(cudnnCreateTensorDescriptor) DESTROYS(cudnnDestroyTensorDescriptor) ACCEPTS(cudnnSetTensorNdDescriptor)
-DESTROYS(cudnnBackendDestroyDescriptor) ACCEPTS(cudnnBackendSetAttribute) ACCEPTS(cudnnBackendFinalize)
-LAUNCHES(cudnnBackendExecute)
+CREATES_A(tensor_descriptor, cudnnCreateTensorDescriptor) DESTROYS(cudnnDestroyTensorDescriptor)
+
 LAUNCHES(cudnnBatchNormalizationForwardTrainingEx) LAUNCHES(cudnnBatchNormalizationForwardInference)
 LAUNCHES(cudnnBatchNormalizationBackwardEx)
-
-#define NEEDS_NO_ROOM(name, ...) EXPORT(name, __VA_ARGS__, size_t *size) { *size = 0; return 0; }
-
+/* The reserve is for an activation that is fused in, which PyTorch does not ask for. */
+NEEDS_NO_ROOM(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, SKIP_4, SKIP)
 NEEDS_NO_ROOM(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, SKIP_4, SKIP_4)
 NEEDS_NO_ROOM(cudnnGetBatchNormalizationBackwardExWorkspaceSize, SKIP_4, SKIP_4, SKIP, SKIP)
-NEEDS_NO_ROOM(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, SKIP_4, SKIP)
 
-EXPORT(cudnnBackendCreateDescriptor, int type, library_object **out) { return export_cudnnCreateTensorDescriptor(out); }
-/* clang-format on */
+CREATES(cudnnCreateSpatialTransformerDescriptor) DESTROYS(cudnnDestroySpatialTransformerDescriptor)
+ACCEPTS(cudnnSetSpatialTransformerNdDescriptor)
+LAUNCHES(cudnnSpatialTfGridGeneratorForward) LAUNCHES(cudnnSpatialTfGridGeneratorBackward)
+LAUNCHES(cudnnSpatialTfSamplerForward) LAUNCHES(cudnnSpatialTfSamplerBackward)
 
-/* A descriptor that is asked for is one that the caller has made, so there is nothing to write for it. */
-EXPORT(cudnnBackendGetAttribute, SKIP, int name, int type, int64_t room, int64_t *count, int64_t *out) {
-  bool has_one = type == TYPE_INT64 || (type == TYPE_DESCRIPTOR && name != CONFIG_KNOB_CHOICES && name != ENGINE_KNOBS);
-  if (count) *count = has_one;
-  if (type == TYPE_INT64 && room > 0 && out)
-    *out = name == PLAN_WORKSPACE || name == CONFIG_WORKSPACE ? WORKSPACE_BYTES : 0;
+CREATES(cudnnCreatePoolingDescriptor) DESTROYS(cudnnDestroyPoolingDescriptor) ACCEPTS(cudnnSetPooling2dDescriptor)
+LAUNCHES(cudnnPoolingForward)
+    /* clang-format on */
+
+    EXPORT(cudnnSetTensorNdDescriptor, tensor_descriptor *tensor, int type, int rank, const int *sizes,
+           const int *strides) {
+  if (rank < 1 || rank > MOST_DIMENSIONS) return rank < 1 ? BAD_PARAM : NOT_SUPPORTED;
+  for (int i = 0; i < rank; i++) {
+    if (sizes[i] < 1 || strides[i] < 1) return BAD_PARAM;
+  }
+  *tensor = (tensor_descriptor){type, rank};
+  memcpy(tensor->sizes, sizes, (size_t)rank * sizeof *sizes);
+  memcpy(tensor->strides, strides, (size_t)rank * sizeof *strides);
   return 0;
+}
+
+EXPORT(cudnnGetTensorNdDescriptor, const tensor_descriptor *tensor, int room, int *type, int *rank, int *sizes,
+       int *strides) {
+  if (type) *type = tensor->type;
+  if (rank) *rank = tensor->rank;
+  for (int i = 0; i < room && i < tensor->rank; i++) {
+    if (sizes) sizes[i] = tensor->sizes[i];
+    if (strides) strides[i] = tensor->strides[i];
+  }
+  return 0;
+}
+
+/* ---- The CTC loss ---- */
+
+enum { LONGEST_LABEL = 256 };
+
+typedef struct {
+  int longest_label;
+} ctc_descriptor;
+
+/* clang-format off */
+CREATES_A(ctc_descriptor, cudnnCreateCTCLossDescriptor) DESTROYS(cudnnDestroyCTCLossDescriptor)
+ACCEPTS(cudnnSetCTCLossDescriptorEx) LAUNCHES(cudnnCTCLoss) LAUNCHES(cudnnCTCLoss_v8)
+    /* clang-format on */
+
+    EXPORT(cudnnSetCTCLossDescriptor_v9, ctc_descriptor *loss, SKIP, SKIP, SKIP, int longest_label) {
+  loss->longest_label = longest_label;
+  return longest_label < 0 ? BAD_PARAM : 0;
+}
+
+/* The probabilities, which are time by batch by alphabet, and a forward variable for each label and each blank. */
+static int size_ctc_workspace(const tensor_descriptor *scores, int longest_label, size_t *size) {
+  if (scores->rank != 3) return BAD_PARAM;
+  size_t frames = (size_t)scores->sizes[0] * (size_t)scores->sizes[1];
+  *size = frames * ((size_t)scores->sizes[2] + 2 * (size_t)longest_label + 1) * element_bytes(scores->type);
+  return 0;
+}
+
+EXPORT(cudnnGetCTCLossWorkspaceSize, SKIP, const tensor_descriptor *scores, SKIP, SKIP, const int *label_lengths, SKIP,
+       SKIP, SKIP, size_t *size) {
+  int longest = 0;
+  for (int i = 0; i < scores->sizes[1]; i++) longest = label_lengths[i] > longest ? label_lengths[i] : longest;
+  return longest > LONGEST_LABEL ? BAD_PARAM : size_ctc_workspace(scores, longest, size);
+}
+
+EXPORT(cudnnGetCTCLossWorkspaceSize_v8, SKIP, SKIP, const ctc_descriptor *loss, const tensor_descriptor *scores, SKIP,
+       size_t *size) {
+  return size_ctc_workspace(scores, loss->longest_label, size);
 }

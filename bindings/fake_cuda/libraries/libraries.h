@@ -1,4 +1,4 @@
-/* What the fakes of NVIDIA's libraries share. Each library is one file in this folder, and what it leaves out fails
+/* What the fakes of NVIDIA's libraries share. Each library has its files in this folder, and what it leaves out fails
  * with the error that state/unimplemented.c lists for its prefix. The real headers may be absent, so a function
  * declares its parameters only as far as the last one that it reads. */
 #pragma once
@@ -20,20 +20,21 @@ typedef struct {
 } library_object;
 
 /* A file defines ALLOC_FAILED and EXECUTION_FAILED as its library's errors. */
-#define CREATES(name)                                                                \
-  EXPORT(name, library_object **out) {                                               \
+#define CREATES_A(type, name)                                                        \
+  EXPORT(name, __typeof__(type) **out) {                                             \
     return !ensure_context() && (*out = calloc(1, sizeof **out)) ? 0 : ALLOC_FAILED; \
   }
+#define CREATES(name) CREATES_A(library_object, name)
 /* A handle, which loads its library. */
 #define OPENS(name)                                                               \
   EXPORT(name, library_object **out) {                                            \
     bool is_loaded = !ensure_context() && !load_code(current_device(), __func__); \
     return is_loaded && (*out = calloc(1, sizeof **out)) ? 0 : ALLOC_FAILED;      \
   }
-#define DESTROYS(name)                   \
-  EXPORT(name, library_object *object) { \
-    free(object);                        \
-    return 0;                            \
+#define DESTROYS(name)         \
+  EXPORT(name, void *object) { \
+    free(object);              \
+    return 0;                  \
   }
 #define SETS(name, field)                                                 \
   EXPORT(name, library_object *handle, __typeof__(handle->field) value) { \
@@ -48,6 +49,12 @@ typedef struct {
 /* A setting that matters only to real kernels. */
 #define ACCEPTS(name) \
   EXPORT(name, void) { return 0; }
+/* A query of a workspace, whose last parameter gets the size. */
+#define NEEDS_NO_ROOM(name, ...)            \
+  EXPORT(name, __VA_ARGS__, size_t *size) { \
+    *size = 0;                              \
+    return 0;                               \
+  }
 /* Each function stands for one kernel. */
 #define LAUNCH_ON(stream) (ensure_context() || launch_kernel(stream, __func__) ? EXECUTION_FAILED : 0)
 #define LAUNCHES(name) \

@@ -78,8 +78,10 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *loads) {
   return 1;
 }
 
+/* The parts of the real cuDNN call each other when the fake asks them for workspaces. */
 static int list_object(struct dl_phdr_info *info, size_t size, void *data) {
   objects *list = data;
+  if (strstr(info->dlpi_name, "/libcudnn_")) return 0;
   if (!MP_MAKE_ROOM(list, 1)) return 1;
   list->items[list->count++] = (object){info->dlpi_addr, info->dlpi_phdr, info->dlpi_phnum};
   return 0;

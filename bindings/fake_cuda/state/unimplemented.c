@@ -55,8 +55,10 @@ static bool is_first_report(const char *name) {
   return true;
 }
 
+_Thread_local bool is_asking_real_library;
+
 int fail_unimplemented(const char *name) {
-  if (is_first_report(name)) fprintf(stderr, "moonpool: the fake GPU lacks %s\n", name);
+  if (!is_asking_real_library && is_first_report(name)) fprintf(stderr, "moonpool: the fake GPU lacks %s\n", name);
   const library *owner = library_of(name);
   if (owner == &libraries[0]) set_last_error(CUDA_ERROR_NOT_SUPPORTED);
   return owner ? owner->not_supported : CUDA_ERROR_NOT_SUPPORTED;

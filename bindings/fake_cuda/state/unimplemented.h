@@ -7,6 +7,10 @@
  * must last. */
 int fail_unimplemented(const char *name);
 
+/* True while this thread asks a real library a question. That looks for a driver, and does without, so its calls fail
+ * with no report. */
+extern _Thread_local bool is_asking_real_library;
+
 /* The address of a function that the fake implements, or NULL. */
 void *implementation_of(const char *name);
 

@@ -82,9 +82,6 @@ def check_convolutions():
     for (batch,) in loader:
         assert batch.is_pinned() and not images.tensors[0].is_pinned()
         train(model, lambda batch=batch: model(batch.cuda(non_blocking=True)).sum())
-    torch.cuda.reset_peak_memory_stats()
-    model[0](batch.cuda())
-    assert torch.cuda.max_memory_allocated() >= torch.cuda.memory_allocated() + 4 * MIB  # cuDNN's workspace
 
 
 def check_gpt2():
