@@ -63,6 +63,19 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction ker
   return check_call(__func__);
 }
 
+/* Triton and CUTLASS ask before they launch clusters of blocks. */
+CUresult cuOccupancyMaxActiveClusters(int *clusters, CUfunction kernel, const CUlaunchConfig *launch) {
+  unsigned blocks = 1;
+  for (unsigned i = 0; i < launch->numAttrs; i++) {
+    const CUlaunchAttributeValue *value = &launch->attrs[i].value;
+    if (launch->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      blocks = value->clusterDim.x * value->clusterDim.y * value->clusterDim.z;
+  }
+  if (!blocks) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  *clusters = (int)((unsigned)this_card()->processors / blocks);
+  return check_call(__func__);
+}
+
 CUresult cuLaunchKernel(CUfunction kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments,
                         void **extra) {

@@ -94,6 +94,10 @@ EXPORT(cudaOccupancyMaxActiveBlocksPerMultiprocessor, int *blocks) {
   return set_last_error(ensure_context());
 }
 
+/* cudaLaunchConfig_t has its attributes at the same offsets as CUlaunchConfig. */
+CALL(cudaOccupancyMaxActiveClusters, (int *clusters, CUfunction kernel, const CUlaunchConfig *given),
+     cuOccupancyMaxActiveClusters(clusters, kernel, given))
+
 EXPORT(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int *blocks) {
   return export_cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks);
 }

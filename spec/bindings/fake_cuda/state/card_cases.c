@@ -41,3 +41,20 @@ CASE("a card without a name is an A100, and all of it is free") {
   EXPECT(card.major == 8 && card.minor == 0 && card.multiProcessorCount == 108);
   EXPECT(!cudaMemGetInfo(&free_bytes, &total_bytes) && free_bytes == total_bytes);
 }
+
+static CUresult describe_tiles(cuuint64_t row_bytes) {
+  CUtensorMap map;
+  return cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, plain(MIB), (cuuint64_t[]){64, 64}, &row_bytes,
+                                (cuuint32_t[]){16, 16}, (cuuint32_t[]){1, 1}, 0, 0, 0, 0);
+}
+
+CASE("an H100 has clusters, and tensor maps of rows that are aligned") {
+  setenv("MOONPOOL_FAKE_CARD", "h100", 1);
+  EXPECT(describe_tiles(64) == CUDA_SUCCESS && describe_tiles(72) == CUDA_ERROR_INVALID_VALUE);
+  int clusters;
+  cudaLaunchAttribute pairs = {.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {2, 1, 1}};
+  OK(cudaOccupancyMaxActiveClusters(&clusters, NULL, &(cudaLaunchConfig_t){.attrs = &pairs, .numAttrs = 1}));
+  EXPECT(clusters == 132 / 2);
+}
+
+CASE("an A100 has no tensor maps") { EXPECT(describe_tiles(64) == CUDA_ERROR_NOT_SUPPORTED); }
