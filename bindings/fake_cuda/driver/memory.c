@@ -12,9 +12,7 @@ CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   return result_of(driver->available(driver, device, free_bytes));
 }
 
-CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
-  IN_CONTEXT();
-  TRY(check_unsafe_call(__func__));
+static CUresult allocate(int device, CUdeviceptr *pointer, size_t size) {
   uintptr_t address = 0;
   overhead_part *part = begin_allocation(device);
   mp_outcome outcome = driver->alloc(driver, device, size, &address);
@@ -23,6 +21,12 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
   if (outcome || fits_below_host(address, size)) return result_of(outcome);
   (void)AS_JOB(driver->free(driver, device, address));
   return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
+  IN_CONTEXT();
+  TRY(check_unsafe_call(__func__));
+  return allocate(device, pointer, size);
 }
 
 /* The job may free from any context, and counts on the call to wait for the device. The allocator may do neither. */
@@ -37,6 +41,28 @@ CUresult cuMemFree(CUdeviceptr pointer) {
     TRY(result_of(driver->synchronize(driver, device)));
   }
   TRY(result_of(driver->free(driver, device, pointer)));
+  remove_export(place.physical);
+  return CUDA_SUCCESS;
+}
+
+static bool is_capturing(CUstream stream) { return state_of(stream) && state_of(stream)->capture; }
+
+/* As from a default pool, which keeps nothing that is freed. */
+CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream) {
+  IN_CONTEXT();
+  if (is_capturing(stream)) return (CUresult)fail_unimplemented("cuMemAllocAsync in a capture");
+  *pointer = 0;
+  return size ? AS_JOB(allocate(stream_device(stream), pointer, size)) : CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream) {
+  IN_CONTEXT();
+  if (is_capturing(stream)) return (CUresult)fail_unimplemented("cuMemFreeAsync in a capture");
+  if (!pointer) return CUDA_SUCCESS;
+  mp_fake_place place = mp_fake_locate(gpu, pointer);
+  if (place.imported || !place.plain || place.base != pointer) return CUDA_ERROR_INVALID_VALUE;
+  TRY(AS_JOB(result_of(mp_fake_wait_stream(gpu, stream_device(stream), (uintptr_t)stream, MP_FOREVER))));
+  TRY(AS_JOB(result_of(driver->free(driver, place.device, pointer))));
   remove_export(place.physical);
   return CUDA_SUCCESS;
 }

@@ -12,6 +12,7 @@ static _Thread_local struct {
 
 void release_communicator(communicator *self) {
   if (--self->references) return;
+  refund_communicator(self);
   mesh_close(self->mesh);
   free(self);
 }
@@ -28,6 +29,7 @@ nccl_result end_group(nccl_result failure) {
   size_t count = group.calls.count;
   nccl_result result = group.failure;
   group = (__typeof__(group)){0};
+  for (size_t i = 0; !result && i < count; i++) result = charge_connections(&calls[i]);
   for (size_t i = 0; !result && i < count; i++) result = post(&calls[i]);
   for (size_t i = 0; !result && i < count; i++) result = collect(&calls[i]);
   for (size_t i = 0; i < count; i++) release_communicator(calls[i].communicator);

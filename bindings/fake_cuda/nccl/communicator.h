@@ -29,6 +29,8 @@ typedef struct {
   int rank, size, device;
   int ordinal;           /* of the device, among all that are installed */
   atomic_int references; /* the job's, and one for each call that has not ended: another thread may abort */
+  size_t charged_bytes;
+  uint64_t sends_to, receives_from; /* a bit for each peer that it has connected to */
 } communicator;
 
 typedef enum {
@@ -76,6 +78,13 @@ nccl_result check_nccl_call(const nccl_call *call);
 /* The two halves of a call. Only the second waits for the peers' calls. */
 nccl_result post(const nccl_call *call);
 nccl_result collect(const nccl_call *call);
+
+/* ---- overhead.c ---- */
+
+nccl_result charge_communicator(communicator *self);
+/* Charges for each peer that the call is the first to send to, or to receive from. */
+nccl_result charge_connections(const nccl_call *call);
+void refund_communicator(const communicator *self);
 
 /* ---- reductions.c ---- */
 

@@ -30,6 +30,8 @@ static nccl_result join(communicator **out, uint64_t id, int rank, int size, int
                      "%d ranks need as many fake GPUs on one machine, as in --fake %dx80GiB; there are %d", size, size,
                      installed_devices());
   }
+  if (make_context(device))
+    return nccl_fail(CUDA_FAILED, "Cuda failure 2 'out of memory': device %d has no room for a context", device);
   communicator *made = malloc(sizeof *made);
   mesh *links = made ? mesh_open(id, rank, size) : NULL;
   if (!links) {
@@ -40,6 +42,7 @@ static nccl_result join(communicator **out, uint64_t id, int rank, int size, int
   *made = (communicator){
       links, id, .rank = rank, .size = size, .device = device, .ordinal = installed_ordinal(device), .references = 1};
   nccl_result result = issue((nccl_call){{1, JOIN, INT32}, made, (uintptr_t)&made->ordinal});
+  if (!result) result = charge_communicator(made); /* only now, so that no peer waits for a rank that has failed */
   if (result) {
     release_communicator(made);
   } else {

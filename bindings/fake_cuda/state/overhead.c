@@ -131,9 +131,15 @@ void end_allocation(overhead_part *part, int device, bool was_refused) {
   record_peak(device);
 }
 
+static bool is_running(int device) { return process_stage == RUNNING && device >= 0 && device < driver->device_count; }
+
+uint64_t fake_cuda_added_peak(int device) {
+  return is_running(device) ? mp_fake_read(gpu, device).added_peak_bytes : 0;
+}
+
 int fake_cuda_overhead(int device, int index, const char **name, uint64_t *bytes, uint64_t *bytes_at_peak,
                        uint64_t *refusals) {
-  if (process_stage != RUNNING || device < 0 || device >= driver->device_count) return 1;
+  if (!is_running(device)) return 1;
   pthread_mutex_lock(&parts_mutex);
   bool exists = index >= 0 && index < devices[device].count;
   if (exists) {

@@ -26,4 +26,8 @@ void end_allocation(overhead_part *part, int device, bool was_refused);
 int fake_cuda_overhead(int device, int index, const char **name, uint64_t *bytes, uint64_t *bytes_at_peak,
                        uint64_t *refusals);
 
+/* How far a device's parts have raised its peak above the allocator's. It is less than their own peak if that came at
+ * another time. */
+uint64_t fake_cuda_added_peak(int device);
+
 #pragma GCC visibility pop

@@ -162,6 +162,7 @@ void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes);
 typedef struct {
   size_t used_bytes, peak_bytes; /* of one device, without the driver's own or other processes' */
   size_t charged_bytes;          /* the driver's own */
+  size_t added_peak_bytes;       /* how far charged and tallied memory has raised the device's peak */
   size_t host_bytes;             /* in host pages and backups */
   uint64_t memory_calls;         /* of one device: allocate, free, create, release, map, unmap and set access */
   uint64_t calls[MP_CALL_ANY + 1];

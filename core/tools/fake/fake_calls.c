@@ -169,6 +169,7 @@ mp_fake_reading mp_fake_read(mp_fake *fake, int device) {
   mp_fake_reading reading = {.used_bytes = d->used_bytes,
                              .peak_bytes = d->peak_bytes,
                              .charged_bytes = d->charged_bytes,
+                             .added_peak_bytes = d->peak_with_charges_bytes - d->peak_untallied_bytes,
                              .host_bytes = fake->host_used_bytes,
                              .memory_calls = d->memory_calls,
                              .events = fake->event_count,

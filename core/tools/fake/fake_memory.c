@@ -23,7 +23,10 @@ static uintptr_t place_span(mp_fake *fake, int device, size_t size, fake_memory 
 _Thread_local _Atomic size_t *mp_fake_tally;
 
 static void destroy_memory(mp_fake *fake, fake_memory *memory) {
-  if (memory->tally) *memory->tally -= memory->extent.size;
+  if (memory->tally) {
+    *memory->tally -= memory->extent.size;
+    fake->devices[memory->device].tallied_bytes -= memory->extent.size;
+  }
   if (!memory->imported && memory->on_host) fake->host_used_bytes -= memory->extent.size;
   if (!memory->imported && !memory->on_host) fake->devices[memory->device].used_bytes -= memory->extent.size;
   if (memory->bytes) munmap(memory->bytes, memory->extent.size);
@@ -54,14 +57,23 @@ static fake_memory *new_memory(mp_fake *fake, int device, size_t size) {
   return memory;
 }
 
+static void update_peaks(fake_device *d) {
+  d->peak_bytes = mp_max(d->peak_bytes, d->used_bytes);
+  d->peak_untallied_bytes = mp_max(d->peak_untallied_bytes, d->used_bytes - d->tallied_bytes);
+  d->peak_with_charges_bytes = mp_max(d->peak_with_charges_bytes, d->used_bytes + d->charged_bytes);
+}
+
 static fake_memory *make_memory(mp_fake *fake, int device, size_t size) {
   if (size > free_bytes_of(fake, device)) return MP_FAIL(NULL, "the device is out of memory");
   fake_device *d = &fake->devices[device];
   d->used_bytes += size;
-  d->peak_bytes = mp_max(d->peak_bytes, d->used_bytes);
   fake_memory *memory = new_memory(fake, device, size);
   memory->tally = mp_fake_tally;
-  if (memory->tally) *memory->tally += size;
+  if (memory->tally) {
+    *memory->tally += size;
+    d->tallied_bytes += size;
+  }
+  update_peaks(d);
   return memory;
 }
 
@@ -352,6 +364,7 @@ bool mp_fake_charge(mp_fake *fake, int device, size_t bytes) {
   FAKE_LOCKED(fake);
   bool fits = bytes <= free_bytes_of(fake, device);
   if (fits) fake->devices[device].charged_bytes += bytes;
+  update_peaks(&fake->devices[device]);
   return fits;
 }
 

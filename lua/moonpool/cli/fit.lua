@@ -4,6 +4,7 @@ local arguments = require("moonpool.cli.arguments")
 local cards = require("moonpool.cards")
 local failure = require("moonpool.failure")
 local files = require("moonpool.files")
+local job = require("moonpool.fit.job")
 local json = require("moonpool.json")
 local output = require("moonpool.fit.output")
 local present = require("moonpool.fit.present")
@@ -12,9 +13,6 @@ local size = require("moonpool.size")
 local summary = require("moonpool.overlay.summary")
 local terminal = require("moonpool.terminal")
 local trial = require("moonpool.fit.trial")
-
----Allowances, not measurements: the true amounts vary with the driver, the libraries and the number of communicators.
-local CONTEXT_BYTES, NCCL_BYTES = 768 * size.MiB, size.GiB
 
 ---So far above the card, the live peak guides a search as well as the need, which takes many replays.
 local FAR_ABOVE = 1.25
@@ -48,11 +46,12 @@ end
 
 ---@param what moonpool.FitJob
 ---@param range {low: integer, high: integer}
----@param room_bytes integer
 ---@return moonpool.Trial
 ---@return table<string, integer> largest By policy.
-local function find_largest(what, range, room_bytes)
+local function find_largest(what, range)
   local trials, tried, largest = {}, {}, {}
+  local context_bytes = job.context_bytes(what)
+  local room_bytes = what.card.bytes - context_bytes
 
   ---@param number integer
   ---@param is_likely_to_fit boolean
@@ -63,8 +62,8 @@ local function find_largest(what, range, room_bytes)
     for at, word in ipairs(what.words) do
       words[at] = word:gsub("{}", digits)
     end
-    local this = { words = words, card = what.card, devices = what.devices, steps = what.steps, writes = what.writes }
-    local made = trial.run(this, room_bytes, "the job with " .. digits, not is_likely_to_fit)
+    local this = setmetatable({ words = words }, { __index = what })
+    local made = trial.run(this, "the job with " .. digits, not is_likely_to_fit)
     local peak = made.exceeds_bytes and "over " .. size.format(made.exceeds_bytes) or size.format(made:peak_live())
     terminal.say(("%s %s: its live peak is %s"):format(digits, made:fits("default") and "fits" or "does not fit", peak))
     trials[number], tried[#tried + 1] = made, number
@@ -75,7 +74,9 @@ local function find_largest(what, range, room_bytes)
     largest[policy] = search.largest(range.low, range.high, room_bytes, function(number, is_likely_to_fit)
       local made = trial_of(number, is_likely_to_fit)
       if made.exceeds_bytes or made:leaking_user() or made:depends_on_card() then return false end
-      return made:fits(policy), made:peak_live() > FAR_ABOVE * room_bytes and made:peak_live() or made:need(policy)
+      local held_bytes = trial.held_bytes(made.users[1])
+      local need = held_bytes > FAR_ABOVE * what.card.bytes and held_bytes or made:need(policy)
+      return made:fits(policy), need - context_bytes
     end, { unpack(tried) })
   end
   return trials[largest.default or range.low], largest
@@ -84,13 +85,12 @@ end
 ---A program that reads the JSON gets some, even when there is no verdict.
 ---@param what moonpool.FitJob
 ---@param flags table
----@param room_bytes integer
 ---@return moonpool.Trial
 ---@return table<string, integer> largest By policy.
-local function judge(what, flags, room_bytes)
+local function judge(what, flags)
   local ok, judged, largest = xpcall(function()
-    if flags.largest then return find_largest(what, flags.largest, room_bytes) end
-    return trial.run(what, room_bytes, "the job"), {}
+    if flags.largest then return find_largest(what, flags.largest) end
+    return trial.run(what, "the job"), {}
   end, failure.with_traceback)
   if ok then return judged, largest end
   local reason = failure.message(judged)
@@ -111,7 +111,7 @@ return {
       name = "overhead",
       value = "SIZE",
       parse = parse_overhead,
-      help = "for the CUDA context and NCCL (768 MiB; 1,792 MiB with several cards)",
+      help = "in place of what the CUDA context and NCCL take",
     },
     { name = "steps", value = "N", parse = parse_steps, help = "watch N steps (until the peak has settled)" },
     { name = "write", help = "let the job write real files" },
@@ -123,23 +123,30 @@ return {
     if flags.largest and not table.concat(words, " "):find("{}", 1, true) then
       failure.raise("--largest needs {} in the command, where the number goes")
     end
-    local what =
-      { words = words, card = card, devices = cards.count(card, words), steps = flags.steps, writes = flags.write }
-    local overhead_bytes = flags.overhead or CONTEXT_BYTES + (what.devices > 1 and NCCL_BYTES or 0)
-    local room_bytes = card.bytes - overhead_bytes
-    if room_bytes < 2 * size.MiB then
-      failure.raise("an --overhead of %s leaves nothing of the card", size.format(overhead_bytes))
+    ---@type moonpool.FitJob
+    local what = {
+      words = words,
+      card = card,
+      devices = cards.count(card, words),
+      overhead_bytes = flags.overhead,
+      steps = flags.steps,
+      writes = flags.write,
+    }
+    if card.bytes - job.context_bytes(what) < 2 * size.MiB then
+      local part = flags.overhead and "an --overhead" or "a CUDA context"
+      local advice = flags.overhead and "" or "; --overhead 0 leaves it out"
+      failure.raise("%s of %s leaves nothing of the card%s", part, size.format(job.context_bytes(what)), advice)
     end
     terminal.say("the job will run on a fake GPU: " .. cards.warning(flags.write))
 
-    local judged, largest = judge(what, flags, room_bytes)
+    local judged, largest = judge(what, flags)
     if judged.rerun_fault then output.show(judged.rerun_fault.shown or "") end
     ---@type moonpool.FitAnswer
     local answer = {
       trial = judged,
       card = card,
       devices = what.devices,
-      overhead_bytes = overhead_bytes,
+      is_overhead_given = flags.overhead ~= nil,
       range = flags.largest,
       largest = largest,
     }

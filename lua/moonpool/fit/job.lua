@@ -1,9 +1,11 @@
 -- Runs a job on fake GPUs until it has been seen for long enough, or until it is clear that it will not be.
 
+local cards = require("moonpool.cards")
 local failure = require("moonpool.failure")
 local launch = require("moonpool.launch")
 local native = require("moonpool.native")
 local output = require("moonpool.fit.output")
+local overhead = require("moonpool.fit.overhead")
 local process_of = require("moonpool.fit.process").new
 local reports = require("moonpool.fit.reports")
 local size = require("moonpool.size")
@@ -29,6 +31,7 @@ local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
 ---@field words string[]
 ---@field card moonpool.Cards
 ---@field devices integer
+---@field overhead_bytes integer? In place of what the context and NCCL would take.
 ---@field steps integer? How many to watch.
 ---@field writes boolean?
 
@@ -234,7 +237,7 @@ function Run:ran_out()
   for _, process in ipairs(self.processes) do
     if process:is_out_of_memory(self.now_s) or process.ooms > 0 and has_failed then return true end
   end
-  return false
+  return has_failed and overhead.refused(self.processes) ~= nil
 end
 
 ---@return boolean
@@ -288,6 +291,8 @@ function Run:explain(fault)
     explained.advice = "TMPDIR says where fit keeps its own files, and what the job writes or puts in /dev/shm"
   elseif printed:mentions("invalid device ordinal", "Duplicate GPU", "as many fake GPUs") then
     explained.advice = "For more cards, write such as 8x80GiB"
+  elseif printed:mentions("Value 'sm_70' is not defined", "invalid value for --gpu-architecture") then
+    explained.advice = "This build of PyTorch cannot compile for that card. A V100 needs a build for CUDA 12.6"
   end
   return explained
 end
@@ -295,6 +300,12 @@ end
 ---Removes the folder.
 function Run:close()
   self.kept:close()
+end
+
+---@param what moonpool.FitJob
+---@return integer bytes What each device is charged as it is first used.
+function job.context_bytes(what)
+  return what.overhead_bytes or cards.model(what.card).context_bytes
 end
 
 ---Returns when no process of the job is left. If a failure is raised, the folder goes as the program exits.
@@ -311,8 +322,9 @@ function job.run(what, capacity_bytes, label)
   words[#words + 1] = "--"
   table.move(what.words, 1, #what.words, #words + 1, words)
   local variables = {
-    MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The overhead has allowed for them.
-    MOONPOOL_FAKE_CONTEXT_BYTES = "0",
+    MOONPOOL_FAKE_CONTEXT_BYTES = ("%.0f"):format(job.context_bytes(what)),
+    MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The context has allowed for them.
+    MOONPOOL_FAKE_NCCL_BUFFERS = what.overhead_bytes and "0" or "1",
     MOONPOOL_FIT_FOLDER = folder,
     MOONPOOL_OUT = "none",
     MOONPOOL_SOCKETS = "none",

@@ -1,6 +1,7 @@
 -- The answer of `moonpool fit`, as text and as JSON.
 
 local grid = require("moonpool.grid")
+local held_bytes = require("moonpool.fit.trial").held_bytes
 local json = require("moonpool.json")
 local live_kinds = require("moonpool.why.kinds")
 local size = require("moonpool.size")
@@ -15,16 +16,9 @@ local EXPANDABLE = "pytorch:expandable_segments=true"
 ---@field trial moonpool.Trial With --largest, that of the largest number, or else of the lowest.
 ---@field card moonpool.Cards
 ---@field devices integer
----@field overhead_bytes integer
+---@field is_overhead_given boolean
 ---@field range {low: integer, high: integer}?
 ---@field largest table<string, integer> By policy.
-
----@param answer moonpool.FitAnswer
----@param policy string
----@return integer
-local function needed(answer, policy)
-  return answer.trial:need(policy) + answer.overhead_bytes
-end
 
 ---@param trial moonpool.Trial
 ---@return string
@@ -58,10 +52,17 @@ local function worst(trial)
   if first == last then return nil end
   local name = first.process.last.rank and first.process ~= last.process and "Rank " .. first.process.last.rank
     or "Device " .. first.demand.device
-  local sentence = "%s is the worst of %d, and is shown; the lowest live peak is %s less."
-  local spread = first.demand.peak_live - last.demand.peak_live
-  if spread == 0 then return ("All %d GPUs have the same live peak."):format(#trial.users) end
+  local sentence = "%s is the worst of %d, and is shown; the lowest peak is %s less."
+  local spread = held_bytes(first) - held_bytes(last)
+  if spread == 0 then return ("All %d GPUs have the same peak."):format(#trial.users) end
   return sentence:format(name, #trial.users, size.format(spread))
+end
+
+---@param trial moonpool.Trial
+---@return boolean
+local function is_need_elsewhere(trial)
+  local elsewhere_bytes = trial.highest_overhead.peak_bytes
+  return elsewhere_bytes > trial:overhead().peak_bytes and elsewhere_bytes >= trial:need("default")
 end
 
 ---What this job in particular leaves in doubt.
@@ -90,7 +91,7 @@ local function notes(answer)
     return { ("It also ran out on a card of %s."):format(size.format(trial.exceeds_bytes)) }
   end
   if seen.growth > 0 and trial.was_stopped then
-    local spare = trial.room_bytes - trial:need("default")
+    local spare = trial.card_bytes - trial:need("default")
     local full = ("; at that rate the card is full near step %s"):format(size.commas(trial.steps + spare / seen.growth))
     note(true, "Live memory grows by %s a step%s.", size.format(seen.growth), spare > 0 and full or "")
   end
@@ -102,8 +103,25 @@ local function notes(answer)
   )
   note(seen.waits, "One of its optimisers never stepped, so that one's state is not counted.")
   note(seen.ooms > 0, "It caught %s and went on, so it may adapt to its card.", size.counted(seen.ooms, "OOM"))
+  local refused = trial.refused == "context" and "A CUDA context" or trial.refused
   note(
-    trial:depends_on_card(),
+    refused and not trial.ran_out,
+    "%s was refused memory and the job went on, so it may adapt to its card.",
+    refused
+  )
+  note(
+    refused and trial.ran_out,
+    "%s was refused memory. The allocator keeps its cache then, so an earlier torch.cuda.empty_cache() may help.",
+    refused
+  )
+  note(
+    is_need_elsewhere(trial),
+    "The need is that of device %d, which holds %s outside the allocator.",
+    trial.highest_overhead.device,
+    size.format(trial.highest_overhead.peak_bytes)
+  )
+  note(
+    not refused and trial:depends_on_card(),
     "It ran out on this card, though its trace from a larger one fits: it may limit or size itself by its card."
   )
   note(seen.sleeps, "PyTorch's allocator cannot sleep, so its need is with all regions awake.")
@@ -115,7 +133,7 @@ local function notes(answer)
   )
   local spill = trial:spill_bytes()
   if spill then
-    local policy = spill_policy(spill, trial.room_bytes)
+    local policy = spill_policy(spill, trial:room_bytes())
     note(
       true,
       "With %s of spill to host memory it would finish, slowly: `moonpool run --policy %s`.",
@@ -154,7 +172,7 @@ end
 local function verdict_rows(answer)
   local trial, rows = answer.trial, { { "allocator", "needs", "verdict", answer.range and "largest" } }
   for index, policy in ipairs({ "default", "pytorch" }) do
-    local bytes, largest = needed(answer, policy), answer.largest[policy]
+    local bytes, largest = trial:need(policy), answer.largest[policy]
     local margin = size.format(math.abs(answer.card.bytes - bytes))
     local verdict = trial:fits(policy) and ("fits, with %s to spare"):format(margin)
       or bytes > answer.card.bytes and margin .. " short"
@@ -186,11 +204,17 @@ local function kind_rows(answer)
   end
   if not rows[2] then rows[2] = { "live", size.format(trial:peak_live() - pending) } end
   if pending > 0 then rows[#rows + 1] = { "pending on other streams", size.format(pending) } end
-  if not trial:depends_on_card() then
-    rows[#rows + 1] = { "lost in moonpool", size.format(math.max(0, trial:need("default") - trial:peak_live())) }
+  if not trial:depends_on_card() and not is_need_elsewhere(trial) then
+    local lost = trial:need("default") - held_bytes(trial.users[1])
+    rows[#rows + 1] = { "lost in moonpool", size.format(math.max(0, lost)) }
   end
-  local overhead = answer.devices > 1 and "CUDA context and NCCL" or "CUDA context"
-  rows[#rows + 1] = { overhead .. " (--overhead)", size.format(answer.overhead_bytes) }
+  local context = answer.is_overhead_given and "--overhead" or "CUDA context"
+  for _, part in ipairs(trial:overhead().parts) do
+    rows[#rows + 1] =
+      { part.name == "context" and context or text.one_line(part.name), size.format(part.bytes_at_peak) }
+  end
+  local apart = trial:overhead().peak_bytes - trial:overhead().bytes
+  if apart > 0 then rows[#rows + 1] = { "of those, held at other times", size.format(-apart) } end
   return rows
 end
 
@@ -221,13 +245,17 @@ function present.json(answer)
   ---@return table
   local function verdict(policy)
     local largest = answer.range and (answer.largest[policy] or json.null)
-    return { fits = trial:fits(policy), needed_bytes = needed(answer, policy), largest = largest }
+    return { fits = trial:fits(policy), needed_bytes = trial:need(policy), largest = largest }
   end
 
   local object, remarks = verdict("default"), notes(answer)
   remarks[#remarks + 1] = UNKNOWN
   object.pytorch, object.notes = verdict("pytorch"), remarks
-  object.card_bytes, object.overhead_bytes = answer.card.bytes, answer.overhead_bytes
+  object.card_bytes, object.overhead_bytes = answer.card.bytes, trial:overhead().bytes
+  object.overhead = {}
+  for _, part in ipairs(trial:overhead().parts) do
+    object.overhead[#object.overhead + 1] = { name = part.name, bytes = part.bytes_at_peak }
+  end
   object.spill_bytes = trial:spill_bytes() or json.null
   object.steps, object.settled = trial.steps, has_settled(trial)
   object.rank = first and first.process.last.rank or json.null

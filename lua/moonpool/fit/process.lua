@@ -1,5 +1,7 @@
 -- What is known of one process that has started CUDA, and whether it has been seen enough. docs/fit.md has the rules.
 
+local overhead = require("moonpool.fit.overhead")
+
 local process = {}
 
 local NOISE_BYTES, ALIKE_STEPS, UNLIKE_STEPS, MOST_STEPS = 2 ^ 20, 3, 20, 100
@@ -12,7 +14,7 @@ local PATIENCE = 10 -- times as long, for steps that were asked for
 ---@field last moonpool.FitReport
 ---@field wanted_steps integer?
 ---@field steps integer
----@field floors integer[] What was live as each step ended.
+---@field floors integer[] What was live as each step ended, in the allocator and outside it.
 ---@field amounts integer[] What each step allocated.
 ---@field step_total integer
 ---@field highest {live: integer, peak: integer}
@@ -96,13 +98,12 @@ end
 ---@param now_s number
 function Process:add_step(report, now_s)
   local is_unfinished, highest = self:is_out_of_memory(now_s) or report.awaits_optimizer, self.highest
+  local live = report.live + overhead.held_bytes(report)
   self.steps, self.owed = self.steps + 1, self.owed + 1
-  self.floors[self.steps], self.amounts[self.steps] = report.live, report.total - self.step_total
+  self.floors[self.steps], self.amounts[self.steps] = live, report.total - self.step_total
   self.step_total, self.busy_s = report.total, 0
-  local rose = report.peak > highest.peak + NOISE_BYTES or report.live > highest.live + NOISE_BYTES or self.steps == 1
-  if rose then
-    self.highest = { live = math.max(highest.live, report.live), peak = math.max(highest.peak, report.peak) }
-  end
+  local rose = report.peak > highest.peak + NOISE_BYTES or live > highest.live + NOISE_BYTES or self.steps == 1
+  if rose then self.highest = { live = math.max(highest.live, live), peak = math.max(highest.peak, report.peak) } end
   self.quiet_steps = (rose or is_unfinished) and 0 or self.quiet_steps + 1
   if not self.outcome or self.outcome == "timed" or self.outcome == "stalled" then self.outcome = self:judge_steps() end
 end

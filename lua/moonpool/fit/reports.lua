@@ -21,6 +21,8 @@ local reports = {}
 ---@field has_optimizer boolean It has had one.
 ---@field has_stepped boolean One has.
 ---@field awaits_optimizer boolean One has yet to step.
+---@field overhead moonpool.OverheadPart[]
+---@field added_peaks integer[] For each device, how far its overhead has raised its peak.
 ---@field settings string[] PyTorch's, as NAME=VALUE.
 ---@field traceback string? Of the error that it ends with.
 ---@field is_oom boolean? That error is one.

@@ -6,6 +6,7 @@ local files = require("moonpool.files")
 local job = require("moonpool.fit.job")
 local kinds = require("moonpool.fit.kinds")
 local output = require("moonpool.fit.output")
+local overhead = require("moonpool.fit.overhead")
 local replay = require("moonpool.replay")
 local reports = require("moonpool.fit.reports")
 local size = require("moonpool.size")
@@ -22,15 +23,18 @@ local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
 ---@field process moonpool.FitProcess
 ---@field demand moonpool.Demand The part of its trace that has the peak.
 ---@field demands moonpool.Demand[] All the parts that were kept.
+---@field overhead moonpool.Overhead
 ---@field path string The snapshot with the peak.
 ---@field is_whole boolean The trace begins with the job's first allocation.
 
 ---@class moonpool.Trial
----@field room_bytes integer The card, less the overhead.
+---@field card_bytes integer
 ---@field ran_out boolean On a card of that size.
+---@field refused string? What was refused memory there, outside the allocator.
+---@field highest_overhead moonpool.Overhead Of any device, even one that the allocator does not use.
 ---@field exceeds_bytes integer? It ran out on a card of this size, and its need is unknown.
 ---@field rerun_fault moonpool.FitFault? Why a larger card did not show it.
----@field users moonpool.FitUser[] The one with the highest live peak is first.
+---@field users moonpool.FitUser[] The one with the highest live peak and overhead is first.
 ---@field steps integer
 ---@field was_stopped boolean
 ---@field lacking string[]
@@ -40,6 +44,12 @@ local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
 ---@field spill integer|false? Once found.
 local Trial = {}
 Trial.__index = Trial
+
+---@param user moonpool.FitUser
+---@return integer bytes Its live peak and its overhead.
+function trial.held_bytes(user)
+  return user.demand.peak_live + user.overhead.bytes
+end
 
 ---@param run moonpool.FitRun
 ---@param process moonpool.FitProcess
@@ -54,6 +64,7 @@ local function user_of(run, process, snap, device)
     process = process,
     demand = latest,
     demands = { latest },
+    overhead = overhead.of(process.last, device),
     path = stem .. ".last",
     is_whole = own.dropped_events == 0,
   }
@@ -85,7 +96,7 @@ local function users_of(run)
   end
   table.sort(users, function(a, b)
     local a_rank, b_rank = a.process.last.rank or -1, b.process.last.rank or -1
-    if a.demand.peak_live ~= b.demand.peak_live then return a.demand.peak_live > b.demand.peak_live end
+    if trial.held_bytes(a) ~= trial.held_bytes(b) then return trial.held_bytes(a) > trial.held_bytes(b) end
     if a_rank ~= b_rank then return a_rank < b_rank end
     return a.demand.device < b.demand.device
   end)
@@ -115,15 +126,16 @@ end
 ---Takes all that is wanted from a run on a card of one size.
 ---@param what moonpool.FitJob
 ---@param capacity_bytes integer
----@param room_bytes integer
 ---@param label string
 ---@return moonpool.FitSight
-local function see(what, capacity_bytes, room_bytes, label)
+local function see(what, capacity_bytes, label)
   local run = job.run(what, capacity_bytes, label)
   ---@type moonpool.Trial
   local self = setmetatable({
-    room_bytes = room_bytes,
-    ran_out = capacity_bytes > room_bytes or run:ran_out(),
+    card_bytes = what.card.bytes,
+    ran_out = capacity_bytes > what.card.bytes or run:ran_out(),
+    refused = overhead.refused(run.processes),
+    highest_overhead = overhead.highest(run.processes),
     exceeds_bytes = run:ran_out() and capacity_bytes or nil,
     users = {},
     steps = run:steps(),
@@ -152,22 +164,22 @@ end
 ---out is run on an ample card too. That gives its need; and if it caught its OOM and then failed, that shows whether
 ---memory was what it lacked.
 ---@param what moonpool.FitJob
----@param room_bytes integer
 ---@param label string
----@param ample_first boolean? If so, a live peak above the room spares the other run.
+---@param ample_first boolean? If so, a live peak above the card spares the other run.
 ---@return moonpool.Trial
-function trial.run(what, room_bytes, label, ample_first)
-  local ample_bytes = math.max(size.TiB, 2 * room_bytes)
-  local ample = ample_first and see(what, ample_bytes, room_bytes, label) or nil
-  if ample and not ample.fault and (ample.is_surely_short or ample.trial:peak_live() > room_bytes) then
+function trial.run(what, label, ample_first)
+  local ample_bytes = math.max(size.TiB, 2 * what.card.bytes)
+  local ample = ample_first and see(what, ample_bytes, label) or nil
+  if ample and not ample.fault and (ample.is_surely_short or ample.trial:peak_live() > ample.trial:room_bytes()) then
     return ample.trial
   end
-  local actual = see(what, room_bytes, room_bytes, label)
+  local actual = see(what, what.card.bytes, label)
   if not actual.trial.ran_out then return actual.fault and give_no_verdict(actual.fault) or actual.trial end
   if not ample then
     terminal.say(label .. " ran out of memory; running it on a larger card, to learn its need")
-    ample = see(what, ample_bytes, room_bytes, label)
+    ample = see(what, ample_bytes, label)
   end
+  ample.trial.refused = actual.trial.refused
   if not ample.fault then return ample.trial end
   if actual.fault then give_no_verdict(ample.fault) end
   actual.trial.rerun_fault = ample.fault
@@ -179,13 +191,24 @@ function Trial:peak_live()
   return self.users[1] and self.users[1].demand.peak_live or 0
 end
 
+---@return moonpool.Overhead overhead That of the first user.
+function Trial:overhead()
+  return self.users[1] and self.users[1].overhead or self.highest_overhead
+end
+
+---@param user moonpool.FitUser? By default, the first.
+---@return integer bytes What the overhead leaves of the card.
+function Trial:room_bytes(user)
+  return self.card_bytes - (user and user.overhead or self:overhead()).bytes
+end
+
 ---@return integer? bytes The most host memory that a GPU needs to finish. Nil if the job fits, or a spill cannot help.
 function Trial:spill_bytes()
   if self.spill == nil then
     local can_help = self.ran_out and not (self.exceeds_bytes or self:leaking_user() or self:depends_on_card())
-    self.spill = can_help and self:peak_live() <= 2 * self.room_bytes and 0
+    self.spill = can_help and not self.refused and self:peak_live() <= 2 * self:room_bytes() and 0
     for _, user in ipairs(self.users) do
-      local options = { capacity = self.room_bytes, environment = user.process.last.settings }
+      local options = { capacity = self:room_bytes(user), environment = user.process.last.settings }
       local result = self.spill and replay.run(user.demand, "spill", options)
       self.spill = result and result.completed and math.max(self.spill --[[@as integer]], result.peak_host_bytes)
     end
@@ -203,9 +226,15 @@ end
 ---@param policy string
 ---@return boolean
 function Trial:replays_in_room(policy)
-  if self.exceeds_bytes or self:peak_live() > self.room_bytes then return false end
+  if
+    self.exceeds_bytes
+    or self.highest_overhead.peak_bytes > self.card_bytes
+    or self:peak_live() > self:room_bytes()
+  then
+    return false
+  end
   for _, user in ipairs(self.users) do
-    local options = { capacity = self.room_bytes, environment = user.process.last.settings }
+    local options = { capacity = self:room_bytes(user), environment = user.process.last.settings }
     options.progress = terminal.progress("replaying under " .. policy)
     for _, demand in ipairs(user.demands) do
       if not replay.run(demand, policy, options).completed then return false end
@@ -228,27 +257,28 @@ function Trial:fits(policy)
   return self:replays_in_room(policy) and not self:depends_on_card()
 end
 
----The smallest card that every user fits, less the overhead. A card need not fit because a smaller one does, so this
----is kept on the side of the room that the verdict gives.
+---The smallest card that every user fits, with its overhead. A card need not fit because a smaller one does, so this
+---is kept on the side of the card that the verdict gives.
 ---@param policy string
 ---@return integer bytes
 function Trial:need(policy)
   if self.exceeds_bytes then return self.exceeds_bytes + size.MiB end
   if not self.needs[policy] then
-    local most = 0
+    local most = self.highest_overhead.peak_bytes
     for _, user in ipairs(self.users) do
       for _, demand in ipairs(user.demands) do
-        local options = { capacity = most, environment = user.process.last.settings }
-        if most == 0 or not replay.run(demand, policy, options).completed then
+        local options = { capacity = most - user.overhead.bytes, environment = user.process.last.settings }
+        if options.capacity < math.max(1, demand.peak_live) or not replay.run(demand, policy, options).completed then
           local progress = terminal.progress("smallest card under " .. policy)
-          most = math.max(most, replay.smallest_capacity(demand, policy, options, progress) or demand.peak_live)
+          local least = replay.smallest_capacity(demand, policy, options, progress) or demand.peak_live
+          most = math.max(most, least + user.overhead.bytes)
         end
       end
     end
     if self:fits(policy) then
-      most = math.min(most, self.room_bytes)
+      most = math.min(most, self.card_bytes)
     elseif not self:leaking_user() then
-      most = math.max(most, self.room_bytes + size.MiB)
+      most = math.max(most, self.card_bytes + size.MiB)
     end
     self.needs[policy] = most
   end

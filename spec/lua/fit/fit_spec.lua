@@ -1,6 +1,7 @@
 local cards = require("moonpool.cards")
 local search = require("moonpool.fit.search")
 local shell = require("spec.support.shell")
+local size = require("moonpool.size")
 local GiB = 2 ^ 30
 
 describe("moonpool fit", function()
@@ -58,12 +59,28 @@ describe("moonpool fit", function()
 
   it("takes cards by size or by name, and by number", function()
     assert.same({ bytes = 24 * GiB, count = 8 }, cards.parse("8x24GiB"))
+    assert.same({ bytes = 95 * GiB, count = 8, name = "h100" }, cards.parse("8xH100:95GiB"))
     assert.near(39.49 * GiB, cards.parse("A100-40").bytes, 2 ^ 20)
     assert.equal(4, cards.count(assert(cards.parse("h100")), { "torchrun", "--nproc_per_node=4", "train.py" }))
     assert.equal(
       2,
       cards.count(assert(cards.parse("h100")), { "accelerate", "launch", "--num_processes", "2", "a.py" })
     )
+  end)
+
+  it("has a manual that lists each card as the table has it", function()
+    local rows = {}
+    for _, model in ipairs(cards.MODELS) do
+      rows[#rows + 1] = ("| `%s` | %.2f | %.1f | %d | %s%s |\n"):format(
+        model.key,
+        model.bytes / GiB,
+        model.capability / 10,
+        model.processors,
+        model.is_context_measured and "" or "about ",
+        size.commas(model.context_bytes / size.MiB)
+      )
+    end
+    assert.equal(table.concat(rows), shell.read("docs/fit.md"):match("| Context, MiB |\n.-\n(.-\n)\n"))
   end)
 
   it("refuses what it cannot mean, before it starts the job", function()
@@ -73,6 +90,10 @@ describe("moonpool fit", function()
     shell.expect_refusal("1 to 64 cards", "fit", "--card", "0x80GiB", "--", "true")
     shell.expect_refusal("not a range", "fit", "--card", "h100", "--largest", "9..2", "--", "echo", "{}")
     shell.expect_refusal("needs {}", "fit", "--card", "h100", "--largest", "1..2", "--", "true")
-    shell.expect_refusal("leaves nothing", "fit", "--card", "512MiB", "--", "true")
+    shell.expect_refusal("leaves nothing", "fit", "--card", "500MiB", "--", "true")
+    shell.expect_refusal("leaves nothing", "fit", "--card", "t4", "--overhead", "15GiB", "--", "true")
+    shell.expect_refusal("not one of", "fit", "--card", "h1000:95GiB", "--", "true")
+    shell.expect_refusal("not a size", "fit", "--card", "h100:large", "--", "true")
+    shell.expect_refusal("give a unit", "fit", "--card", "h100:95", "--", "true")
   end)
 end)

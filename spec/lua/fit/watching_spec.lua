@@ -6,13 +6,17 @@ local standstill = require("moonpool.fit.standstill")
 local MiB = 2 ^ 20
 
 describe("a process under fit", function()
-  -- `step` gives the MiB that a step leaves live, and the MiB that it adds for a while.
+  -- `step` gives the MiB that a step leaves live, the MiB that it adds for a while, and those outside the allocator.
   local function watched(step, wanted)
     local process, peak, total = process_of({ pid = 1 }, wanted), 0, 0
     while not process.outcome do
-      local floor, swing = step(process.steps)
+      local floor, swing, outside = step(process.steps)
       peak, total = math.max(peak, floor + swing), total + swing
-      process:add({ event = "step", live = floor * MiB, peak = peak * MiB, total = total * MiB }, 0)
+      local overhead = { { bytes = (outside or 0) * MiB } }
+      process:add(
+        { event = "step", live = floor * MiB, peak = peak * MiB, total = total * MiB, overhead = overhead },
+        0
+      )
     end
     return { process.outcome, process.steps, process:growth_bytes() / MiB }
   end
@@ -32,6 +36,13 @@ describe("a process under fit", function()
     assert.same({ "settled", 7 + 20, 0 }, watched(differing))
     assert.same({ "rising", 21, 2 }, watched(leaking))
     assert.same({ "counted", 30, 0 }, watched(alike, 30))
+  end)
+
+  it("leaks if a library's own memory grows", function()
+    local function library_leaks(step)
+      return 100, 50, 4 * step
+    end
+    assert.same({ "rising", 21, 4 }, watched(library_leaks))
   end)
 
   it("is settled by time only if it has no optimiser", function()

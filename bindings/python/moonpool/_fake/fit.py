@@ -71,6 +71,26 @@ def _rank() -> int | None:
     return int(rank) if rank.isdecimal() else None
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.fake_cuda_added_peak.restype = ctypes.c_uint64
+    return driver
+
+
+def _overhead() -> list[dict[str, object]]:
+    """The memory outside the allocator, by device and name. state/overhead.h declares the function."""
+    name, counts = ctypes.c_char_p(), {key: ctypes.c_uint64() for key in ("bytes", "bytes_at_peak", "refusals")}
+    parts: list[dict[str, object]] = []
+    for device in range(torch.cuda.device_count()):
+        index = 0
+        while not _driver().fake_cuda_overhead(device, index, ctypes.byref(name), *map(ctypes.byref, counts.values())):
+            part = {"device": device, "name": (name.value or b"").decode(errors="replace")}
+            parts.append(part | {key: count.value for key, count in counts.items()})
+            index += 1
+    return parts
+
+
 class PeakKeeper:
     """Tells when a device's highest peak so far has to be saved, since the ring would lose it."""
 
@@ -172,6 +192,8 @@ class Probe:
         local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         more["local_ranks"] = int(local_ranks) if local_ranks.isdecimal() else None
         more["settings"] = [f"{name}={os.environ[name]}" for name in abi.SETTINGS_VARIABLES if name in os.environ]
+        more["overhead"] = _overhead()
+        more["added_peaks"] = [_driver().fake_cuda_added_peak(d) for d in range(torch.cuda.device_count())]
         _send(self._folder, event, rank=self._rank, **self._read(), **more)
 
     def _save(self, name: str) -> None:

@@ -46,7 +46,7 @@ def test_a_job_is_stopped_once_it_has_settled_and_leaves_nothing(tmp_path):
     assert kinds == [128, 128, 256] and answer["kinds"]["activations"] / MIB == pytest.approx(10 * 160, rel=0.02)
     # At the peak there is one gradient, and cuBLAS has its workspaces.
     assert (answer["needed_bytes"] - answer["overhead_bytes"]) / MIB == pytest.approx(
-        384 + 16 + 16 + 10 * 160, rel=0.03
+        384 + 16 + 2 * 32 + 10 * 160, rel=0.03
     )
     assert "garbage weights" in result.stderr.splitlines()[0] and not survivors(tmp_path)
     assert not [*tmp_path.glob("checkpoint"), *tmp_path.glob("moonpool-fit-*")]
@@ -94,6 +94,34 @@ except torch.OutOfMemoryError:
     assert answer["fits"] and answer["pytorch"]["fits"] and "caught 1 OOM" in answer["notes"][0]
 
 
+BESIDE = """
+import ctypes, torch
+assert torch.cuda.get_device_name() == "Tesla T4"
+kept = torch.empty(600 << 18, device="cuda")
+assert not ctypes.CDLL("libcuda.so.1").cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1000 << 20))
+"""
+
+
+def test_a_librarys_own_memory_counts_under_its_name_on_a_card_that_keeps_its_own(tmp_path):
+    words = "--card=t4:1GiB", "--json", "--", sys.executable, "train.py"
+    answer = json.loads(fit(BESIDE, *words, cwd=tmp_path, status=1).stdout)
+    assert answer["overhead"] == [{"name": "context", "bytes": 141 * MIB}, {"name": "ctypes", "bytes": 1000 * MIB}]
+    assert answer["needed_bytes"] == (141 + 1000 + 600) * MIB and not answer["pytorch"]["fits"]
+    assert "ctypes was refused memory" in answer["notes"][0]
+
+
+def test_memory_that_a_library_has_given_back_is_not_added_to_a_later_peak(tmp_path):
+    script = """
+import ctypes, torch
+driver, block, first = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), torch.empty(100 << 18, device="cuda")
+assert not driver.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(700 << 20)) and not driver.cudaFree(block)
+second = torch.empty(600 << 18, device="cuda")
+"""
+    words = "--card=t4:1GiB", "--overhead=20MiB", "--json", "--", sys.executable, "train.py"
+    answer = json.loads(fit(script, *words, cwd=tmp_path).stdout)
+    assert answer["needed_bytes"] == answer["pytorch"]["needed_bytes"] == (20 + 100 + 700) * MIB
+
+
 def test_a_fit_that_is_killed_takes_its_job_with_it(tmp_path):
     words = [
         MOONPOOL,
@@ -135,8 +163,9 @@ while True:
 
 def test_the_worst_rank_of_an_accelerate_job_is_reported(tmp_path):
     launcher = sys.executable, *TORCHRUN, "--nproc-per-node=2"
-    result = fit(ACCELERATE, "--card", "2x3GiB", "--json", "--", *launcher, "train.py", cwd=tmp_path, status=1)
+    result = fit(ACCELERATE, "--card", "2x2560MiB", "--json", "--", *launcher, "train.py", cwd=tmp_path, status=1)
     answer = json.loads(result.stdout)
-    assert (answer["fits"], answer["rank"], answer["overhead_bytes"]) == (False, 1, 1792 * MIB)
+    assert (answer["fits"], answer["rank"], answer["overhead_bytes"]) == (False, 1, (510 + 213 + 544) * MIB)
+    assert [part["name"] for part in answer["overhead"]] == ["context", "NCCL"]
     kinds = [answer["kinds_after_step"][k] / MIB for k in ("parameters", "gradients", "optimizer", "communication")]
     assert kinds == pytest.approx([128, 128, 256, 128], rel=0.001)

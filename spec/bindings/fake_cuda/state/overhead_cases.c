@@ -68,3 +68,16 @@ CASE("a page that is released while it is mapped counts until it is unmapped") {
   OK(cuMemUnmap((CUdeviceptr)page, 2 * MIB));
   EXPECT(part_of(0, "fake_cuda_cases").bytes == 0);
 }
+
+CASE("memory in a stream's order counts too, and its free waits for the stream") {
+  setenv("MOONPOOL_FAKE_LAG", NEVER, 1);
+  cudaStream_t stream = new_stream();
+  void *block;
+  OK(cudaMallocAsync(&block, 4 * MIB, stream));
+  OK(cudaMemsetAsync(block, 0, 4 * MIB, stream));
+  EXPECT(part_of(0, "fake_cuda_cases").bytes == 4 * MIB);
+  EXPECT(cudaFreeAsync((char *)block + 512, stream) == cudaErrorInvalidValue);
+  OK(cudaFreeAsync(block, stream));
+  EXPECT(part_of(0, "fake_cuda_cases").bytes == 0);
+  expect_violation(NULL);
+}

@@ -1,0 +1,68 @@
+-- The memory that a process holds outside the allocator: its contexts, NCCL's buffers, and libraries' own.
+
+local overhead = {}
+
+---One name's memory on one device, as the fake GPU counts it.
+---@class moonpool.OverheadPart
+---@field device integer
+---@field name string "context", "NCCL", or a library's.
+---@field bytes integer
+---@field bytes_at_peak integer When the device's parts together were highest.
+---@field refusals integer
+
+---@class moonpool.Overhead
+---@field device integer
+---@field parts moonpool.OverheadPart[] In the order of their first use.
+---@field peak_bytes integer Of the parts together.
+---@field bytes integer What they add to the allocator's need. It is less if a library held its memory at another time.
+
+---@param report moonpool.FitReport
+---@param device integer
+---@return moonpool.Overhead
+function overhead.of(report, device)
+  local parts, peak_bytes, returned_bytes = {}, 0, 0
+  for _, part in ipairs(report.overhead) do
+    if part.device == device and part.bytes_at_peak > 0 then
+      peak_bytes, parts[#parts + 1] = peak_bytes + part.bytes_at_peak, part
+      local is_library = part.name ~= "context" and part.name ~= "NCCL"
+      returned_bytes = returned_bytes + (is_library and math.max(0, part.bytes_at_peak - part.bytes) or 0)
+    end
+  end
+  local bytes = math.max(peak_bytes - returned_bytes, math.min(peak_bytes, report.added_peaks[device + 1]))
+  return { device = device, parts = parts, peak_bytes = peak_bytes, bytes = bytes }
+end
+
+---@param processes moonpool.FitProcess[]
+---@return moonpool.Overhead highest Of any device.
+function overhead.highest(processes)
+  local highest = { device = 0, parts = {}, peak_bytes = 0, bytes = 0 }
+  for _, process in ipairs(processes) do
+    for _, part in ipairs(process.last.overhead) do
+      local found = overhead.of(process.last, part.device)
+      if found.peak_bytes > highest.peak_bytes then highest = found end
+    end
+  end
+  return highest
+end
+
+---@param report moonpool.FitReport
+---@return integer bytes Now, on all devices.
+function overhead.held_bytes(report)
+  local bytes = 0
+  for _, part in ipairs(report.overhead) do
+    bytes = bytes + part.bytes
+  end
+  return bytes
+end
+
+---@param processes moonpool.FitProcess[]
+---@return string? name Of a part that asked for more than was free.
+function overhead.refused(processes)
+  for _, process in ipairs(processes) do
+    for _, part in ipairs(process.last.overhead) do
+      if part.refusals > 0 then return part.name end
+    end
+  end
+end
+
+return overhead
