@@ -1,6 +1,7 @@
 /* What the fake driver's files share, and offer to the runtime and the libraries. */
 #pragma once
 
+#include "bindings/fake_cuda/state/overhead.h"
 #include "bindings/fake_cuda/state/state.h"
 
 /* Defines `device`, or returns the failure. */

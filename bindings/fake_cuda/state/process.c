@@ -54,15 +54,17 @@ int driver_version(void) {
 }
 
 static card_facts card;
+static bool is_named;
 
 static void choose_card(void) {
   const char *key = getenv("MOONPOOL_FAKE_CARD");
   const card_facts *found = known_cards;
   while (key && found->key && strcasecmp(found->key, key) != 0) found++;
   if (!found->key) fprintf(stderr, "moonpool: MOONPOOL_FAKE_CARD=%s is no known card, and is ignored\n", key);
-  card = found->key ? *found : known_cards[0];
+  is_named = found->key && found != known_cards;
+  card = is_named ? *found : known_cards[0];
   card.bytes = setting("MOONPOOL_FAKE_BYTES", card.bytes);
-  card.context_bytes = setting("MOONPOOL_FAKE_CONTEXT_BYTES", *card.key ? card.context_bytes : 0);
+  card.context_bytes = setting("MOONPOOL_FAKE_CONTEXT_BYTES", is_named ? card.context_bytes : 0);
 }
 
 const card_facts *this_card(void) {
@@ -134,7 +136,7 @@ static void start(void) {
                              .on_violation = print_violation};
   /* A card's context is measured with its kernels loaded. */
   kernel_bytes = setting("MOONPOOL_FAKE_KERNEL_BYTES", card.context_bytes ? 0 : KERNEL_BYTES);
-  nccl_takes_memory = setting("MOONPOOL_FAKE_NCCL_BUFFERS", *card.key != 0);
+  nccl_takes_memory = setting("MOONPOOL_FAKE_NCCL_BUFFERS", is_named);
   can_map = !options.no_mapping;
   work_is_async = options.lag;
   backed = setting("MOONPOOL_FAKE_BACKED", 0);

@@ -17,7 +17,6 @@
 #include <stdatomic.h>
 
 #include "bindings/fake_cuda/state/card.h"
-#include "bindings/fake_cuda/state/overhead.h"
 #include "device/cuda_names.h"
 #include "tools/fake/fake.h"
 
