@@ -13,10 +13,6 @@ void fake_cuda_stall(void *stream, int stalled);
  * calls that rest on it. */
 void fake_cuda_fail(const char *function, int code, int times);
 
-/* Begins or ends a span in which devices keep all that this thread copies, and kernels end none of it. The caller
- * then has to write each kernel's result itself. Spans nest. */
-void fake_cuda_keep_copies(int keep);
-
 /* Returns the number of violations since the last call, and copies the first one's description. */
 size_t fake_cuda_violations(char *first, size_t room);
 

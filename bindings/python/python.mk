@@ -22,7 +22,12 @@ $(PYTHON_ABI): bindings/python/write_abi.lua core/include/moonpool.h bindings/py
 $(BUILD)/include/moonpool.h: core/include/moonpool.h
 	@install -D -m 644 $< $@
 
-all: $(PYTHON_BUILT) $(BUILD)/include/moonpool.h
+# The observer of values is compiled where it is used, too.
+$(BUILD)/lib/moonpool/fake_cuda/values.h: bindings/fake_cuda/values.h
+	@install -D -m 644 $< $@
+
+all: $(PYTHON_BUILT) $(BUILD)/include/moonpool.h $(BUILD)/lib/moonpool/fake_cuda/values.h
+install-fake: $(BUILD)/lib/moonpool/fake_cuda/values.h
 
 .PHONY: install-python
 install: install-python

@@ -112,9 +112,27 @@ CUresult capture_work(stream_state *stream, operation work) {
   return CUDA_SUCCESS;
 }
 
+bool fake_cuda_is_capturing(void *stream) { return open_captures && state_of(stream) && state_of(stream)->capture; }
+
+static bool add_node(stream_state *stream, node added) {
+  LISTS_LOCKED();
+  graph *capture = stream ? stream->capture : NULL;
+  if (!capture || !MP_MAKE_ROOM(&capture->nodes, 1)) return false;
+  capture->nodes.items[capture->nodes.count++] = added;
+  return true;
+}
+
+void fake_cuda_capture_call(void *stream, void (*replay)(void *), void (*release)(void *), void *argument) {
+  node call = {{HOST_CALL, (uintptr_t)replay, (uintptr_t)argument}, .release = release};
+  if (!add_node(state_of(stream), call)) release(argument);
+}
+
 CUresult release_graph(graph *made) {
   if (!made) return CUDA_ERROR_INVALID_VALUE;
   if (--made->references) return CUDA_SUCCESS;
+  for (const node *each = made->nodes.items; each < made->nodes.items + made->nodes.count; each++) {
+    if (each->release) each->release((void *)each->work.from);
+  }
   free(made->nodes.items);
   free(made);
   return CUDA_SUCCESS;

@@ -17,51 +17,35 @@ static CUresult find_owner(uintptr_t address, size_t size, int *owner) {
   return CUDA_ERROR_INVALID_VALUE;
 }
 
-void load_bytes(uintptr_t from, void *bytes, size_t size) {
-  if (!on_device(from)) {
-    memmove(bytes, (void *)from, size);
-  } else if (backed) {
-    mp_fake_read_back(gpu, from, bytes, size);
-  } else {
-    copy_cache_read(from, bytes, size);
-  }
-}
-
-void store_bytes(uintptr_t to, const void *bytes, size_t size) {
-  if (!on_device(to)) {
-    memmove((void *)to, bytes, size);
-  } else if (backed) {
-    mp_fake_write(gpu, to, bytes, size);
-  } else {
-    copy_cache_write(to, bytes, size);
-  }
-}
-
 /* For a memset, or a copy that has neither side on the host. */
 static CUresult move_through_buffer(operation work) {
-  if (on_device(work.to) && !keeps_bytes(work.size)) {
-    copy_cache_write(work.to, NULL, work.size);
+  if (on_device(work.to) && !backed && work.size > SMALL_BYTES) {
+    store_bytes(work.to, NULL, work.size, FAKE_CUDA_BYTES, FAKE_CUDA_KERNEL);
     return CUDA_SUCCESS;
   }
-  size_t room = mp_min(work.size, LARGEST_CACHED_COPY), words = (room + 3) / 4;
+  size_t room = mp_min(work.size, SMALL_BYTES), words = (room + 3) / 4;
   uint32_t *buffer = malloc(words * sizeof *buffer);
   if (!buffer) return CUDA_ERROR_OUT_OF_MEMORY;
   for (size_t i = 0; work.kind == FILL && i < words; i++) buffer[i] = (uint32_t)work.from;
   for (size_t done = 0; done < work.size; done += room) {
     size_t size = mp_min(room, work.size - done);
-    if (work.kind != FILL) load_bytes(work.from + done, buffer, size);
-    store_bytes(work.to + done, buffer, size);
+    fake_cuda_basis basis = FAKE_CUDA_DATA;
+    if (work.kind != FILL) basis = load_bytes(work.from + done, buffer, size, FAKE_CUDA_BYTES);
+    store_bytes(work.to + done, buffer, size, FAKE_CUDA_BYTES, basis);
   }
   free(buffer);
   return CUDA_SUCCESS;
 }
 
+static bool stays_on_device(operation work) { return on_device(work.to) && (work.kind == FILL || on_device(work.from)); }
+
 static CUresult move_bytes(operation work) {
-  if (work.kind == FILL || (on_device(work.from) && on_device(work.to))) return move_through_buffer(work);
+  if (work.is_followed) return CUDA_SUCCESS;
+  if (work.kind == FILL || stays_on_device(work)) return move_through_buffer(work);
   if (on_device(work.to)) {
-    store_bytes(work.to, (void *)work.from, work.size);
+    if (!is_followed()) store_bytes(work.to, (void *)work.from, work.size, FAKE_CUDA_BYTES, FAKE_CUDA_DATA);
   } else {
-    load_bytes(work.from, (void *)work.to, work.size);
+    copy_to_host(work.from, (void *)work.to, work.size);
   }
   return CUDA_SUCCESS;
 }
@@ -80,6 +64,8 @@ static CUresult transfer(CUstream stream, stream_state *capturing, operation wor
     mp_fake_report(gpu, "work on %#" PRIxPTR ", to which device %d has no access", work.to, device);
     return CUDA_ERROR_INVALID_VALUE;
   }
+  /* A graph reads and writes the host's memory anew at each launch, which the host cannot work out beforehand. */
+  work.is_followed |= stays_on_device(work) && is_followed();
   if (capturing) return capture_work(capturing, work);
   /* A wait for the owner does not cover another device's streams, so those queue no work on its memory. */
   if (work_is_async) {
@@ -93,9 +79,13 @@ static CUresult transfer(CUstream stream, stream_state *capturing, operation wor
 CUresult submit(CUstream stream, operation work) {
   stream_state *state = state_of(stream), *capturing = state && state->capture ? state : NULL;
   if (work.kind == KERNEL) return run_kernel(stream);
-  if (work.kind != HOST_CALL) return transfer(stream, capturing, work);
+  if (work.kind != HOST_CALL && work.kind != OVERWRITE) return transfer(stream, capturing, work);
   if (capturing) return capture_work(capturing, work);
-  ((CUhostFn)work.to)((void *)work.from);
+  if (work.kind == HOST_CALL) {
+    ((CUhostFn)work.to)((void *)work.from);
+  } else {
+    store_bytes(work.to, NULL, work.size, FAKE_CUDA_BYTES, FAKE_CUDA_KERNEL);
+  }
   return CUDA_SUCCESS;
 }
 

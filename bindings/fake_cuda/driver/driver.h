@@ -3,6 +3,7 @@
 
 #include "bindings/fake_cuda/state/overhead.h"
 #include "bindings/fake_cuda/state/state.h"
+#include "bindings/fake_cuda/values.h"
 
 /* Defines `device`, or returns the failure. */
 #define IN_CONTEXT() \
@@ -52,28 +53,26 @@ int stream_device(CUstream stream);
 
 /* Work on a stream, as a graph holds it. */
 typedef struct {
-  enum { KERNEL, COPY, PEER_COPY, FILL, HOST_CALL } kind;
+  enum { KERNEL, COPY, PEER_COPY, FILL, OVERWRITE, HOST_CALL } kind; /* An OVERWRITE leaves unknown bytes. */
   uintptr_t to, from; /* HOST_CALL: the function and its argument. FILL: `from` is four bytes to repeat. */
   size_t size;
+  bool is_followed; /* The host works out the result itself. */
 } operation;
 
 /* The host's heap and mappings lie above the fake GPU's addresses. */
 static inline bool on_device(uintptr_t address) { return address - MP_FAKE_FIRST_ADDRESS < (uintptr_t)48 << 40; }
 /* Does the work, or adds it to the stream's capture. */
 CUresult submit(CUstream stream, operation work);
-/* These move bytes at once and check nothing. The address may be the host's. */
-void load_bytes(uintptr_t from, void *bytes, size_t size);
-void store_bytes(uintptr_t to, const void *bytes, size_t size);
 
-/* ---- copy_cache.c ---- */
+/* ---- contents.c ---- */
 
-/* `bytes` may be NULL, for bytes that are not worth keeping. */
-void copy_cache_write(uintptr_t address, const void *bytes, size_t size);
-void copy_cache_read(uintptr_t address, void *bytes, size_t size);
-void copy_cache_clear(void);
-/* Whether so many bytes that this thread writes to a device can be read back. */
-bool keeps_bytes(size_t size);
-enum { LARGEST_CACHED_COPY = 64 << 10 };
+/* So many bytes are always worth moving, whatever they hold. */
+enum { SMALL_BYTES = 64 << 10 };
+/* These move bytes at once and check nothing, as values.h describes. The address may be the host's. */
+bool is_followed(void);
+void copy_to_host(uintptr_t from, void *bytes, size_t size);
+fake_cuda_basis load_bytes(uintptr_t from, void *bytes, size_t size, int type);
+void store_bytes(uintptr_t to, const void *bytes, size_t size, int type, fake_cuda_basis basis);
 
 /* ---- captures.c ---- */
 

@@ -20,10 +20,14 @@ CUresult launch_kernel(CUstream stream, const void *kernel) {
   return run_kernel(stream);
 }
 
+static _Thread_local uint64_t launches;
+
+uint64_t fake_cuda_launches(void) { return launches; }
+
 CUresult run_kernel(CUstream stream) {
+  launches++;
   stream_state *state = state_of(stream);
   if (state && state->capture) return capture_work(state, (operation){KERNEL});
-  copy_cache_clear();
   if (work_is_async) mp_fake_launch(gpu, stream_device(stream), (uintptr_t)stream, 0, 0);
   return CUDA_SUCCESS;
 }

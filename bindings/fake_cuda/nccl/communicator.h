@@ -89,5 +89,6 @@ void refund_communicator(const communicator *self);
 /* ---- reductions.c ---- */
 
 size_t size_of_type(int type);
+bool can_reduce(const signature *how);
 /* Folds the items of rank `source`, of `ranks`, into `total`, which begins as zeros. */
 void reduce(const signature *how, void *total, const void *items, int source, int ranks);

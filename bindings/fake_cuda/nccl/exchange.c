@@ -1,5 +1,5 @@
 /* What one call of NCCL sends and receives. In a collective each rank tells every other what it was asked to do, and
- * adds the bytes that the other needs if the device keeps so many. */
+ * adds the bytes that the other needs if they are worth moving. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -83,30 +83,42 @@ static nccl_result peer_left(const nccl_call *call, int peer) {
 
 static nccl_result no_host_memory(void) { return nccl_fail(SYSTEM_ERROR, "the host is out of memory"); }
 
-static nccl_result send_part(const nccl_call *call, int peer, channel on, size_t size) {
-  void *bytes = malloc(size + 1);
+/* Integers decide shapes, so they move at any size. Every rank can tell this from the call alone. */
+static bool may_move_bytes(const nccl_call *call) {
+  return backed || part_size(call) <= SMALL_BYTES || call->signature.type < FLOAT16;
+}
+
+static nccl_result send_part(const nccl_call *call, int peer, channel on, bool is_needed) {
+  size_t size = part_size(call);
+  int type = call->signature.type;
+  uintptr_t part = call->input + (pattern_of(call)->splits ? (size_t)peer * size : 0);
+  envelope head = {call->signature, .channel = on};
+  if (is_needed && size) head.basis = load_bytes(part, NULL, size, type);
+  /* Weights travel as plain bytes too. */
+  bool is_filler = size > SMALL_BYTES && type <= UINT8 && head.basis != FAKE_CUDA_DATA;
+  if (is_needed && may_move_bytes(call) && !is_filler) head.size = size;
+  void *bytes = malloc(head.size + 1);
   if (!bytes) return no_host_memory();
-  if (size) load_bytes(call->input + (pattern_of(call)->splits ? (size_t)peer * size : 0), bytes, size);
-  bool sent = mesh_send(call->communicator->mesh, peer, (envelope){call->signature, size, .channel = on}, bytes);
+  if (head.size) head.basis = load_bytes(part, bytes, size, type);
+  bool sent = mesh_send(call->communicator->mesh, peer, head, bytes);
   free(bytes);
   return sent ? NCCL_OK : peer_left(call, peer);
 }
 
 nccl_result post(const nccl_call *call) {
-  stream_state *capturing = capturing_stream(call);
-  if (capturing) {
-    return capture_work(capturing, (operation){KERNEL}) ? nccl_fail(CUDA_FAILED, "the capture has failed") : NCCL_OK;
+  if (capturing_stream(call)) {
+    operation work = {output_size(call) ? OVERWRITE : KERNEL, call->output, .size = output_size(call)};
+    return submit(call->stream, work) ? nccl_fail(CUDA_FAILED, "the capture has failed") : NCCL_OK;
   }
   occupy(call, call->input, input_size(call));
   occupy(call, call->output, output_size(call));
-  size_t size = part_size(call);
   if (call->signature.kind == RECEIVE) return NCCL_OK;
   if (call->signature.kind == SEND)
-    return keeps_bytes(size) ? send_part(call, call->signature.root, POINT_TO_POINT, size) : NCCL_OK;
+    return may_move_bytes(call) ? send_part(call, call->signature.root, POINT_TO_POINT, true) : NCCL_OK;
   nccl_result result = NCCL_OK;
   for (int peer = 0; !result && peer < call->communicator->size; peer++) {
-    bool needed = input_size(call) && (!pattern_of(call)->to_root || peer == call->signature.root);
-    result = send_part(call, peer, COLLECTIVE, needed && keeps_bytes(size) ? size : 0);
+    bool is_needed = input_size(call) && (!pattern_of(call)->to_root || peer == call->signature.root);
+    result = send_part(call, peer, COLLECTIVE, is_needed);
   }
   return result;
 }
@@ -126,13 +138,23 @@ static nccl_result receive_part(const nccl_call *call, int peer, signature expec
   return INVALID_USAGE;
 }
 
-/* It waits only if bytes will come, so that a pipeline may post its receives early. */
+/* `bytes` is NULL if they did not come. */
+static void store_output(const nccl_call *call, const void *bytes, int64_t basis) {
+  if (!bytes && basis == FAKE_CUDA_DATA) basis = FAKE_CUDA_SIZE;
+  if (output_size(call))
+    store_bytes(call->output, bytes, output_size(call), call->signature.type, (fake_cuda_basis)basis);
+}
+
+/* It waits only if bytes may come, so that a pipeline may post its receives early. */
 static nccl_result collect_from_peer(const nccl_call *call) {
-  if (!keeps_bytes(part_size(call))) return NCCL_OK;
+  if (!may_move_bytes(call)) {
+    store_output(call, NULL, FAKE_CUDA_WEIGHTS);
+    return NCCL_OK;
+  }
   signature expected = {call->signature.count, SEND, call->signature.type, .root = call->communicator->rank};
   message *part;
   nccl_result result = receive_part(call, call->signature.root, expected, &part);
-  if (!result && part->envelope.size) store_bytes(call->output, part->bytes, part->envelope.size);
+  if (!result) store_output(call, part->envelope.size ? part->bytes : NULL, part->envelope.basis);
   free(part);
   return result;
 }
@@ -144,36 +166,50 @@ static nccl_result check_distinct_device(const nccl_call *call, int peer, const 
                    peer);
 }
 
-static nccl_result collect_from_all(const nccl_call *call, char *total) {
-  size_t size = part_size(call);
+/* An output, as its parts arrive. */
+typedef struct {
+  char *bytes;
+  bool is_incomplete;
+  int64_t basis;
+} gathering;
+
+static nccl_result add_part(const nccl_call *call, int peer, const message *part, gathering *output) {
+  const pattern *how = pattern_of(call);
+  if (!output_size(call) || (how->from_root && peer != call->signature.root)) return NCCL_OK;
+  if (part->envelope.basis > output->basis) output->basis = part->envelope.basis;
+  if (!part->envelope.size || (how->reduces && !can_reduce(&call->signature))) output->is_incomplete = true;
+  if (output->is_incomplete) return NCCL_OK;
+  if (!output->bytes && !(output->bytes = calloc(1, output_size(call)))) return no_host_memory();
+  if (how->reduces) {
+    reduce(&call->signature, output->bytes, part->bytes, peer, call->communicator->size);
+  } else {
+    memcpy(output->bytes + (how->joins ? (size_t)peer * part_size(call) : 0), part->bytes, part_size(call));
+  }
+  return NCCL_OK;
+}
+
+static nccl_result collect_from_all(const nccl_call *call) {
+  gathering output = {0};
   nccl_result result = NCCL_OK;
   for (int peer = 0; !result && peer < call->communicator->size; peer++) {
     message *part;
     result = receive_part(call, peer, call->signature, &part);
-    if (!result && part->envelope.size) {
-      if (call->signature.kind == JOIN) {
-        result = check_distinct_device(call, peer, part);
-      } else if (total) {
-        reduce(&call->signature, total, part->bytes, peer, call->communicator->size);
-      } else if (!pattern_of(call)->reduces) {
-        store_bytes(call->output + (pattern_of(call)->joins ? (size_t)peer * size : 0), part->bytes, size);
-      }
+    if (!result && call->signature.kind == JOIN) {
+      if (part->envelope.size) result = check_distinct_device(call, peer, part);
+    } else if (!result) {
+      result = add_part(call, peer, part, &output);
     }
     free(part);
   }
+  /* A broadcast leaves its root's buffer as it is. */
+  bool is_source = pattern_of(call)->from_root && !pattern_of(call)->splits && is_root(call) && call->input == call->output;
+  if (!result && call->signature.kind != JOIN && !is_source)
+    store_output(call, output.is_incomplete ? NULL : output.bytes, output.basis);
+  free(output.bytes);
   return result;
 }
 
 nccl_result collect(const nccl_call *call) {
-  if (capturing_stream(call)) return NCCL_OK;
-  size_t size = output_size(call);
-  if (size && !is_on_host(call)) copy_cache_write(call->output, NULL, size);
-  if (call->signature.kind == SEND) return NCCL_OK;
-  if (call->signature.kind == RECEIVE) return collect_from_peer(call);
-  char *total = NULL;
-  if (pattern_of(call)->reduces && size && keeps_bytes(size) && !(total = calloc(1, size))) return no_host_memory();
-  nccl_result result = collect_from_all(call, total);
-  if (total && !result) store_bytes(call->output, total, size);
-  free(total);
-  return result;
+  if (capturing_stream(call) || call->signature.kind == SEND) return NCCL_OK;
+  return call->signature.kind == RECEIVE ? collect_from_peer(call) : collect_from_all(call);
 }

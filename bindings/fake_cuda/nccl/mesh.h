@@ -20,6 +20,7 @@ typedef struct {
   signature signature;
   uint64_t size;
   int32_t source, channel;
+  int64_t basis; /* of the sender's bytes, whether or not they follow */
 } envelope;
 
 typedef struct message {

@@ -1,4 +1,4 @@
-/* Reductions of integers, floats and doubles. Any other gives zeros, as a kernel does. */
+/* Reductions of integers, floats and doubles. The results of any other are unknown. */
 #include <string.h>
 
 #include "bindings/fake_cuda/nccl/communicator.h"
@@ -41,9 +41,12 @@ DEFINE_FOLD(fold_uint64, uint64_t, uint64_t)
 DEFINE_FOLD(fold_float, float, float)
 DEFINE_FOLD(fold_double, double, double)
 
+static __typeof__(reduce) *const folds[TYPE_COUNT] = {
+    [INT8] = fold_int8,   [UINT8] = fold_uint8,   [INT32] = fold_int32,   [UINT32] = fold_uint32,
+    [INT64] = fold_int64, [UINT64] = fold_uint64, [FLOAT32] = fold_float, [FLOAT64] = fold_double};
+
+bool can_reduce(const signature *how) { return folds[how->type] && how->reduction != SCALED_SUM; }
+
 void reduce(const signature *how, void *total, const void *items, int source, int ranks) {
-  static __typeof__(reduce) *const folds[TYPE_COUNT] = {
-      [INT8] = fold_int8,   [UINT8] = fold_uint8,   [INT32] = fold_int32,   [UINT32] = fold_uint32,
-      [INT64] = fold_int64, [UINT64] = fold_uint64, [FLOAT32] = fold_float, [FLOAT64] = fold_double};
-  if (folds[how->type] && how->reduction != SCALED_SUM) folds[how->type](how, total, items, source, ranks);
+  folds[how->type](how, total, items, source, ranks);
 }

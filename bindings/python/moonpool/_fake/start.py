@@ -6,9 +6,9 @@ from moonpool._runtime.imports import after
 
 
 def _after_torch(_: object) -> None:
-    from moonpool._fake import objects
+    from moonpool._fake import values
 
-    objects.install()
+    values.install()
 
 
 def _take_offline(name: str, function: str) -> None:

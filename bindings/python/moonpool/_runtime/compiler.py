@@ -1,4 +1,4 @@
-"""Compiles the allocator for the installed PyTorch, once, into the user's cache."""
+"""Compiles C++ for the installed PyTorch, once, into the user's cache. The allocator is such a library."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -37,12 +37,12 @@ def language() -> list[str]:
     return [*flags, f"-DMP_NODE_IS_{found[1].upper()}"] if found else flags
 
 
-def _cache() -> Path:
+def _cache(file_name: str) -> Path:
     """The user's cache, or where that cannot be written, a temporary folder that is theirs alone."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "moonpool")
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK) or (folder / _file_name()).exists():
+        if os.access(folder, os.W_OK) or (folder / file_name).exists():
             return folder
     fallback = Path(tempfile.gettempdir(), f"moonpool-cache-{os.getuid()}")
     fallback.mkdir(mode=0o700, exist_ok=True)
@@ -52,13 +52,13 @@ def _cache() -> Path:
     return fallback
 
 
-def _file_name() -> str:
+def _file_name(stem: str, sources: Iterable[Path]) -> str:
     """Changes with all that the result depends on, the C library too, since machines may share a home."""
     facts = torch.__version__, torch.version.git_version, torch.version.cuda, sys.version, sys.abiflags
     digest = hashlib.sha256(repr((facts, os.uname().machine, os.confstr("CS_GNU_LIBC_VERSION"), FLAGS)).encode())
-    for path in *sorted(SOURCES.iterdir()), STACK_CHECK, layout.INCLUDE / "moonpool.h", Path(abi.__file__):
+    for path in sources:
         digest.update(path.read_bytes())
-    return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+    return f"{stem}-{torch.__version__}-{digest.hexdigest()[:16]}.so"
 
 
 def _cuda_headers() -> list[Path]:
@@ -87,7 +87,7 @@ def python_headers() -> Path:
     return folder
 
 
-def _run(command: list[str], log: Path) -> None:
+def run(command: list[str], log: Path) -> None:
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode == 0:
         return
@@ -95,7 +95,7 @@ def _run(command: list[str], log: Path) -> None:
     log.write_text(f"{shlex.join(command)}\n{output}")
     first = next((line for line in output.splitlines() if "error" in line), f"exit status {result.returncode}")
     raise Error(
-        f"the allocator does not compile for PyTorch {torch.__version__} on Python {sysconfig.get_python_version()} "
+        f"moonpool does not compile for PyTorch {torch.__version__} on Python {sysconfig.get_python_version()} "
         f"with {command[0]}. It supports PyTorch {SUPPORTED}, with g++ 10 or newer. The whole output is in {log}; the "
         f"first error is: {first}"
     )
@@ -128,7 +128,7 @@ def _stacks_fault(common: list[str], stacks: str) -> str:
 def compile_stacks(common: list[str], stacks: str, log: Path) -> None:
     """Makes an object file. A Python whose frames cannot be read costs a job its stacks, and nothing else."""
     if fault := _stacks_fault(common, stacks):
-        _run([*common, "-x", "c", "-c", f"{SOURCES}/no_stacks.c", "-o", stacks], log)
+        run([*common, "-x", "c", "-c", f"{SOURCES}/no_stacks.c", "-o", stacks], log)
         log.write_text(fault)
         print(f"moonpool: this Python's frames cannot be read; the reason is in {log}", file=sys.stderr, flush=True)
 
@@ -141,7 +141,7 @@ def compile_to(library: Path, extra_flags: tuple[str, ...] = ()) -> None:
         stacks, made = f"{scratch}/stacks.o", f"{scratch}/made.so"
         compile_stacks(common, stacks, log)
         inputs = [f"{SOURCES}/allocator.cpp", stacks, str(layout.LIBRARY)]
-        _run([*common, *language(), "-shared", *inputs, *torch_flags(), "-o", made], log)
+        run([*common, *language(), "-shared", *inputs, *torch_flags(), "-o", made], log)
         os.replace(made, library)
 
 
@@ -154,19 +154,28 @@ def _file_lock(path: Path) -> Iterator[None]:
         yield
 
 
-def library_path() -> Path:
-    """Where it is, or will be once it has been compiled."""
-    return _cache() / _file_name()
+def cached_path(stem: str, sources: Iterable[Path]) -> Path:
+    """Where a library is, or will be once it has been compiled."""
+    name = _file_name(stem, sources)
+    return _cache(name) / name
 
 
-def library() -> Path:
+def compiled_once(find_path: Callable[[], Path], what: str, make: Callable[[Path], None]) -> Path:
     try:
-        path = library_path()
+        path = find_path()
         if not path.exists():
             with _file_lock(path.with_suffix(".lock")):
                 if not path.exists():
-                    print(f"moonpool: compiling for PyTorch {torch.__version__}, once", file=sys.stderr, flush=True)
-                    compile_to(path)
+                    print(f"moonpool: compiling {what} for PyTorch {torch.__version__}, once", file=sys.stderr, flush=True)
+                    make(path)
     except OSError as error:
-        raise Error(f"the allocator could not be compiled: {error}") from error
+        raise Error(f"{what} could not be compiled: {error}") from error
     return path
+
+
+def library_path() -> Path:
+    return cached_path("torch", [*sorted(SOURCES.iterdir()), STACK_CHECK, layout.INCLUDE / "moonpool.h", Path(abi.__file__)])
+
+
+def library() -> Path:
+    return compiled_once(library_path, "the allocator", compile_to)

@@ -1,0 +1,270 @@
+// Follows one operator from its start to its end. It still runs on the device, so it allocates as it would on a card.
+#pragma once
+
+#include "host.hpp"
+
+namespace moonpool_values {
+
+// Kernels that a thread launches outside any operator that is followed, as Triton and extensions do. What those write
+// is new and so unknown anyway, or is named by a custom operator's schema, or has just been filled with zeros.
+class UnseenKernels {
+ public:
+  // Returns how often there have been any.
+  uint64_t notice() {
+    if (std::exchange(launches_, fake_cuda_launches()) == launches_) return times_;
+    std::lock_guard locked(values_lock);
+    for (auto &[filled, layout] : std::exchange(fills_, {})) {
+      if (SlotPtr slot = filled.lock()) make_guess(*slot, layout, FAKE_CUDA_KERNEL);
+    }
+    return ++times_;
+  }
+
+  void after_followed(const Step *step) {
+    constexpr size_t MOST_FILLS = 16;
+    launches_ = fake_cuda_launches();
+    bool is_zeros = step && step->call->op->schema().name() == "aten::zero_";
+    if (!is_zeros || fills_.size() == MOST_FILLS) fills_.clear();
+    if (is_zeros) fills_.emplace_back(step->slots[0], step->call->operands[0].layout);
+  }
+
+ private:
+  uint64_t launches_ = 0, times_ = 0;
+  std::vector<std::pair<std::weak_ptr<Slot>, Layout>> fills_;
+};
+
+struct Thread {
+  int in_aten = 0, in_custom = 0;  // the operators that it is in, of PyTorch and of other libraries
+  bool is_muted = false;           // The operators that the current one calls add nothing.
+  UnseenKernels unseen;
+  std::deque<at::Tensor> compiled_reads;  // what the compiled graph that is running will read, in order
+
+  at::Tensor next_compiled_read() {
+    if (compiled_reads.empty() || in_custom || replies.following) return {};
+    at::Tensor next = compiled_reads.front();
+    compiled_reads.pop_front();
+    return next;
+  }
+};
+
+inline thread_local Thread thread;
+
+// A copy on the CPU, with what it rests on.
+inline std::pair<at::Tensor, Basis> fetch(const at::Tensor &tensor, const at::Tensor &into) {
+  Aside aside;
+  Layout layout;
+  ValuePtr value = memory.place(tensor, layout)->value;
+  bool is_alike = into.is_contiguous() && tensor.is_contiguous() && into.scalar_type() == layout.type &&
+                  into.numel() == layout.items && !layout.is_conjugate && !layout.is_negative && !into.is_conj();
+  try {
+    if (is_alike) {
+      repeat(bytes_of(value, layout), layout.offset * layout.item_bytes(), into.mutable_data_ptr(), into.nbytes());
+    } else {
+      into.copy_(read(value, layout));
+    }
+  } catch (const OverBudget &) {
+    return {into.zero_(), FAKE_CUDA_SIZE};
+  }
+  return {into, basis_of(value)};
+}
+
+inline std::pair<at::Tensor, Basis> fetch(const at::Tensor &tensor) {
+  Aside aside;
+  return fetch(tensor, at::empty(tensor.sizes(), tensor.scalar_type()));
+}
+
+class Following : public at::ObserverContext {
+ public:
+  Following(const Operator &op, c10::ArrayRef<const c10::IValue> arguments) : op_(op), role_(op.role) {
+    if (!replies.following) unseen_before_ = thread.unseen.notice();
+    if (role_ == Role::EACH && !begin_each(arguments)) role_ = Role::COMPOSITE;
+    if (role_ == Role::COMPOSITE) begin_composite(arguments);
+    if (role_ == Role::COPY) begin_copy(arguments);
+    if (role_ == Role::RESIZE) begin_resize(arguments[0].toTensor());
+    if (role_ == Role::READ_SCALAR) begin_read(arguments[0].toTensor());
+    if (role_ == Role::KERNEL || role_ == Role::COUNTED) record(op, arguments);
+    if (role_ == Role::COUNTED) begin_counted(arguments);
+    enter(1);
+  }
+
+  Following(const Following &) = delete;
+  Following &operator=(const Following &) = delete;
+
+  ~Following() override {
+    std::lock_guard locked(values_lock);
+    recordings_.clear();
+    resized_ = nullptr;
+  }
+
+  void end(c10::ArrayRef<c10::IValue> stack) {
+    enter(-1);
+    size_t count = op_.schema().returns().size();
+    if (std::uncaught_exceptions() > exceptions_ || stack.size() < count) return thread.unseen.after_followed(nullptr);
+    c10::ArrayRef<c10::IValue> returned = stack.slice(stack.size() - count);
+    if (role_ == Role::COMPOSITE) return end_composite();
+    if (role_ == Role::COUNTED) take_sizes(returned);
+    if (host_copy_.defined()) return end_copy_to_host();
+    std::lock_guard locked(values_lock);
+    Layout layout;
+    if (role_ == Role::ALLOCATE || role_ == Role::RESIZE) {
+      const at::Tensor &made = returned[0].toTensor();
+      if (!is_plain(made) || !is_on_device(made)) return;
+      SlotPtr slot = memory.place(made, layout);
+      if (!slot->value) slot->value = resized_;
+      return memory.sweep_if_due();
+    }
+    for (Recording &recording : recordings_) recording.finish(returned);
+    thread.unseen.after_followed(recordings_.empty() ? nullptr : &recordings_[0].step());
+  }
+
+ private:
+  void enter(int change) {
+    if (role_ != Role::COMPOSITE) replies.following += change;
+    if (!op_.is_aten) thread.in_custom += change;
+    if (op_.is_aten && !op_.only_reads) thread.in_aten += change;
+    if (role_ == Role::COMPOSITE || role_ == Role::KERNEL) return;
+    thread.is_muted = change > 0;
+    replies.answer = change > 0 ? answer_ : at::Tensor();
+    replies.is_later = change > 0 && host_copy_.defined();
+  }
+
+  void record(const Operator &op, c10::ArrayRef<const c10::IValue> arguments, bool is_raw = false) {
+    std::lock_guard locked(values_lock);
+    recordings_.emplace_back(op, arguments, is_raw);
+  }
+
+  bool begin_each(c10::ArrayRef<const c10::IValue> arguments) {
+    bool has_host = false;
+    for (const c10::IValue &list : arguments) for_tensors(list, [&](auto &each) { has_host |= !is_on_device(each); });
+    c10::ArrayRef<c10::IValue> targets = arguments[0].toListRef();
+    if (has_host || (arguments.size() > 1 && arguments[1].toListRef().size() != targets.size())) return false;
+    for (size_t at = 0; at < targets.size(); at++) {
+      if (arguments.size() == 1) record(*op_.each, {targets[at]});
+      if (arguments.size() > 1) record(*op_.each, {targets[at], arguments[1].toListRef()[at], false});
+    }
+    return true;
+  }
+
+  void begin_composite(c10::ArrayRef<const c10::IValue> arguments) {
+    for (size_t at = 0; at < arguments.size(); at++) {
+      const c10::AliasInfo *alias = op_.schema().arguments()[at].alias_info();
+      bool is_written = alias && alias->isWrite();
+      if (op_.is_aten && !is_written) continue;
+      for_tensors(arguments[at], [&](const at::Tensor &tensor) {
+        if (!tensor.defined() || !is_on_device(tensor)) return;
+        std::lock_guard locked(values_lock);
+        Layout layout;
+        SlotPtr slot = memory.place(tensor, layout);  // A collective will ask for it by address.
+        if (is_written) written_.emplace_back(slot, layout);
+      });
+    }
+  }
+
+  void end_composite() {
+    if (replies.following || thread.unseen.notice() == unseen_before_) return;
+    std::lock_guard locked(values_lock);
+    for (auto &[written, layout] : written_) {
+      if (SlotPtr slot = written.lock()) make_guess(*slot, layout, FAKE_CUDA_KERNEL);
+    }
+  }
+
+  void begin_copy(c10::ArrayRef<const c10::IValue> arguments) {
+    const at::Tensor &to = arguments[0].toTensor(), &from = arguments[1].toTensor();
+    if (!(is_on_device(to) && is_on_device(from)) && is_capturing()) return;  // The graph's own copy will tell.
+    if (is_on_device(to)) return record(op_, arguments, !thread.in_aten && to.scalar_type() == at::kByte);
+    answer_ = thread.next_compiled_read();
+    if (answer_.defined()) return;
+    // What a job offloads is left as zeros, which take none of the host's memory.
+    if (to.nbytes() > 4 * SMALL_ITEMS && is_real_number(to.scalar_type()) && is_guess(from) && is_pinned(to)) {
+      Aside aside;
+      answer_ = at::empty({0});
+      return;
+    }
+    host_copy_ = to;
+    source_ = from;
+  }
+
+  static bool is_guess(const at::Tensor &tensor) {
+    std::lock_guard locked(values_lock);
+    Layout layout;
+    return basis_of(memory.place(tensor, layout)->value) != FAKE_CUDA_DATA;
+  }
+
+  static bool is_pinned(const at::Tensor &tensor) {
+    Aside aside;
+    return tensor.is_pinned();
+  }
+
+  void end_copy_to_host() {
+    thread.unseen.after_followed(nullptr);
+    auto [read, basis] = fetch(source_, host_copy_);
+    if (!replies.following) tell_of_value(read, basis);
+  }
+
+  void begin_resize(const at::Tensor &tensor) {
+    std::lock_guard locked(values_lock);
+    Layout layout;
+    resized_ = memory.place(tensor, layout)->value;
+  }
+
+  void begin_read(const at::Tensor &tensor) {
+    answer_ = thread.next_compiled_read();
+    if (answer_.defined() || tensor.numel() != 1 || is_capturing()) return;
+    auto [read, basis] = fetch(tensor);
+    answer_ = read;
+    if (tensor.scalar_type() == at::kBool) {
+      tell(Purpose::BRANCH, basis);
+    } else if (!thread.in_aten) {
+      tell_of_value(read, basis);
+    } else if (!is_real_number(tensor.scalar_type())) {
+      tell(Purpose::SHAPE, basis);
+    }
+  }
+
+  // The CPU's kernel runs first, so that the device's can be told the length that it reads.
+  void begin_counted(c10::ArrayRef<const c10::IValue> arguments) {
+    answer_ = thread.next_compiled_read();
+    if (!answer_.defined() && !is_capturing()) tell(Purpose::SHAPE, count(arguments));
+  }
+
+  Basis count(c10::ArrayRef<const c10::IValue> arguments) {
+    Aside aside;
+    const Step &step = recordings_[0].step();
+    Pending pending{step.call, {}, step.before};
+    pending.after.resize(step.before.size());
+    answer_ = at::zeros({1}, at::kLong);
+    try {
+      for (const at::Tensor &result : Evaluation(pending).call()) sizes_.push_back(result.sizes().vec());
+      bool has_dim = op_.dim_argument >= 0 && arguments[op_.dim_argument].isInt();
+      auto rank = static_cast<int64_t>(sizes_[0].size());
+      answer_.fill_(sizes_[0].at(has_dim ? (arguments[op_.dim_argument].toInt() + rank) % rank : 0));
+    } catch (const OverBudget &) {
+      return FAKE_CUDA_SIZE;
+    } catch (const std::exception &) {
+      return FAKE_CUDA_KERNEL;
+    }
+    Basis basis = FAKE_CUDA_DATA;
+    for (size_t at = 0; at < step.before.size(); at++) {
+      if (step.call->operands[at].is_read()) basis = std::max(basis, basis_of(step.before[at]));
+    }
+    return basis;
+  }
+
+  // For a kernel that reads something other than the length.
+  void take_sizes(c10::ArrayRef<c10::IValue> returned) const {
+    at::DisableRecordFunctionGuard unseen;
+    at::AutoDispatchBelowADInplaceOrView plain;
+    if (!sizes_.empty() && returned[0].toTensor().sizes() != sizes_[0]) returned[0].toTensor().resize_(sizes_[0]);
+  }
+
+  const Operator &op_;
+  Role role_;
+  int exceptions_ = std::uncaught_exceptions();
+  uint64_t unseen_before_ = 0;
+  c10::SmallVector<Recording, 1> recordings_;
+  std::vector<std::pair<std::weak_ptr<Slot>, Layout>> written_;
+  std::vector<std::vector<int64_t>> sizes_;
+  at::Tensor answer_, host_copy_, source_;
+  ValuePtr resized_;
+};
+
+}  // namespace moonpool_values

@@ -1,0 +1,66 @@
+// Tells a listener when the host reads a guess, and what for. No lock may be held, since the listener is in Python.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <numeric>
+
+#include "calls.hpp"
+
+namespace moonpool_values {
+
+// guesses.py has the same numbers. A VALUE may only be printed, or may turn out to be a size.
+enum class Purpose : uint8_t { SHAPE, BRANCH, VALUE };
+
+// It is given a place that it has returned before, or -1 for where the thread stands, and returns that place.
+using Listener = int (*)(int purpose, int basis, int place);
+inline std::atomic<Listener> listener;
+
+// Integers that the host has just read. If the next few operators take one as a size, a shape has rested on it.
+struct RecentRead {
+  std::vector<int64_t> numbers;
+  Basis basis;
+  int place, operators_left;
+};
+
+inline thread_local std::deque<RecentRead> recent_reads;
+
+inline int tell(Purpose purpose, Basis basis, int place = -1) {
+  Listener heard = listener;
+  return heard && basis != FAKE_CUDA_DATA ? heard(static_cast<int>(purpose), basis, place) : -1;
+}
+
+// `read` is on the CPU.
+inline void tell_of_value(const at::Tensor &read, Basis basis) {
+  constexpr int64_t MOST_NUMBERS = 4096;
+  constexpr int OPERATORS_WATCHED = 64, MOST_READS = 8;
+  int place = tell(Purpose::VALUE, basis);
+  if (place < 0 || !c10::isIntegralType(read.scalar_type(), false) || read.numel() > MOST_NUMBERS) return;
+  at::DisableRecordFunctionGuard unseen;
+  at::Tensor items = read.to(at::kLong).contiguous();
+  std::vector<int64_t> numbers(items.const_data_ptr<int64_t>(), items.const_data_ptr<int64_t>() + items.numel());
+  numbers.push_back(std::accumulate(numbers.begin(), numbers.end(), int64_t{0}));
+  std::erase_if(numbers, [](int64_t number) { return number < 2; });
+  if (recent_reads.size() == MOST_READS) recent_reads.pop_front();
+  recent_reads.push_back({std::move(numbers), basis, place, OPERATORS_WATCHED});
+}
+
+// For each operator that the job itself calls.
+inline void look_for_sizes(const Operator &op, c10::ArrayRef<const c10::IValue> arguments) {
+  std::vector<int64_t> sizes;
+  for (size_t at : op.size_arguments) {
+    const c10::IValue &given = arguments[at];
+    for (const c10::IValue &each : given.isList() ? given.toListRef() : c10::ArrayRef(given)) {
+      if (each.isInt()) sizes.push_back(each.toInt());
+    }
+  }
+  for (RecentRead &read : std::exchange(recent_reads, {})) {
+    if (std::ranges::find_first_of(sizes, read.numbers) != sizes.end()) {
+      tell(Purpose::SHAPE, read.basis, read.place);
+    } else if (--read.operators_left) {
+      recent_reads.push_back(std::move(read));
+    }
+  }
+}
+
+}  // namespace moonpool_values

@@ -1,0 +1,97 @@
+// Which value each storage of the device holds. Storages are found by address, since that is all that NCCL gives.
+#pragma once
+
+#include <map>
+
+#include "value.hpp"
+
+namespace moonpool_values {
+
+// A storage's place in the device's memory. A graph's steps keep theirs after the storage has gone.
+struct Slot {
+  uintptr_t address;
+  size_t size;
+  c10::weak_intrusive_ptr<c10::StorageImpl> owner;
+  ValuePtr value;
+};
+
+using SlotPtr = std::shared_ptr<Slot>;
+
+// While it is set, the thread's meta tensors have values too. That is how a compiled graph is followed.
+inline thread_local bool follows_meta;
+
+inline bool is_on_device(const at::Tensor &tensor) { return tensor.is_cuda() || (follows_meta && tensor.is_meta()); }
+
+class Memory {
+ public:
+  // The slot that holds those bytes, if there is one.
+  SlotPtr find(uintptr_t address, size_t size) {
+    auto after = slots_.upper_bound(address);
+    if (after == slots_.begin()) return nullptr;
+    const SlotPtr &slot = std::prev(after)->second;
+    return address + size <= slot->address + slot->size && (is_owned(*slot) || slot.use_count() > 1) ? slot : nullptr;
+  }
+
+  // Gives a tensor's slot, which is made if need be, and how the tensor lies in it.
+  SlotPtr place(const at::Tensor &tensor, Layout &layout) {
+    const c10::Storage &storage = tensor.storage();
+    uintptr_t address = address_of(*storage.unsafeGetStorageImpl());
+    size_t size = tensor.is_meta() ? 1 : storage.nbytes(), item = tensor.element_size();
+    SlotPtr slot = address ? find(address, size) : nullptr;
+    bool is_same = slot && slot->address == address && slot->size == size;
+    if (is_same && !is_owned(*slot)) slot->owner = storage.getWeakStorageImpl();
+    if (!is_same && !(slot && is_owned(*slot) && (address - slot->address) % item == 0)) {
+      slot = std::make_shared<Slot>(Slot{address, size, storage.getWeakStorageImpl(), nullptr});
+      if (address && size) insert(slot);
+    }
+    layout.type = tensor.scalar_type();
+    layout.sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
+    layout.strides.assign(tensor.strides().begin(), tensor.strides().end());
+    layout.offset = tensor.storage_offset() + static_cast<int64_t>((address - slot->address) / item);
+    layout.items = tensor.numel();
+    layout.storage_bytes = tensor.is_meta() ? storage.nbytes() : slot->size;
+    layout.is_whole = layout.items * item == layout.storage_bytes && tensor.is_non_overlapping_and_dense();
+    layout.is_conjugate = tensor.is_conj();
+    layout.is_negative = tensor.is_neg();
+    return slot;
+  }
+
+  // Nothing tells of a storage's end, so the dead are looked for whenever slots or bytes have doubled.
+  void sweep_if_due() {
+    if (slots_.size() > 2 * slots_after_sweep_ + SLACK_SLOTS ||
+        held_bytes > bytes_after_sweep_ + std::min(bytes_after_sweep_ + SLACK_BYTES, budget_bytes / 16))
+      sweep();
+  }
+
+  void sweep() {
+    std::erase_if(slots_, [](const auto &entry) { return !is_owned(*entry.second) && entry.second.use_count() == 1; });
+    slots_after_sweep_ = slots_.size();
+    bytes_after_sweep_ = held_bytes;
+  }
+
+ private:
+  static constexpr size_t SLACK_SLOTS = 1024, SLACK_BYTES = 32 << 20;
+
+  static uintptr_t address_of(c10::StorageImpl &storage) {
+    bool is_meta = storage.device_type() == c10::DeviceType::Meta;
+    return reinterpret_cast<uintptr_t>(is_meta ? &storage : storage._mutable_data_ptr_no_checks().get());
+  }
+
+  // It takes no strong reference, which might turn out to be the last, and free memory under the lock.
+  static bool is_owned(const Slot &slot) {
+    return !slot.owner.expired() && address_of(*slot.owner._unsafe_get_target()) == slot.address;
+  }
+
+  void insert(const SlotPtr &slot) {
+    auto first = slots_.lower_bound(slot->address);
+    if (first != slots_.begin() && std::prev(first)->first + std::prev(first)->second->size > slot->address) --first;
+    slots_.emplace_hint(slots_.erase(first, slots_.lower_bound(slot->address + slot->size)), slot->address, slot);
+  }
+
+  std::map<uintptr_t, SlotPtr> slots_;
+  size_t slots_after_sweep_ = 0, bytes_after_sweep_ = 0;
+};
+
+inline Memory &memory = *new Memory;
+
+}  // namespace moonpool_values

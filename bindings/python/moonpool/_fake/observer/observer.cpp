@@ -1,0 +1,109 @@
+// Gives values to tensors on the fake GPU, by observing PyTorch's operators. values.py loads it.
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/library.h>
+
+#include "following.hpp"
+
+namespace moonpool_values {
+namespace {
+
+// Whether a call concerns the device, and has only tensors whose memory is their own.
+bool is_followed(c10::ArrayRef<const c10::IValue> arguments) {
+  bool on_device = false, are_plain = true;
+  for (const c10::IValue &given : arguments) {
+    if (given.isDevice()) on_device |= given.toDevice().is_cuda() || (follows_meta && given.toDevice().is_meta());
+    for_tensors(given, [&](const at::Tensor &tensor) {
+      on_device |= tensor.defined() && is_on_device(tensor);
+      are_plain &= is_plain(tensor);
+    });
+  }
+  return on_device && are_plain;
+}
+
+std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction &function) {
+  if (thread.is_muted || c10::impl::dispatch_mode_enabled()) return nullptr;  // A mode calls the operator again.
+  c10::ArrayRef<const c10::IValue> stack = function.inputs();
+  if (!is_followed(stack)) return nullptr;
+  const Operator *op = operator_named(function.name(), function.overload_name());
+  if (!op || stack.size() < op->schema().arguments().size()) return nullptr;
+  auto arguments = stack.slice(stack.size() - op->schema().arguments().size());  // TorchScript gives its whole stack.
+  if (!recent_reads.empty() && !thread.in_aten) look_for_sizes(*op, arguments);
+  return op->role == Role::NONE ? nullptr : std::make_unique<Following>(*op, arguments);
+}
+
+void end(const at::RecordFunction &function, at::ObserverContext *context) {
+  if (context) static_cast<Following *>(context)->end(function.outputs());
+}
+
+// The operators below are for compiled.py, which follows a compiled graph on meta tensors.
+
+void assign(at::TensorList targets, at::TensorList sources) {
+  std::lock_guard locked(values_lock);
+  for (size_t at = 0; at < targets.size(); at++)
+    Recording(*operator_named("aten::copy_", ""), {targets[at], sources[at], false}).finish({});
+  thread.unseen.after_followed(nullptr);
+}
+
+void stand_in_for(at::TensorList targets) {
+  std::lock_guard locked(values_lock);
+  for (const at::Tensor &target : targets) {
+    Layout layout;
+    SlotPtr slot = memory.place(target, layout);
+    slot->value = stand_in(layout.is_float() ? FAKE_CUDA_WEIGHTS : FAKE_CUDA_KERNEL, layout.row());
+    if (layout.is_float() && layout.items == 1) slot->value->loss = falling_loss();
+  }
+}
+
+c10::List<bool> are_guesses(at::TensorList tensors) {
+  std::lock_guard locked(values_lock);
+  c10::List<bool> answers;
+  Layout layout;
+  for (const at::Tensor &tensor : tensors)
+    answers.push_back(basis_of(memory.place(tensor, layout)->value) != FAKE_CUDA_DATA);
+  return answers;
+}
+
+at::Tensor read_for_shape(const at::Tensor &tensor) {
+  auto [read, basis] = fetch(tensor);
+  if (!is_real_number(tensor.scalar_type())) tell(Purpose::SHAPE, basis);
+  return read;
+}
+
+}  // namespace
+
+TORCH_LIBRARY(moonpool_values, library) {
+  library.def("assign(Tensor[] targets, Tensor[] sources) -> ()", assign);
+  library.def("stand_in_for(Tensor[] targets) -> ()", stand_in_for);
+  library.def("are_guesses(Tensor[] tensors) -> bool[]", are_guesses);
+  library.def("read(Tensor tensor) -> Tensor", read_for_shape);
+  library.def("follow_meta(bool follows) -> ()", [](bool follows) { follows_meta = follows; });
+  library.def("expect_reads(Tensor[] reads) -> ()",
+              [](at::TensorList reads) { thread.compiled_reads.assign(reads.begin(), reads.end()); });
+}
+
+extern "C" {
+#pragma GCC visibility push(default)
+
+// Returns false if devices hold real bytes instead.
+bool moonpool_values_start(size_t budget) {
+  budget_bytes = budget;
+  if (!fake_cuda_set_values(&HOST)) return false;
+  at::addGlobalCallback(
+      at::RecordFunctionCallback(begin, end).needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION}));
+  return true;
+}
+
+void moonpool_values_listen(Listener given) { listener = given; }
+
+void moonpool_values_step() { steps++; }
+
+size_t moonpool_values_held_bytes() {
+  std::lock_guard locked(values_lock);
+  memory.sweep();
+  return held_bytes;
+}
+
+#pragma GCC visibility pop
+}
+
+}  // namespace moonpool_values

@@ -1,0 +1,122 @@
+// What each of PyTorch's operators does to values, as far as its schema, tags and name tell.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
+
+#include <shared_mutex>
+#include <string_view>
+#include <unordered_map>
+
+namespace moonpool_values {
+
+enum class Role : uint8_t {
+  NONE,         // a view, or another that changes no value
+  COMPOSITE,    // It calls other operators, or kernels that cannot be followed.
+  KERNEL,       // The CPU's kernel gives its result.
+  COUNTED,      // So does this one's, and the host reads the result's length from the device.
+  COPY,         // copy_
+  EACH,         // `each`, for every tensor of its lists
+  ALLOCATE,     // empty()
+  RESIZE,       // It may move a storage.
+  READ_SCALAR,  // item()
+};
+
+struct Operator {
+  c10::OperatorHandle handle;
+  Role role = Role::COMPOSITE;
+  const Operator *each = nullptr;
+  bool is_aten = false, only_reads = false;  // The second hands one value to the job.
+  bool is_on_cpu = false, is_random = false;
+  bool is_fill = false, ignores_self = false;  // The second overwrites its first argument without reading it.
+  bool is_pointwise = false;
+  bool is_extreme = false;  // Repeating its input's items leaves its result as it is.
+  bool is_product = false, is_heavy = false;  // The second takes more than linear time.
+  bool is_loss = false, is_mean = false, is_sum = false, is_sampler = false;
+  int dim_argument = -1;
+  std::vector<size_t> size_arguments;
+
+  const c10::FunctionSchema &schema() const { return handle.schema(); }
+};
+
+using Names = std::initializer_list<std::string_view>;
+
+inline bool is_one_of(std::string_view name, Names names) { return std::ranges::find(names, name) != names.end(); }
+
+inline bool has_one_of(std::string_view name, Names parts) {
+  return std::ranges::any_of(parts, [&](std::string_view part) { return name.find(part) != std::string_view::npos; });
+}
+
+inline Role role_of(const c10::OperatorHandle &handle, std::string_view name) {
+  const c10::FunctionSchema &schema = handle.schema();
+  if (schema.name() == "torchvision::nms") return Role::COUNTED;
+  if (schema.name().starts_with("moonpool_values::")) return Role::NONE;
+  // Another library's kernel for the CPU may be in Python, which cannot run under the lock.
+  if (!schema.name().starts_with("aten::")) return Role::COMPOSITE;
+  if (name == "copy_") return Role::COPY;
+  if (name == "resize_") return Role::RESIZE;
+  if (name == "_local_scalar_dense") return Role::READ_SCALAR;
+  if (is_one_of(name, {"_foreach_copy_", "_foreach_zero_"})) return Role::EACH;
+  if (is_one_of(name, {"empty", "empty_strided"})) return Role::ALLOCATE;
+  // A gradient scaler finds every gradient finite.
+  if (is_one_of(name, {"set_", "record_stream", "_amp_foreach_non_finite_check_and_unscale_"}))
+    return Role::NONE;
+  if (!handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA)) return Role::COMPOSITE;
+  if (handle.hasTag(at::Tag::inplace_view) || (!schema.is_mutable() && schema.hasAnyAliasInfo())) return Role::NONE;
+  return name == "nonzero" || has_one_of(name, {"unique"}) ? Role::COUNTED : Role::KERNEL;
+}
+
+inline const Operator *operator_named(const char *name, const char *overload);
+
+inline Operator describe(const c10::OperatorHandle &handle) {
+  const c10::FunctionSchema &schema = handle.schema();
+  std::string_view name = std::string_view(schema.name()).substr(schema.name().find("::") + 2);
+  Operator op{handle, role_of(handle, name)};
+  if (op.role == Role::EACH) op.each = operator_named(name == "_foreach_copy_" ? "aten::copy_" : "aten::zero_", "");
+  op.is_aten = schema.name().starts_with("aten::");
+  op.only_reads = is_one_of(name, {"item", "is_nonzero"});
+  op.is_random = handle.hasTag(at::Tag::nondeterministic_seeded);
+  // Without a generator of its own it would draw from the job's. A batch norm writes to arguments that it only names
+  // as inputs.
+  op.is_on_cpu = handle.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU) && !has_one_of(name, {"batch_norm"}) &&
+                 (!op.is_random || schema.argumentIndexWithName("generator"));
+  op.is_fill = is_one_of(name, {"fill_", "zero_"});
+  op.ignores_self = op.is_fill || name == "copy_" || (op.is_random && name.ends_with('_'));
+  op.is_pointwise = handle.hasTag(at::Tag::pointwise) || op.ignores_self ||
+                    is_one_of(name, {"where", "masked_fill_", "floor_divide", "bernoulli", "gelu", "softplus"});
+  op.is_extreme = is_one_of(name, {"all", "any", "max", "min", "aminmax"});
+  op.is_product = is_one_of(name, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_"});
+  op.is_heavy = op.is_product || has_one_of(name, {"_mm", "addbmm", "addmm", "conv", "attention", "dist", "cholesky",
+                                                   "solve", "qr", "lu_unpack", "_fused", "transformer"}) ||
+                (has_one_of(name, {"linalg_"}) && !has_one_of(name, {"norm", "cross"}));
+  op.is_loss = has_one_of(name, {"loss", "cross_entropy"}) && !has_one_of(name, {"backward"});
+  op.is_mean = is_one_of(name, {"mean", "_foreach_norm"});
+  op.is_sum = is_one_of(name, {"sum", "linalg_vector_norm"});
+  op.is_sampler = name == "multinomial";
+  op.dim_argument = schema.argumentIndexWithName("dim").value_or(-1);
+  for (size_t at = 0; at < schema.arguments().size(); at++) {
+    std::string_view argument = schema.arguments()[at].name();
+    if (has_one_of(argument, {"split_size"}) ||
+        is_one_of(argument, {"size", "shape", "length", "start", "end", "repeats", "output_size", "k", "n", "pad"}))
+      op.size_arguments.push_back(at);
+  }
+  return op;
+}
+
+// Null for a name that is no operator's, as that of an autograd.Function. The result lasts for ever.
+inline const Operator *operator_named(const char *name, const char *overload) {
+  static auto &lock = *new std::shared_mutex;
+  static auto &known = *new std::unordered_map<std::string, Operator>;
+  std::string key = std::string(name).append(".").append(overload);
+  {
+    std::shared_lock reading(lock);
+    if (auto found = known.find(key); found != known.end()) return &found->second;
+  }
+  auto handle = c10::Dispatcher::singleton().findSchema({name, overload});
+  if (!handle) return nullptr;
+  Operator described = describe(*handle);
+  std::unique_lock writing(lock);
+  return &known.try_emplace(key, std::move(described)).first->second;
+}
+
+}  // namespace moonpool_values

@@ -1,0 +1,173 @@
+// Turns the arguments and results of an operator into a step, and does the step or adds it to a graph.
+#pragma once
+
+#include <ATen/Context.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "steps.hpp"
+
+namespace moonpool_values {
+
+// Copying all of a model's weights would cost time and memory for nothing, and they cannot always be told from data. So
+// large copies of floats from the host draw on an allowance, which the operators that follow fill again.
+class Allowance {
+ public:
+  void refill() { bytes_ = std::min(bytes_ + BYTES_PER_OPERATOR, MOST_BYTES); }
+
+  bool take(size_t size) {
+    if (size <= SMALL_ITEMS) return true;
+    if (size > bytes_ || held_bytes > budget_bytes / 4) return false;
+    bytes_ -= size;
+    return true;
+  }
+
+ private:
+  static constexpr size_t MOST_BYTES = 256 << 20, BYTES_PER_OPERATOR = 16 << 10;
+  size_t bytes_ = MOST_BYTES;
+};
+
+inline Allowance allowance;
+
+template <typename Action>
+void for_tensors(const c10::IValue &value, Action &&action) {
+  if (value.isTensor()) {
+    action(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    for (const c10::IValue &each : value.toListRef()) action(each.isTensor() ? each.toTensor() : at::Tensor());
+  }
+}
+
+// Subclasses, sparse tensors and functorch's wrappers come down to operators on plain tensors, which are followed.
+inline bool is_plain(const at::Tensor &tensor) {
+  using Key = c10::DispatchKey;
+  static const c10::DispatchKeySet wrappers({Key::Python, Key::Functionalize, Key::FuncTorchBatched, Key::Batched,
+                                             Key::FuncTorchGradWrapper, Key::ZeroTensor, Key::NestedTensor,
+                                             Key::Quantized});
+  return !tensor.defined() || (!tensor.key_set().has_any(wrappers) && tensor.layout() == at::kStrided &&
+                               tensor.has_storage() && (tensor.is_cpu() || is_on_device(tensor)));
+}
+
+inline void *current_stream() { return c10::cuda::getCurrentCUDAStream().stream(); }
+
+inline bool is_capturing() { return fake_cuda_is_capturing(current_stream()); }
+
+class Recording {
+ public:
+  // `is_raw` says that a tensor of bytes stands for a storage of any type, as when a checkpoint is loaded.
+  Recording(const Operator &op, c10::ArrayRef<const c10::IValue> given, bool is_raw = false) : is_raw_(is_raw) {
+    Call &call = *step_.call;
+    call.op = &op;
+    for (size_t at = 0; at < given.size(); at++) {
+      const c10::Argument &declared = op.schema().arguments()[at];
+      Operand::Use use = Operand::Use::READ;
+      if (declared.alias_info() && declared.alias_info()->isWrite())
+        use = op.ignores_self ? Operand::Use::OVERWRITE : Operand::Use::UPDATE;
+      size_t first = call.operands.size();
+      for_tensors(given[at], [&](const at::Tensor &tensor) { add(tensor, declared.is_out() ? Operand::Use::OUT : use); });
+      call.arguments.push_back(argument(given[at], declared));
+      call.arguments.back().operands = call.operands.size() - first;
+    }
+    step_.note_values();
+  }
+
+  const Step &step() const { return step_; }
+
+  // The operator has returned, and so its `out` arguments have their sizes.
+  void finish(c10::ArrayRef<c10::IValue> returned) {
+    Call &call = *step_.call;
+    for (auto &[at, tensor] : outs_) {
+      SlotPtr slot = memory.place(tensor, call.operands[at].layout);
+      if (slot != step_.slots[at]) step_.before[at] = nullptr;
+      step_.slots[at] = slot;
+    }
+    for (size_t at = 0; at < returned.size(); at++) {
+      bool is_new = !call.op->schema().returns()[at].alias_info();
+      for_tensors(returned[at], [&](const at::Tensor &tensor) {
+        bool counts = is_new && tensor.defined() && is_plain(tensor) && is_on_device(tensor);
+        add(counts ? tensor : at::Tensor(), Operand::Use::RESULT);
+        step_.before.emplace_back();
+      });
+    }
+    allowance.refill();
+    if (is_capturing()) return add_to_graph();
+    apply(step_);
+  }
+
+ private:
+  void add(const at::Tensor &tensor, Operand::Use use) {
+    Operand &operand = step_.call->operands.emplace_back();
+    SlotPtr &slot = step_.slots.emplace_back();
+    if (!tensor.defined()) return;
+    if (is_on_device(tensor)) {
+      operand.use = use;
+      operand.requires_grad = tensor.requires_grad();
+      slot = memory.place(tensor, operand.layout);
+      device_ = tensor.device();
+      if (use == Operand::Use::OUT) outs_.emplace_back(step_.slots.size() - 1, tensor);
+    } else if (is_worth_keeping(tensor)) {
+      Aside aside;
+      operand.use = Operand::Use::HOST;
+      operand.host = tensor.clone();
+    } else {
+      step_.call->lacks_operand = true;
+    }
+  }
+
+  bool is_worth_keeping(const at::Tensor &tensor) const {
+    size_t size = tensor.nbytes();
+    if (size <= SMALL_ITEMS) return true;
+    if (!has_room(size)) memory.sweep();
+    if (!has_room(size) || tensor.requires_grad()) return false;
+    return !(is_raw_ || is_real_number(tensor.scalar_type())) || allowance.take(size);
+  }
+
+  Argument argument(const c10::IValue &given, const c10::Argument &declared) {
+    if (given.isTensor()) return {Argument::Kind::TENSOR};
+    if (given.isTensorList()) return {Argument::Kind::TENSORS};
+    if (given.isOptionalTensorList()) return {Argument::Kind::OPTIONAL_TENSORS};
+    if (given.isDevice()) return {Argument::Kind::PLAIN, at::Device(at::kCPU)};
+    if (declared.name() != "generator") return {Argument::Kind::PLAIN, given};
+    // The state of the device's generator decides, so that a checkpoint's second pass draws the same numbers.
+    if (device_.is_cuda() && !is_capturing()) {
+      at::Generator generator = given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(device_);
+      if (generator.device().is_cuda()) step_.call->seed = generator.current_seed() + generator.get_offset() * 2654435761U;
+    }
+    return {Argument::Kind::GENERATOR};
+  }
+
+  // A replay costs a job almost nothing, so only the steps that may decide something are done again.
+  void add_to_graph() {
+    constexpr int64_t FEW_FLOATS = 1024;
+    const Call &call = *step_.call;
+    bool is_replayed = false;
+    for (const Operand &operand : call.operands)
+      is_replayed |= operand.is_written() && (!operand.layout.is_float() || operand.layout.items <= FEW_FLOATS);
+    if (!is_replayed) {
+      for (size_t at = 0; at < call.operands.size(); at++) {
+        if (call.operands[at].is_written()) make_guess(*step_.slots[at], call.operands[at].layout, FAKE_CUDA_WEIGHTS);
+      }
+      return;
+    }
+    step_.before.clear();
+    fake_cuda_capture_call(current_stream(), replay, release, new Step(step_));
+  }
+
+  static void replay(void *kept) {
+    std::lock_guard locked(values_lock);
+    Step step = *static_cast<Step *>(kept);
+    step.note_values();
+    apply(step);
+  }
+
+  static void release(void *kept) {
+    std::lock_guard locked(values_lock);
+    delete static_cast<Step *>(kept);
+  }
+
+  Step step_;
+  bool is_raw_;
+  at::Device device_ = at::kCPU;
+  std::vector<std::pair<size_t, at::Tensor>> outs_;
+};
+
+}  // namespace moonpool_values
