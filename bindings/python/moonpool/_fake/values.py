@@ -59,9 +59,16 @@ def _follow_inductor(_: object) -> None:
     compiled.install()
 
 
+def _follow_triton(jit: object) -> None:
+    from moonpool._fake import triton_kernels
+
+    triton_kernels.install(jit)
+
+
 def _start() -> None:
     if observer().moonpool_values_start(ctypes.c_size_t(_budget_bytes())):
-        after("torch._inductor.output_code", _follow_inductor)
+        after("torch._inductor.compile_fx", _follow_inductor)
+        after("triton.runtime.jit", _follow_triton)
         if session := current.installed():
             session.on_step.append(observer().moonpool_values_step)
 

@@ -17,7 +17,7 @@ from moonpool._runtime.toolchain import SUPPORTED
 
 class Patch(NamedTuple):
     path: str
-    arguments: str  # those that the new function counts on, and passes on by position
+    arguments: str  # those that the new function counts on, and passes on by position. "..." stands for any more.
     reason: str  # It ends the sentence "moonpool replaces it to ...".
 
     def _place(self) -> tuple[Any, str]:
@@ -29,7 +29,8 @@ class Patch(NamedTuple):
         try:
             function = getattr(*self._place())
             if inspect.isfunction(inspect.unwrap(function)):  # One in C has no signature.
-                inspect.signature(function).bind(*self.arguments.split())
+                signature, names = inspect.signature(function), self.arguments.removesuffix("...").split()
+                (signature.bind_partial if self.arguments.endswith("...") else signature.bind)(*names)
         except (AttributeError, TypeError) as error:
             raise Error(
                 f"PyTorch {torch.__version__} has no {self.path}({', '.join(self.arguments.split())}), which moonpool "

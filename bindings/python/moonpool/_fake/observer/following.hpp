@@ -39,7 +39,7 @@ struct Thread {
   std::deque<at::Tensor> compiled_reads;  // what the compiled graph that is running will read, in order
 
   at::Tensor next_compiled_read() {
-    if (compiled_reads.empty() || in_custom || replies.following) return {};
+    if (compiled_reads.empty() || in_custom) return {};
     at::Tensor next = compiled_reads.front();
     compiled_reads.pop_front();
     return next;

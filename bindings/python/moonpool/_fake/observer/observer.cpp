@@ -1,5 +1,6 @@
 // Gives values to tensors on the fake GPU, by observing PyTorch's operators. values.py loads it.
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/custom_class.h>
 #include <torch/library.h>
 
 #include "following.hpp"
@@ -35,22 +36,47 @@ void end(const at::RecordFunction &function, at::ObserverContext *context) {
   if (context) static_cast<Following *>(context)->end(function.outputs());
 }
 
-// The operators below are for compiled.py, which follows a compiled graph on meta tensors.
+// What follows is for compiled.py, which follows a graph on meta tensors, and for triton_kernels.py.
+
+struct FollowingMeta {
+  bool before = std::exchange(follows_meta, true);
+  ~FollowingMeta() { follows_meta = before; }
+};
+
+class Tape : public torch::CustomClassHolder {
+ public:
+  ~Tape() override {
+    std::lock_guard locked(values_lock);
+    steps_.clear();
+  }
+
+  void start() { tape = &steps_; }
+  void stop() { tape = nullptr; }
+
+  void play() {
+    std::lock_guard locked(values_lock);
+    for (const Step &step : steps_) replay(step);
+  }
+
+ private:
+  std::vector<Step> steps_;
+};
 
 void assign(at::TensorList targets, at::TensorList sources) {
   std::lock_guard locked(values_lock);
+  FollowingMeta following;
   for (size_t at = 0; at < targets.size(); at++)
     Recording(*operator_named("aten::copy_", ""), {targets[at], sources[at], false}).finish({});
   thread.unseen.after_followed(nullptr);
 }
 
-void stand_in_for(at::TensorList targets) {
+void make_guesses(at::TensorList targets, Basis of_floats) {
   std::lock_guard locked(values_lock);
   for (const at::Tensor &target : targets) {
     Layout layout;
     SlotPtr slot = memory.place(target, layout);
-    slot->value = stand_in(layout.is_float() ? FAKE_CUDA_WEIGHTS : FAKE_CUDA_KERNEL, layout.row());
-    if (layout.is_float() && layout.items == 1) slot->value->loss = falling_loss();
+    make_guess(*slot, layout, layout.is_float() ? of_floats : FAKE_CUDA_KERNEL);
+    if (layout.is_float() && layout.storage_items() == 1) slot->value->loss = falling_loss();
   }
 }
 
@@ -72,8 +98,12 @@ at::Tensor read_for_shape(const at::Tensor &tensor) {
 }  // namespace
 
 TORCH_LIBRARY(moonpool_values, library) {
+  library.class_<Tape>("Tape").def(torch::init()).def("start", &Tape::start).def("stop", &Tape::stop).def("replay", &Tape::play);
   library.def("assign(Tensor[] targets, Tensor[] sources) -> ()", assign);
-  library.def("stand_in_for(Tensor[] targets) -> ()", stand_in_for);
+  library.def("stand_in_for(Tensor[] targets) -> ()",
+              [](at::TensorList targets) { make_guesses(targets, FAKE_CUDA_WEIGHTS); });
+  library.def("written_by_kernel(Tensor[] targets) -> ()",
+              [](at::TensorList targets) { make_guesses(targets, FAKE_CUDA_KERNEL); });
   library.def("are_guesses(Tensor[] tensors) -> bool[]", are_guesses);
   library.def("read(Tensor tensor) -> Tensor", read_for_shape);
   library.def("follow_meta(bool follows) -> ()", [](bool follows) { follows_meta = follows; });

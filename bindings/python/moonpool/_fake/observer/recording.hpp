@@ -51,6 +51,14 @@ inline void *current_stream() { return c10::cuda::getCurrentCUDAStream().stream(
 
 inline bool is_capturing() { return fake_cuda_is_capturing(current_stream()); }
 
+inline void replay(Step step) {
+  step.note_values();
+  apply(step);
+}
+
+// While it is set, the thread's steps are kept in it too.
+inline thread_local std::vector<Step> *tape;
+
 class Recording {
  public:
   // `is_raw` says that a tensor of bytes stands for a storage of any type, as when a checkpoint is loaded.
@@ -91,6 +99,7 @@ class Recording {
     allowance.refill();
     if (is_capturing()) return add_to_graph();
     apply(step_);
+    if (tape) tape->push_back({step_.call, step_.slots});
   }
 
  private:
@@ -148,15 +157,12 @@ class Recording {
       }
       return;
     }
-    step_.before.clear();
-    fake_cuda_capture_call(current_stream(), replay, release, new Step(step_));
+    fake_cuda_capture_call(current_stream(), replay_kept, release, new Step{step_.call, step_.slots});
   }
 
-  static void replay(void *kept) {
+  static void replay_kept(void *kept) {
     std::lock_guard locked(values_lock);
-    Step step = *static_cast<Step *>(kept);
-    step.note_values();
-    apply(step);
+    replay(*static_cast<Step *>(kept));
   }
 
   static void release(void *kept) {

@@ -1,0 +1,42 @@
+"""Marks what a job's own Triton kernels write as guessed, since no kernel runs."""
+
+import ast
+import functools
+from typing import Any
+
+import torch
+
+
+def _names(expression: ast.AST) -> set[str]:
+    """Those that an address is made from. A number that was loaded is not such a name's pointer."""
+    if isinstance(expression, ast.Call) and getattr(expression.func, "attr", "") == "load":
+        return set()
+    own = {expression.id} if isinstance(expression, ast.Name) else set()
+    return own.union(*map(_names, ast.iter_child_nodes(expression)))
+
+
+@functools.cache
+def _written_names(source: str) -> set[str]:
+    nodes = list(ast.walk(ast.parse(source)))
+    calls = [(getattr(node.func, "attr", ""), node.args) for node in nodes if isinstance(node, ast.Call) and node.args]
+    written = {name for verb, given in calls if verb.startswith(("store", "atomic_")) for name in _names(given[0])}
+    assignments = [(set().union(*map(_names, n.targets)), _names(n.value)) for n in nodes if isinstance(n, ast.Assign)]
+    while more := {name for targets, sources in assignments if targets & written for name in sources} - written:
+        written |= more
+    return written
+
+
+def install(jit: Any) -> None:
+    run = jit.JITFunction.run
+
+    @functools.wraps(run)
+    def run_and_guess(kernel: Any, *arguments: Any, **named: Any) -> Any:
+        result = run(kernel, *arguments, **named)
+        given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
+        written = [given.get(name) for name in _written_names(kernel.src)]
+        tensors = [each for each in written if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_cuda]
+        if tensors and not named.get("warmup"):
+            torch.ops.moonpool_values.written_by_kernel(tensors)
+        return result
+
+    jit.JITFunction.run = run_and_guess
