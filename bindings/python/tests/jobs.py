@@ -72,7 +72,7 @@ def server():
     return process
 
 
-def run(function, policy, card_mib=1024, options=None, **variables):
+def run(function, policy, card_mib=1024, options=None, has_values=True, **variables):
     """With a policy of None, the allocator is PyTorch's. One that has a space in it is the text of a file."""
     with tempfile.TemporaryDirectory() as folder:
         if policy and " " in policy:
@@ -80,7 +80,7 @@ def run(function, policy, card_mib=1024, options=None, **variables):
             policy = "job.lua"
         variables["MOONPOOL_FAKE_BYTES"] = str(int(card_mib * MIB))
         variables.setdefault("MOONPOOL_FAKE_KERNEL_BYTES", "0")  # Jobs count on every byte of their small cards.
-        order = [function.__module__, function.__name__, options or {}, policy, variables, folder]
+        order = [function.__module__, function.__name__, options or {}, policy, variables, folder, has_values]
         print(json.dumps(order), file=server().stdin, flush=True)
         status = int(server().stdout.readline())
         output = Path(folder, ".output").read_text()
@@ -171,8 +171,9 @@ def probe():
     return ctypes.CDLL(str(library))
 
 
-def be_job(module, name, options, policy, variables, folder):
+def be_job(module, name, options, policy, variables, folder, has_values):
     import moonpool
+    from moonpool._fake import values
 
     os.chdir(folder)
     os.environ.update(variables)
@@ -182,6 +183,8 @@ def be_job(module, name, options, policy, variables, folder):
     faulthandler.dump_traceback_later(150, exit=True)
     if policy:
         moonpool.install(policy)
+    if has_values:
+        values.install()
     function = getattr(importlib.import_module(module), name)
     result = getattr(function, "job", function)(**options)
     Path(folder, ".result").write_bytes(pickle.dumps(result))

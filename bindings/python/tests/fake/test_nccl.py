@@ -25,7 +25,7 @@ def live(which="current"):
 
 def objects_arrive(rank):
     def of(sender):
-        return {"rank": sender, "text": "x" * (50_000 * sender)}  # The last is more than a device keeps of a tensor.
+        return {"rank": sender, "text": "x" * (50_000 * sender)}  # The last is more than moves of floats.
 
     everyone, found = [of(sender) for sender in range(RANKS)], [None] * RANKS
     dist.all_gather_object(found, of(rank))
@@ -60,6 +60,34 @@ def barrier_waits_and_counts_add_up(rank):
     count = torch.tensor([10**rank], device="cuda")
     dist.all_reduce(count)
     assert count.item() == 111
+
+
+def tokens_reach_their_experts(rank):
+    """Rank r sends r + 1 shares to each, of more integers than move of floats."""
+    share = 10_000
+    sent, counts = torch.full((RANKS,), (rank + 1) * share, device="cuda"), torch.empty(RANKS, dtype=torch.long).cuda()
+    dist.all_to_all_single(counts, sent)
+    assert counts.tolist() == [share, 2 * share, 3 * share]
+    ids = torch.empty(counts.sum(), dtype=torch.long, device="cuda")
+    dist.all_to_all_single(ids, torch.full((sent.sum(),), rank, device="cuda"), counts.tolist(), sent.tolist())
+    assert ids.bincount().tolist() == counts.tolist()
+
+
+def ranks_agree_on_guesses(rank):
+    for rows in 4, 4096:
+        logits = nn.Linear(64, 50, device="cuda")(torch.randn(rows, 64, device="cuda")).detach()
+        dist.all_reduce(logits)
+        found = [None] * RANKS
+        dist.all_gather_object(found, (logits.argmax(-1).tolist(), logits.isfinite().all().item()))
+        assert found == [(found[0][0], True)] * RANKS
+
+
+def distributed_tensors_have_values(rank):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    ids = distribute_tensor(torch.arange(12, device="cuda"), init_device_mesh("cuda", (RANKS,)), [Shard(0)])
+    assert (ids * 2).to_local().tolist() == [8 * rank + 2 * at for at in range(4)]
+    assert (ids > 4).sum().full_tensor().item() == 7
 
 
 def ddp_has_its_buckets():
@@ -108,6 +136,9 @@ def be_rank():
     assert torch.cuda.device_count() == RANKS + 1 and torch.cuda.get_allocator_backend() == "moonpool"
     objects_arrive(rank)
     barrier_waits_and_counts_add_up(rank)
+    tokens_reach_their_experts(rank)
+    ranks_agree_on_guesses(rank)
+    distributed_tensors_have_values(rank)
     sharded = fsdp_gathers_one_layer_at_a_time()
     share = 1 / RANKS
     assert kinds_at_an_oom(sharded) == pytest.approx([share, share, 2 * share, 0], abs=0.001)
@@ -122,7 +153,7 @@ def test_three_ranks_exchange_objects_and_train_under_ddp_and_fsdp(tmp_path):
     assert result.stdout == "done\n" * RANKS and "lacks" not in result.stderr
 
 
-@on_moonpool(MOONPOOL_STARTUP="moonpool._fake.start")
+@on_moonpool(has_values=False, MOONPOOL_STARTUP="moonpool._fake.start")
 def test_objects_arrive_on_a_fake_that_is_preloaded_by_hand_if_its_startup_is_named():
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     found = [None]

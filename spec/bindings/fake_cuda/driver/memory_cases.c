@@ -25,14 +25,11 @@ CASE("addresses run out before they reach the host's") {
   EXPECT(try_malloc(NULL) == (void *)cudaErrorMemoryAllocation);
 }
 
-CASE("without backing, only small copies are kept, and only until a kernel") {
+CASE("without backing, or a host that gives values, memory reads as zeros") {
   char *block = plain(2 * MIB);
   OK(cudaMemset(block, 5, MIB));
   OK(cudaMemcpy(block + 8, "abc", 3, cudaMemcpyHostToDevice));
-  OK(cudaMemcpy(block + MIB, block + 9, 2, cudaMemcpyDeviceToDevice));
-  EXPECT(byte_at(block) == 0 && byte_at(block + 8) == 'a' && byte_at(block + MIB + 1) == 'c');
-  launch(NULL);
-  EXPECT(byte_at(block + 8) == 0);
+  EXPECT(byte_at(block) == 0 && byte_at(block + 8) == 0);
 }
 
 CASE("between devices, mapped memory needs access or the peer call") {

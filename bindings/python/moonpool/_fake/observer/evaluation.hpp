@@ -94,6 +94,7 @@ class Evaluation {
     std::vector<at::Tensor> returned;
     for (const c10::IValue &each : stack) {
       if (each.isTensor()) returned.push_back(each.toTensor());
+      if (each.isBool()) returned.push_back(at::full({}, each.toBool(), at::kBool));
       if (each.isTensorList()) std::ranges::copy(each.toTensorVector(), std::back_inserter(returned));
     }
     return returned;
@@ -109,6 +110,7 @@ class Evaluation {
       if (!value) continue;
       bool is_returned = operand.use == Operand::Use::RESULT || (operand.use == Operand::Use::OUT && was_replaced_);
       at::Tensor result = is_returned ? returned.at(at < first_returned ? 0 : at - first_returned) : tensors_[at];
+      if (!result.defined()) continue;
       if (value->is_guess() && c10::isFloatingType(result.scalar_type()) && result.element_size() > 1)
         result.masked_fill_(result.isnan(), 0.5);
       const Layout &layout = operand.layout;
@@ -118,7 +120,7 @@ class Evaluation {
         continue;
       } else if (fills_storage_alike(result, layout) && has_room(layout.storage_bytes)) {
         value->set_bytes(result.storage());
-      } else {
+      } else if (result.numel() == layout.items) {  // The two kernels may differ in a result that nobody asked for.
         target(at).copy_(result.reshape(layout.sizes));
       }
     }
@@ -218,6 +220,7 @@ inline void settle(const ValuePtr &value) {
     ValuePtr result = written.lock();
     if (!result) continue;
     if (has_failed) result->set_bytes({});
+    if (!result->bytes) result->basis = std::max(result->basis, FAKE_CUDA_WEIGHTS);
     result->basis = std::max(result->basis, basis);
     result->pending = nullptr;
     result->depth = 0;

@@ -76,6 +76,7 @@ class Following : public at::ObserverContext {
  public:
   Following(const Operator &op, c10::ArrayRef<const c10::IValue> arguments) : op_(op), role_(op.role) {
     if (!replies.following) unseen_before_ = thread.unseen.notice();
+    if (follows_meta && op.is_opaque_on_meta) role_ = Role::KERNEL;
     if (role_ == Role::EACH && !begin_each(arguments)) role_ = Role::COMPOSITE;
     if (role_ == Role::COMPOSITE) begin_composite(arguments);
     if (role_ == Role::COPY) begin_copy(arguments);
@@ -223,7 +224,9 @@ class Following : public at::ObserverContext {
   // The CPU's kernel runs first, so that the device's can be told the length that it reads.
   void begin_counted(c10::ArrayRef<const c10::IValue> arguments) {
     answer_ = thread.next_compiled_read();
-    if (!answer_.defined() && !is_capturing()) tell(Purpose::SHAPE, count(arguments));
+    if (answer_.defined() || is_capturing()) return;
+    Basis basis = count(arguments);
+    tell(answer_.scalar_type() == at::kBool ? Purpose::BRANCH : Purpose::SHAPE, basis);
   }
 
   Basis count(c10::ArrayRef<const c10::IValue> arguments) {
@@ -233,10 +236,14 @@ class Following : public at::ObserverContext {
     pending.after.resize(step.before.size());
     answer_ = at::zeros({1}, at::kLong);
     try {
-      for (const at::Tensor &result : Evaluation(pending).call()) sizes_.push_back(result.sizes().vec());
-      bool has_dim = op_.dim_argument >= 0 && arguments[op_.dim_argument].isInt();
-      auto rank = static_cast<int64_t>(sizes_[0].size());
-      answer_.fill_(sizes_[0].at(has_dim ? (arguments[op_.dim_argument].toInt() + rank) % rank : 0));
+      at::Tensor result = Evaluation(pending).call().at(0);
+      if (op_.schema().returns()[0].type() == c10::BoolType::get()) {
+        answer_ = result;
+      } else {
+        bool has_dim = op_.dim_argument >= 0 && arguments[op_.dim_argument].isInt();
+        answer_.fill_(result.size(has_dim ? arguments[op_.dim_argument].toInt() : 0));
+        sizes_ = result.sizes().vec();
+      }
     } catch (const OverBudget &) {
       return FAKE_CUDA_SIZE;
     } catch (const std::exception &) {
@@ -253,7 +260,7 @@ class Following : public at::ObserverContext {
   void take_sizes(c10::ArrayRef<c10::IValue> returned) const {
     at::DisableRecordFunctionGuard unseen;
     at::AutoDispatchBelowADInplaceOrView plain;
-    if (!sizes_.empty() && returned[0].toTensor().sizes() != sizes_[0]) returned[0].toTensor().resize_(sizes_[0]);
+    if (!sizes_.empty() && returned[0].toTensor().sizes() != sizes_) returned[0].toTensor().resize_(sizes_);
   }
 
   const Operator &op_;
@@ -262,7 +269,7 @@ class Following : public at::ObserverContext {
   uint64_t unseen_before_ = 0;
   c10::SmallVector<Recording, 1> recordings_;
   std::vector<std::pair<std::weak_ptr<Slot>, Layout>> written_;
-  std::vector<std::vector<int64_t>> sizes_;
+  std::vector<int64_t> sizes_;
   at::Tensor answer_, host_copy_, source_;
   ValuePtr resized_;
 };

@@ -32,10 +32,9 @@ inline int tell(Purpose purpose, Basis basis, int place = -1) {
 
 // `read` is on the CPU.
 inline void tell_of_value(const at::Tensor &read, Basis basis) {
-  constexpr int64_t MOST_NUMBERS = 4096;
   constexpr int OPERATORS_WATCHED = 64, MOST_READS = 8;
   int place = tell(Purpose::VALUE, basis);
-  if (place < 0 || !c10::isIntegralType(read.scalar_type(), false) || read.numel() > MOST_NUMBERS) return;
+  if (place < 0 || !c10::isIntegralType(read.scalar_type(), false) || read.numel() > FEW_ITEMS) return;
   at::DisableRecordFunctionGuard unseen;
   at::Tensor items = read.to(at::kLong).contiguous();
   std::vector<int64_t> numbers(items.const_data_ptr<int64_t>(), items.const_data_ptr<int64_t>() + items.numel());

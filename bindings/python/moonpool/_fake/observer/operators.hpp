@@ -14,7 +14,7 @@ enum class Role : uint8_t {
   NONE,         // a view, or another that changes no value
   COMPOSITE,    // It calls other operators, or kernels that cannot be followed.
   KERNEL,       // The CPU's kernel gives its result.
-  COUNTED,      // So does this one's, and the host reads the result's length from the device.
+  COUNTED,      // So does this one's, and the host reads the result, or its length, from the device.
   COPY,         // copy_
   EACH,         // `each`, for every tensor of its lists
   ALLOCATE,     // empty()
@@ -27,6 +27,7 @@ struct Operator {
   Role role = Role::COMPOSITE;
   const Operator *each = nullptr;
   bool is_aten = false, only_reads = false;  // The second hands one value to the job.
+  bool is_opaque_on_meta = false;            // There it may not call the operators that it does on a device.
   bool is_on_cpu = false, is_random = false;
   bool is_fill = false, ignores_self = false;  // The second overwrites its first argument without reading it.
   bool is_pointwise = false;
@@ -61,9 +62,9 @@ inline Role role_of(const c10::OperatorHandle &handle, std::string_view name) {
   // A gradient scaler finds every gradient finite.
   if (is_one_of(name, {"set_", "record_stream", "_amp_foreach_non_finite_check_and_unscale_"}))
     return Role::NONE;
-  if (!handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA)) return Role::COMPOSITE;
   if (handle.hasTag(at::Tag::inplace_view) || (!schema.is_mutable() && schema.hasAnyAliasInfo())) return Role::NONE;
-  return name == "nonzero" || has_one_of(name, {"unique"}) ? Role::COUNTED : Role::KERNEL;
+  if (!handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA)) return Role::COMPOSITE;
+  return is_one_of(name, {"nonzero", "equal"}) || has_one_of(name, {"unique"}) ? Role::COUNTED : Role::KERNEL;
 }
 
 inline const Operator *operator_named(const char *name, const char *overload);
@@ -80,6 +81,8 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   // as inputs.
   op.is_on_cpu = handle.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU) && !has_one_of(name, {"batch_norm"}) &&
                  (!op.is_random || schema.argumentIndexWithName("generator"));
+  op.is_opaque_on_meta = op.role == Role::COMPOSITE && op.is_aten && !op.is_random && !has_one_of(name, {"empty"}) &&
+                         handle.hasKernelForDispatchKey(c10::DispatchKey::Meta);
   op.is_fill = is_one_of(name, {"fill_", "zero_"});
   op.ignores_self = op.is_fill || name == "copy_" || (op.is_random && name.ends_with('_'));
   op.is_pointwise = handle.hasTag(at::Tag::pointwise) || op.ignores_self ||

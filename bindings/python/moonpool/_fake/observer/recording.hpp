@@ -146,11 +146,10 @@ class Recording {
 
   // A replay costs a job almost nothing, so only the steps that may decide something are done again.
   void add_to_graph() {
-    constexpr int64_t FEW_FLOATS = 1024;
     const Call &call = *step_.call;
     bool is_replayed = false;
     for (const Operand &operand : call.operands)
-      is_replayed |= operand.is_written() && (!operand.layout.is_float() || operand.layout.items <= FEW_FLOATS);
+      is_replayed |= operand.is_written() && (!operand.layout.is_float() || operand.layout.items <= FEW_ITEMS);
     if (!is_replayed) {
       for (size_t at = 0; at < call.operands.size(); at++) {
         if (call.operands[at].is_written()) make_guess(*step_.slots[at], call.operands[at].layout, FAKE_CUDA_WEIGHTS);

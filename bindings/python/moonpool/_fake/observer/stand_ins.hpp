@@ -35,8 +35,12 @@ inline at::Tensor even_scores(int64_t row, std::mt19937 &random) {
   std::uniform_real_distribution<float> within_rank(0.1F, 0.9F);
   at::Tensor scores = at::empty({(FEWEST_ROWS + row - 1) / row * row * row}, at::kFloat);
   float *items = scores.mutable_data_ptr<float>();
-  for (int64_t at = 0; at < scores.numel(); at++)
-    items[at] = (static_cast<float>(ranks[(at / row + at) % row]) + within_rank(random)) / static_cast<float>(row);
+  float shift = 0;
+  for (int64_t at = 0; at < scores.numel(); at++) {
+    if (at % row == 0) shift = within_rank(random);
+    float share = (static_cast<float>(ranks[(at / row + at) % row]) + shift) / static_cast<float>(row);
+    items[at] = 0.01F + 0.98F * share * share;  // The square keeps the largest apart, even in 16 bits.
+  }
   return scores;
 }
 

@@ -107,11 +107,10 @@ class Decision {
 
   // Jobs print these at every step, so they must cost nothing. A short sum may be of probabilities, and be checked.
   bool is_loss() const {
-    constexpr int64_t LONGEST_TRUE_SUM = 4096;
     if (!reads_guessed_float_ || writes_integers_ || !writes_whole_) return false;
     if (op_.is_loss) return true;
     bool is_total = most_written_ == 1 && largest_ > 1 && basis_ != FAKE_CUDA_THRESHOLD && basis_ != FAKE_CUDA_CHOICE;
-    return is_total && (op_.is_mean || (op_.is_sum && largest_ > LONGEST_TRUE_SUM && call_.dims(1) == ~0ULL));
+    return is_total && (op_.is_mean || (op_.is_sum && largest_ > FEW_ITEMS && call_.dims(1) == ~0ULL));
   }
 
   // A product of data is followed if it is small, or has as few terms in each sum as geometry and rotations have.
@@ -126,7 +125,9 @@ class Decision {
   bool is_chain_too_long() const {
     if (writes_integers_) return false;
     if (basis_ == FAKE_CUDA_DATA) return most_written_ > MOST_FLOATS || (depth_ >= MOST_DEPTH && cost_ > MOST_FLOATS);
-    return depth_ >= MOST_DEPTH && (most_written_ > 1 || cost_ > SMALL_ITEMS);  // A running total goes on.
+    // Running totals and the scores of beams go on. An optimiser's updates do not, since nothing reads those.
+    bool updates = call_.operands[0].use == Operand::Use::UPDATE;
+    return depth_ >= MOST_DEPTH && most_written_ > (updates ? 1 : FEW_ITEMS);
   }
 
   void guess(Basis basis) const {

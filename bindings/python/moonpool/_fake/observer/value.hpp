@@ -15,6 +15,8 @@ using Basis = fake_cuda_basis;
 
 // Up to so many items, a tensor is worked on whole. Of a larger one that holds stand-ins, a corner this large is.
 constexpr int64_t SMALL_ITEMS = 1 << 18;
+// So few items cost less to work on than the operator costs to call.
+constexpr int64_t FEW_ITEMS = 4096;
 
 // Never destroyed, since threads may run operators while the process ends.
 inline auto &values_lock = *new std::recursive_mutex;
