@@ -6,7 +6,7 @@
 
 typedef struct {
   operation work;
-  uint64_t spans[2]; /* the segments or reservations of its target and its source, when it was captured */
+  uint64_t spans[2];       /* the segments or reservations of its target and its source, when it was captured */
   void (*release)(void *); /* for the argument of a HOST_CALL */
 } node;
 

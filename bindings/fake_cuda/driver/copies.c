@@ -37,7 +37,9 @@ static CUresult move_through_buffer(operation work) {
   return CUDA_SUCCESS;
 }
 
-static bool stays_on_device(operation work) { return on_device(work.to) && (work.kind == FILL || on_device(work.from)); }
+static bool stays_on_device(operation work) {
+  return on_device(work.to) && (work.kind == FILL || on_device(work.from));
+}
 
 static CUresult move_bytes(operation work) {
   if (work.is_followed) return CUDA_SUCCESS;

@@ -74,6 +74,18 @@ void copy_to_host(uintptr_t from, void *bytes, size_t size);
 fake_cuda_basis load_bytes(uintptr_t from, void *bytes, size_t size, int type);
 void store_bytes(uintptr_t to, const void *bytes, size_t size, int type, fake_cuda_basis basis);
 
+/* ---- pinned.c and managed.c ---- */
+
+typedef enum { PAGEABLE, REGISTERED, PINNED, MANAGED } host_memory;
+
+/* PAGEABLE unless all these bytes lie in one allocation that CUDA knows. */
+host_memory host_memory_at(uintptr_t address, size_t size);
+CUresult allocate_on_host(void **out, size_t size, host_memory kind);
+CUresult free_on_host(void *address, host_memory kind);
+CUresult free_managed(int device, CUdeviceptr pointer);
+/* Stands for any advice on where managed memory should be, which the fake only checks. */
+CUresult advise_managed(CUdeviceptr pointer, size_t size);
+
 /* ---- captures.c ---- */
 
 /* Fails, and invalidates the capture, if a capture's mode prohibits this thread's calls that may synchronise. */

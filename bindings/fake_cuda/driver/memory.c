@@ -33,6 +33,7 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
 CUresult cuMemFree(CUdeviceptr pointer) {
   IN_CONTEXT();
   TRY(check_unsafe_call(__func__));
+  if (!on_device(pointer) && host_memory_at(pointer, 1) == MANAGED) return free_managed(device, pointer);
   mp_fake_place place = mp_fake_locate(gpu, pointer);
   if (place.imported) return CUDA_ERROR_INVALID_VALUE;
   if (mp_fake_for_job) {
@@ -78,8 +79,8 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr point
 /* Memory that CUDA does not know has no type, and the device -2. */
 static CUresult describe_pointer(void *out, CUpointer_attribute attribute, CUdeviceptr pointer, bool *known) {
   mp_fake_place place = on_device(pointer) ? mp_fake_locate(gpu, pointer) : (mp_fake_place){0};
-  bool pinned = !place.size && is_pinned(pointer);
-  *known = place.size || pinned;
+  bool pinned = !place.size && is_pinned(pointer), managed = !place.size && host_memory_at(pointer, 1) == MANAGED;
+  *known = place.size || pinned || managed;
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       *(CUcontext *)out = *known ? context_of(place.device) : NULL;
@@ -91,7 +92,10 @@ static CUresult describe_pointer(void *out, CUpointer_attribute attribute, CUdev
       *(CUdeviceptr *)out = *known ? pointer : 0;
       break;
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
-      *(CUdeviceptr *)out = pinned ? pointer : 0;
+      *(CUdeviceptr *)out = pinned || managed ? pointer : 0;
+      break;
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+      *(unsigned *)out = managed;
       break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
       *(int *)out = *known ? place.device : CU_DEVICE_INVALID;

@@ -1,4 +1,4 @@
-/* Pinned host memory. It is ordinary memory, and an entry that lets a pointer be known as pinned. */
+/* The host memory that CUDA knows. It is ordinary memory, and an entry that says whether it is pinned or managed. */
 #include <search.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -8,7 +8,7 @@
 typedef struct {
   uintptr_t address;
   size_t size;
-  bool owned; /* allocated here, not registered */
+  host_memory kind;
 } region;
 
 static void *regions; /* a tsearch tree, in which regions that overlap are equal */
@@ -18,15 +18,21 @@ static int compare(const void *left, const void *right) {
   return a->address + a->size <= b->address ? -1 : b->address + b->size <= a->address;
 }
 
-bool is_pinned(uintptr_t address) {
+host_memory host_memory_at(uintptr_t address, size_t size) {
   LISTS_LOCKED();
-  return tfind(&(region){address, 1}, &regions, compare);
+  region **found = tfind(&(region){address, 1}, &regions, compare);
+  return found && size <= (*found)->address + (*found)->size - address ? (*found)->kind : PAGEABLE;
+}
+
+bool is_pinned(uintptr_t address) {
+  host_memory kind = host_memory_at(address, 1);
+  return kind == PINNED || kind == REGISTERED;
 }
 
 bool discard_pinned(uintptr_t address, size_t size) {
   LISTS_LOCKED();
   region **found = tfind(&(region){address, 1}, &regions, compare);
-  return found && (*found)->owned && (*found)->address == address && (*found)->size == size &&
+  return found && (*found)->kind == PINNED && (*found)->address == address && (*found)->size == size &&
          !madvise((void *)address, size, MADV_DONTNEED);
 }
 
@@ -41,24 +47,20 @@ static CUresult add(region wanted) {
 }
 
 /* Returns the size of the region that began at `address`, or 0. */
-static size_t take(void *address, bool owned) {
+static size_t take(void *address, host_memory kind) {
   LISTS_LOCKED();
   region **found = tfind(&(region){(uintptr_t)address, 1}, &regions, compare), *old = found ? *found : NULL;
-  if (!old || old->address != (uintptr_t)address || old->owned != owned) return 0;
+  if (!old || old->address != (uintptr_t)address || old->kind != kind) return 0;
   size_t size = old->size;
   tdelete(old, &regions, compare);
   free(old);
   return size;
 }
 
-CUresult cuMemHostAlloc(void **out, size_t size, unsigned flags) {
-  IN_CONTEXT();
-  TRY(check_unsafe_call(__func__));
-  *out = NULL;
-  if (!size) return CUDA_SUCCESS;
+CUresult allocate_on_host(void **out, size_t size, host_memory kind) {
   void *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (bytes == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
-  CUresult result = add((region){(uintptr_t)bytes, size, true});
+  CUresult result = add((region){(uintptr_t)bytes, size, kind});
   if (result) {
     munmap(bytes, size);
   } else {
@@ -67,23 +69,33 @@ CUresult cuMemHostAlloc(void **out, size_t size, unsigned flags) {
   return result;
 }
 
+CUresult free_on_host(void *address, host_memory kind) {
+  size_t size = take(address, kind);
+  return size && !munmap(address, size) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemHostAlloc(void **out, size_t size, unsigned flags) {
+  IN_CONTEXT();
+  TRY(check_unsafe_call(__func__));
+  *out = NULL;
+  return size ? allocate_on_host(out, size, PINNED) : CUDA_SUCCESS;
+}
+
 CUresult cuMemAllocHost(void **out, size_t size) { return cuMemHostAlloc(out, size, 0); }
 
 CUresult cuMemFreeHost(void *address) {
   IN_CONTEXT();
-  if (!address) return CUDA_SUCCESS;
-  size_t size = take(address, true);
-  return size && !munmap(address, size) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  return address ? free_on_host(address, PINNED) : CUDA_SUCCESS;
 }
 
 CUresult cuMemHostRegister(void *address, size_t size, unsigned flags) {
   IN_CONTEXT();
-  return address && size ? add((region){(uintptr_t)address, size, false}) : CUDA_ERROR_INVALID_VALUE;
+  return address && size ? add((region){(uintptr_t)address, size, REGISTERED}) : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemHostUnregister(void *address) {
   IN_CONTEXT();
-  return take(address, false) ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+  return take(address, REGISTERED) ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
 }
 
 CUresult cuMemHostGetDevicePointer(CUdeviceptr *out, void *address, unsigned flags) {

@@ -82,6 +82,8 @@ CALL(cudaProfilerStop, (void), CUDA_SUCCESS)
 
 /* ---- Memory ---- */
 
+enum { MEMORY_TYPE_MANAGED = 3 };
+
 /* How cudaPointerAttributes begins, in CUDA 12 and 13 alike. */
 typedef struct {
   unsigned type;
@@ -93,7 +95,9 @@ static CUresult describe_pointer(pointer_attributes *info, CUdeviceptr pointer) 
   CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                                       CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_HOST_POINTER};
   void *out[] = {&info->type, &info->device, &info->on_device, &info->on_host};
-  return cuPointerGetAttributes(MP_COUNT(out), attributes, out, pointer);
+  TRY(cuPointerGetAttributes(MP_COUNT(out), attributes, out, pointer));
+  if (info->type == CU_MEMORYTYPE_DEVICE && info->on_host) info->type = MEMORY_TYPE_MANAGED;
+  return CUDA_SUCCESS;
 }
 
 static CUresult allocate(CUdeviceptr *out, size_t size) {
@@ -120,6 +124,13 @@ CALL(cudaMalloc, (CUdeviceptr *out, size_t size), allocate(out, size))
 CALL(cudaFree, (CUdeviceptr pointer), pointer ? cuMemFree(pointer) : CUDA_SUCCESS)
 CALL(cudaMemGetInfo, (size_t *free_bytes, size_t *total_bytes), cuMemGetInfo(free_bytes, total_bytes))
 QUERY(cudaPointerGetAttributes, (pointer_attributes *info, CUdeviceptr pointer), describe_pointer(info, pointer))
+
+/* CUDA 12 and 13 differ in the parameters that follow the range, so a prefetch is no work on its stream. */
+CALL(cudaMallocManaged, (CUdeviceptr *out, size_t size, unsigned flags), cuMemAllocManaged(out, size, flags))
+CALL(cudaMemPrefetchAsync, (CUdeviceptr pointer, size_t size), advise_managed(pointer, size))
+CALL(cudaMemPrefetchAsync_v2, (CUdeviceptr pointer, size_t size), advise_managed(pointer, size))
+CALL(cudaMemAdvise, (CUdeviceptr pointer, size_t size), advise_managed(pointer, size))
+CALL(cudaMemAdvise_v2, (CUdeviceptr pointer, size_t size), advise_managed(pointer, size))
 
 CALL(cudaHostAlloc, (void **out, size_t size, unsigned flags), cuMemHostAlloc(out, size, flags))
 CALL(cudaMallocHost, (void **out, size_t size), cuMemAllocHost(out, size))

@@ -45,6 +45,8 @@
            .priorities = 1,                                                                           \
            .processor_shared = (size_t)OF(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),                      \
            .processor_registers = REGISTERS,                                                          \
+           .managed = 1,                                                                              \
+           .concurrent_managed = 1,                                                                   \
            .cooperative = 1,                                                                          \
            .shared_on_request = (size_t)OF(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),                        \
            .processor_blocks = OF(MAX_BLOCKS_PER_MULTIPROCESSOR),                                     \

@@ -6,8 +6,8 @@
 #include "spec/bindings/fake_cuda/job.h"
 
 /* No library defines these here, so the loader leaves them to the fake. */
-#pragma weak cudaMallocManaged
-__attribute__((weak)) int cufftPlanMany(void);
+#pragma weak cudaMallocPitch
+__attribute__((weak)) int cufftXtSetGPUs(void);
 
 /* Gives a child's exit status, and what it wrote to standard error. */
 static int in_child(void (*run)(void), char (*said)[1024]) {
@@ -29,10 +29,10 @@ static void call_what_is_lacking(void) {
   int (*by_name)(void);
   void *block = plain(1);
   /* Through variables, or the compiler might take the addresses before the fake has set them. */
-  cudaError_t (*volatile managed)(void **, size_t, unsigned) = cudaMallocManaged;
-  int (*volatile plan)(void) = cufftPlanMany;
-  EXPECT(managed(&block, 1, 1) == cudaErrorNotSupported && cudaGetLastError() == cudaErrorNotSupported);
-  EXPECT(plan() == 16 && cuMemAllocManaged((CUdeviceptr *)&block, 1, 1) == CUDA_ERROR_NOT_SUPPORTED);
+  cudaError_t (*volatile pitched)(void **, size_t *, size_t, size_t) = cudaMallocPitch;
+  int (*volatile plan)(void) = cufftXtSetGPUs;
+  EXPECT(pitched(&block, NULL, 1, 1) == cudaErrorNotSupported && cudaGetLastError() == cudaErrorNotSupported);
+  EXPECT(plan() == 16 && cuArrayDestroy(NULL) == CUDA_ERROR_NOT_SUPPORTED);
   OK(cudaGetDriverEntryPointByVersion("cuNotInventedYet", (void **)&by_name, 12000, 0, NULL));
   EXPECT(by_name() == CUDA_ERROR_NOT_SUPPORTED);
 }
@@ -41,8 +41,8 @@ CASE("an unimplemented call fails by name, with its own library's error") {
   char said[1024];
   OK(in_child(call_what_is_lacking, &said));
   EXPECT(!strcmp(said,
-                 "moonpool: the fake GPU lacks cudaMallocManaged\nmoonpool: the fake GPU lacks cufftPlanMany\n"
-                 "moonpool: the fake GPU lacks cuMemAllocManaged\nmoonpool: the fake GPU lacks cuNotInventedYet\n"));
+                 "moonpool: the fake GPU lacks cudaMallocPitch\nmoonpool: the fake GPU lacks cufftXtSetGPUs\n"
+                 "moonpool: the fake GPU lacks cuArrayDestroy\nmoonpool: the fake GPU lacks cuNotInventedYet\n"));
 }
 
 static void free_nothing_twice(void) {
