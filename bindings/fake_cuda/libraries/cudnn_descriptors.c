@@ -34,14 +34,11 @@ descriptor *retain(descriptor *shared) {
 
 void release(descriptor *shared) {
   if (!shared || --shared->references) return;
-  if (shared->twin) shared->destroy_twin(shared->twin);
   for (attribute *old = shared->attributes, *next; old; old = next) {
     next = old->next;
     for (size_t i = 0; old->type == TYPE_DESCRIPTOR && i < old->count; i++) release((descriptor *)old->values[i]);
     free(old);
   }
-  if (shared->kind == PLAN && shared->graph) shared->graph->plans--;
-  release(shared->graph);
   free(shared);
 }
 

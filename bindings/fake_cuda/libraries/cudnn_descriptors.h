@@ -6,9 +6,17 @@
 /* From cudnnBackendDescriptorType_t, cudnnBackendAttributeType_t and cudnnBackendAttributeName_t. */
 enum { ENGINE = 2, CONFIG = 3, HEURISTICS = 4, PLAN = 5, FORWARD = 10, FILTER_GRADIENT = 11, DATA_GRADIENT = 12 };
 enum { GRAPH = 15, VARIANT_PACK = 16, DEVICE_PROPERTIES = 38 };
-enum { TYPE_HANDLE = 0, TYPE_BOOLEAN = 2, TYPE_INT64 = 3, TYPE_DOUBLE = 5, TYPE_POINTER = 6, TYPE_NUMERICAL_NOTE = 11 };
+enum {
+  TYPE_HANDLE = 0,
+  TYPE_BOOLEAN = 2,
+  TYPE_INT64 = 3,
+  TYPE_DOUBLE = 5,
+  TYPE_POINTER = 6,
+  TYPE_HEURISTICS_MODE = 8,
+  TYPE_NUMERICAL_NOTE = 11
+};
 enum { TYPE_DESCRIPTOR = 15, TYPE_INT32 = 23, TYPE_CHAR = 24, TYPE_FRACTION = 26 };
-enum { HEURISTICS_GRAPH = 201, HEURISTICS_RESULTS = 202, HEURISTICS_DEVICE = 204 };
+enum { HEURISTICS_MODE = 200, HEURISTICS_GRAPH = 201, HEURISTICS_RESULTS = 202, HEURISTICS_DEVICE = 204 };
 enum {
   CONFIG_ENGINE = 300,
   CONFIG_WORKSPACE = 303,
@@ -31,16 +39,11 @@ typedef struct descriptor {
   bool is_final;
   atomic_int references;
   attribute *attributes;
-  void *twin; /* The same in the real cuDNN, once that has been asked. */
-  int (*destroy_twin)(void *);
-
-  /* Of a config or a plan: the graph, and the config's place in the heuristics' list. */
-  struct descriptor *graph;
-  int64_t rank;
-  /* Of a graph: its live plans, and the least workspace of any. Of a plan: its own workspace. */
-  atomic_int plans;
-  int64_t workspace_bytes;
-  const struct descriptor *plan_run; /* Of a variant pack. It is only compared. */
+  void *twin;              /* The same in the real cuDNN, while that is being asked. */
+  int64_t workspace_bytes; /* Of a plan. A graph has that of its latest plan. */
+  /* These are only compared: the config of a graph's latest plan, and the plan that a variant pack last ran.
+   * Such a pack and a convolution's plan both have the graph. */
+  const struct descriptor *graph, *planned, *plan_run;
 } descriptor;
 
 /* NULL if there is no host memory. */

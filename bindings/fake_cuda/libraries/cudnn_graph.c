@@ -20,27 +20,26 @@ EXPORT(cudnnBackendSetAttribute, descriptor *owner, int name, int type, int64_t 
   return set_attribute(owner, name, type, (size_t)count, values);
 }
 
-/* A config that the heuristics handed out stands for one of their own, which has the twin. */
-enum { CONFIG_SOURCE = -1 };
-
-static const descriptor *source_of(const descriptor *config) {
-  const descriptor *source = find_descriptor(config, CONFIG_SOURCE, 0);
-  return source ? source : config;
+/* A config that the caller has put together itself is for an engine of last resort. */
+static int64_t workspace_of(const descriptor *config) {
+  const attribute *size = find_attribute(config, CONFIG_WORKSPACE);
+  return size ? size->values[0] : 0;
 }
 
-/* A benchmark builds every plan at once, and allocates the largest workspace that there is room for, which says
- * nothing of what the job needs. So while a convolution has plans, it gets only further ones that take less. */
+/* PyTorch makes a further plan for a convolution in two cases. If the last one's workspace did not fit, no larger one
+ * will. And a benchmark allocates the largest workspace that there is room for, which says nothing of what the job
+ * needs. So each further plan has to take less. */
 static int finalize_plan(descriptor *plan) {
   const descriptor *config = find_descriptor(plan, PLAN_CONFIG, 0);
   if (!config) return BAD_PARAM;
-  config = source_of(config);
   plan->workspace_bytes = workspace_of(config);
-  if (plan->workspace_bytes < 0) return NOT_SUPPORTED;
-  if (!convolution_in(config->graph)) return 0;
-  if (config->graph->plans && plan->workspace_bytes >= config->graph->workspace_bytes) return NOT_SUPPORTED;
-  plan->graph = retain(config->graph);
-  plan->graph->plans++;
-  plan->graph->workspace_bytes = plan->workspace_bytes;
+  descriptor *whole = find_descriptor(find_descriptor(config, CONFIG_ENGINE, 0), ENGINE_GRAPH, 0);
+  if (!convolution_in(whole)) return 0;
+  if (whole->planned && whole->planned != config && plan->workspace_bytes >= whole->workspace_bytes)
+    return NOT_SUPPORTED;
+  whole->planned = config;
+  whole->workspace_bytes = plan->workspace_bytes;
+  plan->graph = whole;
   return 0;
 }
 
@@ -48,14 +47,13 @@ EXPORT(cudnnBackendFinalize, descriptor *made) {
   if (!made || made->is_final) return BAD_PARAM;
   int failure = 0;
   if (made->kind == GRAPH && !find_descriptor(made, GRAPH_OPERATIONS, 0)) failure = BAD_PARAM;
-  if (made->kind == HEURISTICS) failure = find_descriptor(made, HEURISTICS_GRAPH, 0) ? list_configs(made) : BAD_PARAM;
+  if (made->kind == HEURISTICS) failure = list_configs(made);
   if (made->kind == PLAN) failure = finalize_plan(made);
   made->is_final = !failure;
   return failure;
 }
 
 static int give_number(int64_t number, int type, int64_t room, int64_t *count, void *out) {
-  if (number < 0) return NOT_SUPPORTED;
   if (type != TYPE_INT64 && type != TYPE_INT32) return BAD_PARAM;
   if (count) *count = 1;
   if (room > 0 && type == TYPE_INT64) *(int64_t *)out = number;
@@ -64,11 +62,9 @@ static int give_number(int64_t number, int type, int64_t room, int64_t *count, v
 }
 
 /* A descriptor is given by filling in one that the caller has made. */
-static int give_descriptor(descriptor *to, descriptor *from) {
+static int give_descriptor(descriptor *to, const descriptor *from) {
   if (!to || to->kind != from->kind) return BAD_PARAM;
-  if (to == from) return 0;
-  int failure = copy_attributes(to, from);
-  return failure || !from->graph ? failure : set_attribute(to, CONFIG_SOURCE, TYPE_DESCRIPTOR, 1, &from);
+  return to == from ? 0 : copy_attributes(to, from);
 }
 
 /* What was not set and is not computed, such as an engine's knobs, is an empty list. */
@@ -77,7 +73,7 @@ EXPORT(cudnnBackendGetAttribute, const descriptor *owner, int name, int type, in
   if (!out) room = 0; /* It asks only for the count. */
   if (name == PLAN_WORKSPACE)
     return owner->is_final ? give_number(owner->workspace_bytes, type, room, count, out) : NOT_FINALIZED;
-  if (name == CONFIG_WORKSPACE) return give_number(workspace_of(source_of(owner)), type, room, count, out);
+  if (name == CONFIG_WORKSPACE) return give_number(workspace_of(owner), type, room, count, out);
   if (name == CONFIG_SHARED_MEMORY) return give_number(0, type, room, count, out);
   if (name == GRAPH_ENGINE_COUNT) return give_number(1, type, room, count, out);
   const attribute *found = find_attribute(owner, name);
@@ -98,7 +94,8 @@ EXPORT(cudnnBackendExecute, const library_object *handle, const descriptor *plan
   if (!plan->is_final || !pack->is_final) return NOT_FINALIZED;
   const attribute *workspace = find_attribute(pack, PACK_WORKSPACE);
   if (plan->workspace_bytes && !(workspace && workspace->values[0])) return BAD_PARAM;
-  if (plan->graph && plan->graph->plans > 1 && pack->plan_run && pack->plan_run != plan) return NOT_SUPPORTED;
+  if (plan->graph && plan->graph == pack->graph && plan != pack->plan_run) return NOT_SUPPORTED;
   pack->plan_run = plan;
+  pack->graph = plan->graph;
   return LAUNCH_ON(handle->stream);
 }

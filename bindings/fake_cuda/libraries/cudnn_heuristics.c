@@ -9,8 +9,9 @@
 #include <stdio.h>
 
 #include "bindings/fake_cuda/state/unimplemented.h"
+#include "support/array.h"
 
-enum { DEVICE_JSON = 2702, MOST_NOTES = 32, FIRST_DEVICELESS_VERSION = 90800 };
+enum { DEVICE_JSON = 2702, MOST_NOTES = 32, FIRST_DEVICELESS_VERSION = 90800, FALLBACK_MODE = 2 };
 
 /* ---- The real library ---- */
 
@@ -23,38 +24,45 @@ static struct {
   void *device; /* NULL if it cannot be asked. All of the fake's devices are alike. */
 } real;
 
-/* One thread asks at a time, since the twins of a graph are made as they are needed. */
-static pthread_mutex_t asking_mutex = PTHREAD_MUTEX_INITIALIZER;
-
-static void begin_asking(void) {
-  pthread_mutex_lock(&asking_mutex);
-  is_asking_real_library = true;
-}
-
-static void end_asking(void) {
-  is_asking_real_library = false;
-  pthread_mutex_unlock(&asking_mutex);
-}
-
 #define FACT(name) attribute_of(0, CU_DEVICE_ATTRIBUTE_##name)
 
+/* Each version of cuDNN insists on the keys that it knows, and passes over the others. These are those up to 9.29. */
 static void *describe_device(void) {
-  char json[1024];
-  int length = snprintf(
-      json, sizeof json,
-      "{\"deviceVer\":%d,\"multiProcessorCount\":%d,\"warpSize\":%d,\"maxSharedMemoryPerBlock\":%d,"
-      "\"maxSharedMemoryPerBlockOptin\":%d,\"reservedSharedMemoryPerBlock\":%d,\"oversizedSharedMemoryPerBlock\":0,"
-      "\"maxRegistersPerSM\":%d,\"regsPerBlock\":%d,\"maxCtasPerSM\":%d,\"maxThreadsPerBlock\":%d,"
-      "\"maxThreadsPerSM\":%d,\"totalGlobalMem\":%zu,\"l2CacheSize\":%d,\"smClockRateKHz\":%d,\"memClockRateKHz\":%d,"
-      "\"maxBlockSize\":[%d,%d,%d],\"maxGridSize\":[%d,%d,%d],\"supportCoopLaunch\":1,\"pciDeviceId\":0,"
-      "\"isTccDriver\":0,\"cudaDeviceId\":0,\"driverVer\":%d,\"deviceName\":\"moonpool\"}",
-      FACT(COMPUTE_CAPABILITY_MAJOR) * 100 + FACT(COMPUTE_CAPABILITY_MINOR) * 10, FACT(MULTIPROCESSOR_COUNT),
-      FACT(WARP_SIZE), FACT(MAX_SHARED_MEMORY_PER_BLOCK), FACT(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-      FACT(RESERVED_SHARED_MEMORY_PER_BLOCK), FACT(MAX_REGISTERS_PER_MULTIPROCESSOR), FACT(MAX_REGISTERS_PER_BLOCK),
-      FACT(MAX_BLOCKS_PER_MULTIPROCESSOR), FACT(MAX_THREADS_PER_BLOCK), FACT(MAX_THREADS_PER_MULTIPROCESSOR),
-      this_card()->bytes, FACT(L2_CACHE_SIZE), FACT(CLOCK_RATE), FACT(MEMORY_CLOCK_RATE), FACT(MAX_BLOCK_DIM_X),
-      FACT(MAX_BLOCK_DIM_Y), FACT(MAX_BLOCK_DIM_Z), FACT(MAX_GRID_DIM_X), FACT(MAX_GRID_DIM_Y), FACT(MAX_GRID_DIM_Z),
-      driver_version());
+  const struct {
+    const char *key;
+    int value;
+  } facts[] = {{"deviceVer", FACT(COMPUTE_CAPABILITY_MAJOR) * 100 + FACT(COMPUTE_CAPABILITY_MINOR) * 10},
+               {"driverVer", driver_version()},
+               {"multiProcessorCount", FACT(MULTIPROCESSOR_COUNT)},
+               {"smCountOrigin", 0},
+               {"warpSize", FACT(WARP_SIZE)},
+               {"maxSharedMemoryPerBlock", FACT(MAX_SHARED_MEMORY_PER_BLOCK)},
+               {"maxSharedMemoryPerBlockOptin", FACT(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)},
+               {"reservedSharedMemoryPerBlock", FACT(RESERVED_SHARED_MEMORY_PER_BLOCK)},
+               {"oversizedSharedMemoryPerBlock", 0},
+               {"maxRegistersPerSM", FACT(MAX_REGISTERS_PER_MULTIPROCESSOR)},
+               {"regsPerBlock", FACT(MAX_REGISTERS_PER_BLOCK)},
+               {"maxCtasPerSM", FACT(MAX_BLOCKS_PER_MULTIPROCESSOR)},
+               {"maxThreadsPerBlock", FACT(MAX_THREADS_PER_BLOCK)},
+               {"maxThreadsPerSM", FACT(MAX_THREADS_PER_MULTIPROCESSOR)},
+               {"l2CacheSize", FACT(L2_CACHE_SIZE)},
+               {"smClockRateKHz", FACT(CLOCK_RATE)},
+               {"memClockRateKHz", FACT(MEMORY_CLOCK_RATE)},
+               {"memoryBusWidth", FACT(GLOBAL_MEMORY_BUS_WIDTH)},
+               {"supportCoopLaunch", FACT(COOPERATIVE_LAUNCH)},
+               {"pciDeviceId", 0},
+               {"isTccDriver", 0},
+               {"cudaDeviceId", 0}};
+  char json[2048];
+  int length = snprintf(json, sizeof json,
+                        "{\"deviceName\":\"%s\",\"totalGlobalMem\":%zu,\"maxBlockSize\":[%d,%d,%d],"
+                        "\"maxGridSize\":[%d,%d,%d]",
+                        this_card()->name, this_card()->bytes, FACT(MAX_BLOCK_DIM_X), FACT(MAX_BLOCK_DIM_Y),
+                        FACT(MAX_BLOCK_DIM_Z), FACT(MAX_GRID_DIM_X), FACT(MAX_GRID_DIM_Y), FACT(MAX_GRID_DIM_Z));
+  for (size_t i = 0; i < MP_COUNT(facts); i++) {
+    length += snprintf(json + length, sizeof json - (size_t)length, ",\"%s\":%d%s", facts[i].key, facts[i].value,
+                       i + 1 == MP_COUNT(facts) ? "}" : "");
+  }
   void *device;
   if (real.create(DEVICE_PROPERTIES, &device)) return NULL;
   if (!real.set(device, DEVICE_JSON, TYPE_CHAR, length, json) && !real.finalize(device)) return device;
@@ -74,9 +82,16 @@ static void find_real_library(void) {
   if (real.create && real.destroy && real.set && real.get && real.finalize) real.device = describe_device();
 }
 
-static bool create_twin(descriptor *own) {
-  own->destroy_twin = real.destroy;
-  return !real.create(own->kind, &own->twin);
+/* The real library takes most of a MiB for a graph of attention, and a job may keep one for each length. */
+static void destroy_twins(descriptor *own) {
+  if (own->twin) real.destroy(own->twin);
+  own->twin = NULL;
+  for (const attribute *each = own->attributes; each; each = each->next) {
+    for (size_t i = 0; each->type == TYPE_DESCRIPTOR && i < each->count; i++) {
+      descriptor *part = (descriptor *)each->values[i];
+      if (part->twin) destroy_twins(part);
+    }
+  }
 }
 
 static void *twin_of(descriptor *own);
@@ -96,73 +111,75 @@ static bool set_in_twin(void *twin, const attribute *given) {
 
 /* NULL if the real library refuses it. */
 static void *twin_of(descriptor *own) {
-  if (own->kind == DEVICE_PROPERTIES) return real.device;
-  if (own->twin || !create_twin(own)) return own->twin;
-  bool is_set = own->kind != HEURISTICS || !real.set(own->twin, HEURISTICS_DEVICE, TYPE_DESCRIPTOR, 1, &real.device);
+  if (own->twin || real.create(own->kind, &own->twin)) return own->twin;
+  bool is_set = true;
   for (const attribute *each = own->attributes; each && is_set; each = each->next)
     is_set = set_in_twin(own->twin, each);
   if (is_set && !real.finalize(own->twin)) return own->twin;
-  real.destroy(own->twin);
-  return own->twin = NULL;
+  destroy_twins(own);
+  return NULL;
 }
 
-/* PyTorch reads an engine's notes, to pass over those that are not deterministic or that use TF32. */
-static int add_engine(descriptor *config) {
-  int64_t index = config->rank, count = 0, note_count = 0;
+/* PyTorch reads the notes to pass over engines that are not deterministic, or that use TF32. */
+typedef struct {
+  int64_t index, workspace_bytes, note_count;
   int notes[MOST_NOTES];
-  void *twin;
-  if (config->twin && !real.create(ENGINE, &twin)) {
-    if (!real.get(config->twin, CONFIG_ENGINE, TYPE_DESCRIPTOR, 1, &count, &twin)) {
-      real.get(twin, ENGINE_INDEX, TYPE_INT64, 1, &count, &index);
-      if (real.get(twin, ENGINE_NUMERICAL_NOTES, TYPE_NUMERICAL_NOTE, MOST_NOTES, &note_count, notes)) note_count = 0;
-    }
-    real.destroy(twin);
-  }
-  descriptor *engine = new_descriptor(ENGINE);
-  bool failed = !engine || set_attribute(engine, ENGINE_INDEX, TYPE_INT64, 1, &index) ||
-                set_attribute(engine, ENGINE_NUMERICAL_NOTES, TYPE_NUMERICAL_NOTE, (size_t)note_count, notes) ||
-                set_attribute(config, CONFIG_ENGINE, TYPE_DESCRIPTOR, 1, &engine);
-  if (engine) engine->is_final = true;
-  release(engine);
-  return failed ? ALLOC_FAILED : 0;
+} engine_facts;
+
+/* False if the engine cannot run the graph. */
+static bool read_config(void *config, engine_facts *out) {
+  int64_t count;
+  void *engine;
+  real.finalize(config);
+  if (real.get(config, CONFIG_WORKSPACE, TYPE_INT64, 1, &count, &out->workspace_bytes)) return false;
+  if (real.create(ENGINE, &engine)) return false;
+  bool is_read =
+      !real.get(config, CONFIG_ENGINE, TYPE_DESCRIPTOR, 1, &count, &engine) &&
+      !real.get(engine, ENGINE_INDEX, TYPE_INT64, 1, &count, &out->index) &&
+      !real.get(engine, ENGINE_NUMERICAL_NOTES, TYPE_NUMERICAL_NOTE, MOST_NOTES, &out->note_count, out->notes);
+  real.destroy(engine);
+  return is_read;
 }
 
-/* With `twin`, the configs are the real library's. */
-static int add_configs(descriptor *heuristics, size_t room, void *twin) {
-  descriptor **configs = calloc(room, sizeof *configs);
-  void **twins = calloc(room, sizeof *twins);
-  int failure = configs && twins ? 0 : ALLOC_FAILED;
-  for (size_t i = 0; !failure && i < room; i++) {
-    configs[i] = new_descriptor(CONFIG);
-    if (!configs[i] || (twin && !create_twin(configs[i]))) failure = ALLOC_FAILED;
-    if (!failure) twins[i] = configs[i]->twin;
+typedef MP_ARRAY(engine_facts) engine_list;
+
+static void read_results(void *heuristics, engine_list *engines) {
+  int64_t room = 0, made = 0, count = 0;
+  if (real.get(heuristics, HEURISTICS_RESULTS, TYPE_DESCRIPTOR, 0, &room, NULL) || room <= 0) return;
+  void **configs = calloc((size_t)room, sizeof *configs);
+  while (configs && made < room && !real.create(CONFIG, &configs[made])) made++;
+  if (made && real.get(heuristics, HEURISTICS_RESULTS, TYPE_DESCRIPTOR, made, &count, configs)) count = 0;
+  for (int64_t i = 0; i < made; i++) {
+    if (i < count && MP_MAKE_ROOM(engines, 1))
+      engines->count += read_config(configs[i], &engines->items[engines->count]);
+    real.destroy(configs[i]);
   }
-  int64_t count = (int64_t)room;
-  if (!failure && twin) failure = real.get(twin, HEURISTICS_RESULTS, TYPE_DESCRIPTOR, count, &count, twins);
-  for (int64_t i = 0; !failure && i < count; i++) {
-    configs[i]->graph = retain(find_descriptor(heuristics, HEURISTICS_GRAPH, 0));
-    configs[i]->rank = i;
-    failure = add_engine(configs[i]);
-  }
-  if (!failure && !count) failure = NOT_SUPPORTED;
-  if (!failure) failure = set_attribute(heuristics, HEURISTICS_RESULTS, TYPE_DESCRIPTOR, (size_t)count, configs);
-  for (size_t i = 0; configs && i < room; i++) release(configs[i]);
   free(configs);
-  free(twins);
-  return failure;
 }
 
-/* An engine that needs a real device is missing from the answer, so no answer does not mean that a card has none. */
-int list_configs(descriptor *heuristics) {
+/* Adds the engines that one mode of the heuristics finds, the fastest first. */
+static void ask(descriptor *whole, int mode, engine_list *engines) {
+  void *heuristics, *twin = twin_of(whole);
+  if (!twin || real.create(HEURISTICS, &heuristics)) return;
+  if (!real.set(heuristics, HEURISTICS_GRAPH, TYPE_DESCRIPTOR, 1, &twin) &&
+      !real.set(heuristics, HEURISTICS_MODE, TYPE_HEURISTICS_MODE, 1, &mode) &&
+      !real.set(heuristics, HEURISTICS_DEVICE, TYPE_DESCRIPTOR, 1, &real.device) && !real.finalize(heuristics))
+    read_results(heuristics, engines);
+  real.destroy(heuristics);
+}
+
+/* One thread asks at a time, since graphs may share descriptors. */
+static void ask_real_library(descriptor *whole, int mode, bool with_last_resort, engine_list *engines) {
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  begin_asking();
+  pthread_mutex_lock(&mutex);
+  is_asking_real_library = true;
   pthread_once(&once, find_real_library);
-  void *twin = real.device ? twin_of(heuristics) : NULL;
-  int64_t count = 0;
-  if (twin && real.get(twin, HEURISTICS_RESULTS, TYPE_DESCRIPTOR, 0, &count, NULL)) count = 0;
-  bool has_answered = count > 0 && !add_configs(heuristics, (size_t)count, twin);
-  end_asking();
-  return has_answered ? 0 : add_configs(heuristics, 2, NULL);
+  if (real.device) ask(whole, mode, engines);
+  if (engines->count && with_last_resort) ask(whole, FALLBACK_MODE, engines);
+  destroy_twins(whole);
+  is_asking_real_library = false;
+  pthread_mutex_unlock(&mutex);
 }
 
 /* ---- The estimate: an engine for tensor cores, and then one that needs no workspace ---- */
@@ -193,15 +210,55 @@ static int64_t estimate_workspace(const descriptor *convolution) {
   return total;
 }
 
-int64_t workspace_of(const descriptor *config) {
-  if (!config->twin) {
-    const descriptor *convolution = convolution_in(config->graph);
-    return convolution && config->rank == 0 ? estimate_workspace(convolution) : 0;
-  }
-  int64_t size, count;
-  begin_asking();
-  real.finalize(config->twin); /* It fails if this is the second time, which does no harm. */
-  if (real.get(config->twin, CONFIG_WORKSPACE, TYPE_INT64, 1, &count, &size)) size = -1;
-  end_asking();
-  return size;
+/* ---- The results ---- */
+
+static int compare_workspaces(const void *left, const void *right) {
+  const engine_facts *a = left, *b = right;
+  return (a->workspace_bytes > b->workspace_bytes) - (a->workspace_bytes < b->workspace_bytes);
+}
+
+/* NULL if there is no host memory. */
+static descriptor *new_config(descriptor *whole, const engine_facts *facts) {
+  descriptor *config = new_descriptor(CONFIG), *engine = new_descriptor(ENGINE);
+  bool failed =
+      !config || !engine || set_attribute(engine, ENGINE_INDEX, TYPE_INT64, 1, &facts->index) ||
+      set_attribute(engine, ENGINE_NUMERICAL_NOTES, TYPE_NUMERICAL_NOTE, (size_t)facts->note_count, facts->notes) ||
+      set_attribute(engine, ENGINE_GRAPH, TYPE_DESCRIPTOR, 1, &whole) ||
+      set_attribute(config, CONFIG_ENGINE, TYPE_DESCRIPTOR, 1, &engine) ||
+      set_attribute(config, CONFIG_WORKSPACE, TYPE_INT64, 1, &facts->workspace_bytes);
+  if (engine) engine->is_final = true;
+  release(engine);
+  if (failed) release(config);
+  return failed ? NULL : config;
+}
+
+static int set_results(descriptor *heuristics, descriptor *whole, const engine_facts *engines, size_t count) {
+  descriptor **configs = calloc(count, sizeof(descriptor *));
+  size_t made = 0;
+  while (configs && made < count && (configs[made] = new_config(whole, &engines[made]))) made++;
+  int failure =
+      made < count ? ALLOC_FAILED : set_attribute(heuristics, HEURISTICS_RESULTS, TYPE_DESCRIPTOR, count, configs);
+  while (made) release(configs[--made]);
+  free(configs);
+  return failure;
+}
+
+/* An engine that needs a real device is missing from the answer, so no answer does not mean that a card has none. With
+ * the least workspace first, PyTorch begins where it would end on a full card. */
+int list_configs(descriptor *heuristics) {
+  descriptor *whole = find_descriptor(heuristics, HEURISTICS_GRAPH, 0);
+  if (!whole) return BAD_PARAM;
+  const attribute *mode = find_attribute(heuristics, HEURISTICS_MODE);
+  const descriptor *convolution = convolution_in(whole);
+  engine_facts estimates[] = {{0, convolution ? estimate_workspace(convolution) : 0}, {1, 0}};
+  if (estimates[0].workspace_bytes < 0) return BAD_PARAM;
+  bool is_sorted = convolution && least_workspaces;
+  engine_list answers = {0};
+  ask_real_library(whole, mode ? (int)mode->values[0] : 0, is_sorted, &answers);
+  engine_facts *engines = answers.count ? answers.items : estimates;
+  size_t count = answers.count ? answers.count : MP_COUNT(estimates);
+  if (is_sorted) qsort(engines, count, sizeof *engines, compare_workspaces);
+  int failure = set_results(heuristics, whole, engines, count);
+  free(answers.items);
+  return failure;
 }

@@ -3,11 +3,9 @@
 
 #include "bindings/fake_cuda/libraries/cudnn_descriptors.h"
 
-/* Gives final heuristics their results: configs, the best first, each with its engine. Returns cuDNN's error. */
+/* Gives final heuristics their results: configs, the best first, each with its engine and its workspace.
+ * Returns cuDNN's error. */
 int list_configs(descriptor *heuristics);
-
-/* Negative if the config cannot run its graph. */
-int64_t workspace_of(const descriptor *config);
 
 /* The first convolution in a graph, or NULL. */
 const descriptor *convolution_in(const descriptor *operation_graph);

@@ -165,7 +165,7 @@ static size_t reserve_bytes(const rnn_descriptor *rnn, const sequence_descriptor
   if (is_projected(rnn)) in_cell += rnn->hidden + rnn->output;
   size_t kept = rnn->directions * (rnn->layers * in_cell + (rnn->layers - 1) * rnn->hidden);
   size_t bits = rnn->drops ? (rnn->layers - 1) * rnn->directions * rnn->directions * rnn->output : 0;
-  return in->tokens * kept * element_bytes(rnn->type) + in->tokens * bits / 8 + RESERVE_HEADER_BYTES;
+  return in->tokens * kept * element_bytes(rnn->type) + in->steps * in->batch * bits / 8 + RESERVE_HEADER_BYTES;
 }
 
 /* The larger of what the two passes take, a copy of the weights, and room for each pseudo-layer's products. */
@@ -173,7 +173,7 @@ static size_t workspace_bytes(const rnn_descriptor *rnn, const sequence_descript
   size_t hidden = rnn->hidden, count = rnn->layers * rnn->directions, widest = mp_max(rnn->input, hidden);
   size_t forward, backward;
   if (rnn->directions == 1) {
-    forward = mp_min(in->steps, STEPS_AT_ONCE) * in->batch * rnn->gates * hidden;
+    forward = mp_min(in->tokens, STEPS_AT_ONCE * in->batch) * rnn->gates * hidden;
     backward = in->tokens * (widest + (rnn->layers == 1 ? hidden : 0));
   } else {
     forward = in->tokens * (2 * rnn->gates + 4) * hidden;

@@ -16,7 +16,7 @@ _Atomic stage process_stage;
 mp_fake *gpu;
 mp_driver *driver;
 size_t kernel_bytes;
-bool backed, can_map, nccl_takes_memory;
+bool backed, can_map, nccl_takes_memory, least_workspaces;
 atomic_bool work_is_async;
 pthread_mutex_t lists_mutex = PTHREAD_MUTEX_INITIALIZER;
 
@@ -137,6 +137,7 @@ static void start(void) {
   /* A card's context is measured with its kernels loaded. */
   kernel_bytes = setting("MOONPOOL_FAKE_KERNEL_BYTES", card.context_bytes ? 0 : KERNEL_BYTES);
   nccl_takes_memory = setting("MOONPOOL_FAKE_NCCL_BUFFERS", is_named);
+  least_workspaces = setting("MOONPOOL_FAKE_LEAST_WORKSPACES", 0);
   can_map = !options.no_mapping;
   work_is_async = options.lag;
   backed = setting("MOONPOOL_FAKE_BACKED", 0);

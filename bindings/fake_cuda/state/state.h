@@ -51,7 +51,7 @@ extern _Atomic stage process_stage;
 extern mp_fake *gpu;
 extern mp_driver *driver;
 extern size_t kernel_bytes;
-extern bool backed, can_map, nccl_takes_memory;
+extern bool backed, can_map, nccl_takes_memory, least_workspaces;
 /* False while all work finishes at once, so that a launch need not tell the fake GPU. */
 extern atomic_bool work_is_async;
 

@@ -325,6 +325,8 @@ function job.run(what, capacity_bytes, label)
     MOONPOOL_FAKE_CONTEXT_BYTES = ("%.0f"):format(job.context_bytes(what)),
     MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The context has allowed for them.
     MOONPOOL_FAKE_NCCL_BUFFERS = what.overhead_bytes and "0" or "1",
+    -- A larger card is to show the need, and on a full one PyTorch would do with these.
+    MOONPOOL_FAKE_LEAST_WORKSPACES = capacity_bytes > what.card.bytes and "1" or "0",
     MOONPOOL_FIT_FOLDER = folder,
     MOONPOOL_OUT = "none",
     MOONPOOL_SOCKETS = "none",
