@@ -44,7 +44,8 @@ uint64_t fake_cuda_launches(void);
 
 bool fake_cuda_is_capturing(void *stream);
 
-/* Adds a call of `replay` to the stream's capture, as no node of the graph. `release` follows when the graph is gone. */
+/* Adds a call of `replay` to the stream's capture, as no node of the graph. `release` follows when the graph is gone.
+ */
 void fake_cuda_capture_call(void *stream, void (*replay)(void *), void (*release)(void *), void *argument);
 
 #pragma GCC visibility pop

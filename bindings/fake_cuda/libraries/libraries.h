@@ -13,6 +13,12 @@
 #define SKIP SKIPPED_NEXT(__COUNTER__)
 #define SKIP_4 SKIP, SKIP, SKIP, SKIP
 
+/* The bytes of a cudaDataType. Those that are not listed have one. */
+static inline size_t data_type_bytes(int type) {
+  static const unsigned char bytes[] = {4, 8, 2, 1, 8, 16, 4, 2, 1, 2, 4, 8, 4, 8, 2, 4};
+  return (size_t)type < MP_COUNT(bytes) ? bytes[type] : 1;
+}
+
 /* A handle or a descriptor. */
 typedef struct {
   CUstream stream;

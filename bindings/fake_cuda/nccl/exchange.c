@@ -202,7 +202,8 @@ static nccl_result collect_from_all(const nccl_call *call) {
     free(part);
   }
   /* A broadcast leaves its root's buffer as it is. */
-  bool is_source = pattern_of(call)->from_root && !pattern_of(call)->splits && is_root(call) && call->input == call->output;
+  bool is_source =
+      pattern_of(call)->from_root && !pattern_of(call)->splits && is_root(call) && call->input == call->output;
   if (!result && call->signature.kind != JOIN && !is_source)
     store_output(call, output.is_incomplete ? NULL : output.bytes, output.basis);
   free(output.bytes);

@@ -96,7 +96,9 @@ class Run:
 
     def do(self, instruction: Instruction) -> Any:
         if instruction.target == plans.CONSTANT:
-            return _moved(instruction.arguments, "meta") if instruction.result.is_cuda else instruction.arguments.clone()
+            return (
+                _moved(instruction.arguments, "meta") if instruction.result.is_cuda else instruction.arguments.clone()
+            )
         arguments, keywords = _mapped(self._value, [instruction.arguments, instruction.keywords])
         if instruction.target == plans.ITEM:
             return operator.getitem(*arguments)
@@ -140,7 +142,9 @@ class Follower:
     def __init__(self, plan: Plan, inputs: list[Any]) -> None:
         self._plan, steps = plan, plan.instructions
         floats = [at for at in range(len(inputs)) if _is_floats(steps[at])]
-        guessed = {at for at, guess in zip(floats, observer.are_guesses([inputs[at] for at in floats]), strict=True) if guess}
+        guessed = {
+            at for at, guess in zip(floats, observer.are_guesses([inputs[at] for at in floats]), strict=True) if guess
+        }
         for at, step in enumerate(steps):
             if step.is_layer or step.target == plans.UNKNOWN or guessed.intersection(step.uses):
                 guessed.add(at)
@@ -156,7 +160,9 @@ class Follower:
 
         reads = [at for at, step in enumerate(steps) if step.is_read]
         self._cut -= set(reads)
-        self._order = self._needed([*reads, *self._outputs.values(), *(at for each in self._changed for at in writers[each])])
+        self._order = self._needed(
+            [*reads, *self._outputs.values(), *(at for each in self._changed for at in writers[each])]
+        )
         self._inputs = [at for at in self._order if steps[at].target == plans.INPUT and at not in self._cut]
         # Without the host or other ranks, the observer can do the same again by itself.
         self._can_repeat = not reads and not any(

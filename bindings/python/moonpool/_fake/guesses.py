@@ -74,7 +74,9 @@ def _tests_result(code: CodeType, offset: int) -> bool:
 
     def variables(line: list[dis.Instruction], verb: str) -> set[str]:
         named = [each.argval for each in line if each.opname.startswith(verb) and "ATTR" not in each.opname]
-        return {name for each in named for name in (each if isinstance(each, tuple) else [each]) if isinstance(name, str)}
+        return {
+            name for each in named for name in (each if isinstance(each, tuple) else [each]) if isinstance(name, str)
+        }
 
     stored = variables(lines[0], "STORE_")
     return jumps(lines[0]) or any(jumps(line) and stored & variables(line, "LOAD_") for line in lines[1:])

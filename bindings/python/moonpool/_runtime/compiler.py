@@ -166,7 +166,9 @@ def compiled_once(find_path: Callable[[], Path], what: str, make: Callable[[Path
         if not path.exists():
             with _file_lock(path.with_suffix(".lock")):
                 if not path.exists():
-                    print(f"moonpool: compiling {what} for PyTorch {torch.__version__}, once", file=sys.stderr, flush=True)
+                    print(
+                        f"moonpool: compiling {what} for PyTorch {torch.__version__}, once", file=sys.stderr, flush=True
+                    )
                     make(path)
     except OSError as error:
         raise Error(f"{what} could not be compiled: {error}") from error
@@ -174,7 +176,9 @@ def compiled_once(find_path: Callable[[], Path], what: str, make: Callable[[Path
 
 
 def library_path() -> Path:
-    return cached_path("torch", [*sorted(SOURCES.iterdir()), STACK_CHECK, layout.INCLUDE / "moonpool.h", Path(abi.__file__)])
+    return cached_path(
+        "torch", [*sorted(SOURCES.iterdir()), STACK_CHECK, layout.INCLUDE / "moonpool.h", Path(abi.__file__)]
+    )
 
 
 def library() -> Path:

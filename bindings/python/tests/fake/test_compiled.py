@@ -40,7 +40,9 @@ def test_shapes_that_depend_on_values_within_a_graph_are_true():
     torch._dynamo.config.capture_dynamic_output_shape_ops = torch._dynamo.config.capture_scalar_outputs = True
     function = torch.compile(selected, fullgraph=True, dynamic=True)
     for count in 7, 20:
-        torch.testing.assert_close(function(torch.arange(count, device="cuda")), selected(torch.arange(count)), check_device=False)
+        torch.testing.assert_close(
+            function(torch.arange(count, device="cuda")), selected(torch.arange(count)), check_device=False
+        )
 
 
 @on_moonpool()

@@ -226,10 +226,9 @@ def test_two_ranks_train_over_gloo(tmp_path):
 
 
 def failures():
-    with pytest.raises(RuntimeError, match="CUFFT_NOT_SUPPORTED"):
-        torch.fft.fft(torch.zeros(8, device="cuda"))
-    with pytest.raises(RuntimeError, match="CUSOLVER_STATUS_NOT_SUPPORTED|cusolver error"):
-        torch.linalg.eigh(torch.eye(4, device="cuda"))  # PyTorch loads the library for this only now.
+    os.environ["TORCH_CUDNN_V8_API_DISABLED"] = "1"  # The fake has only the graph interface for convolutions.
+    with pytest.raises(RuntimeError, match="CUDNN_STATUS_NOT_SUPPORTED"):
+        nn.Conv2d(3, 8, 3).cuda()(torch.zeros(1, 3, 8, 8, device="cuda"))
     tensor = torch.zeros(1, device="cuda")
     with pytest.raises(RuntimeError, match="previous error during capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         tensor.item()
@@ -237,8 +236,7 @@ def failures():
 
 
 def test_a_lacking_call_fails_by_name_and_a_wait_spoils_a_capture():
-    transform, solver = unimplemented(run(failures))
-    assert transform == "cufftCreate" and solver.startswith("cusolverDnCreate")
+    assert unimplemented(run(failures)) == ["cudnnCreateFilterDescriptor"]
 
 
 if __name__ == "__main__":

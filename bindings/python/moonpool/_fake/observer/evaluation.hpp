@@ -11,7 +11,8 @@
 
 namespace moonpool_values {
 
-// Holds the lock, and hides the operators that follow from the job: its profiler, autograd, autocast, modes and warnings.
+// Holds the lock, and hides the operators that follow from the job: its profiler, autograd, autocast, modes and
+// warnings.
 class Aside {
   struct Silence : c10::WarningHandler {
     void process(const c10::Warning &) override {}
@@ -175,10 +176,18 @@ class Evaluation {
       next += static_cast<std::ptrdiff_t>(argument.operands);
       c10::List<std::optional<at::Tensor>> optionals;
       switch (argument.kind) {
-        case Argument::Kind::PLAIN: stack.push_back(argument.plain); break;
-        case Argument::Kind::GENERATOR: stack.emplace_back(at::detail::createCPUGenerator(call_.seed)); break;
-        case Argument::Kind::TENSOR: stack.emplace_back(given[0]); break;
-        case Argument::Kind::TENSORS: stack.emplace_back(given); break;
+        case Argument::Kind::PLAIN:
+          stack.push_back(argument.plain);
+          break;
+        case Argument::Kind::GENERATOR:
+          stack.emplace_back(at::detail::createCPUGenerator(call_.seed));
+          break;
+        case Argument::Kind::TENSOR:
+          stack.emplace_back(given[0]);
+          break;
+        case Argument::Kind::TENSORS:
+          stack.emplace_back(given);
+          break;
         case Argument::Kind::OPTIONAL_TENSORS:
           for (const at::Tensor &each : given) optionals.push_back(each.defined() ? std::optional(each) : std::nullopt);
           stack.emplace_back(optionals);

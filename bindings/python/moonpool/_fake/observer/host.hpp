@@ -10,16 +10,17 @@ namespace moonpool_values {
 
 // What the operator that this thread is in needs of its copies to the host.
 struct Replies {
-  int following = 0;    // the operators that it is in whose results are worked out
-  at::Tensor answer;    // for each of them, or its first bytes
+  int following = 0;      // the operators that it is in whose results are worked out
+  at::Tensor answer;      // for each of them, or its first bytes
   bool is_later = false;  // The operator's whole output is written when it ends.
 };
 
 inline thread_local Replies replies;
 
 inline at::ScalarType type_of_nccl(int type) {
-  constexpr std::array TYPES = {at::kChar, at::kByte,  at::kInt,    at::kInt,      at::kLong,          at::kLong,
-                                at::kHalf, at::kFloat, at::kDouble, at::kBFloat16, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
+  constexpr std::array TYPES = {at::kChar,   at::kByte,     at::kInt,           at::kInt,
+                                at::kLong,   at::kLong,     at::kHalf,          at::kFloat,
+                                at::kDouble, at::kBFloat16, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
   return TYPES.at(type);
 }
 
@@ -27,7 +28,8 @@ inline Layout flat_layout(const Slot &slot, uintptr_t address, size_t size, at::
   size_t item = c10::elementSize(type);
   if ((address - slot.address) % item || size % item) return flat_layout(slot, address, size, at::kByte);
   auto items = static_cast<int64_t>(size / item);
-  return {type, {items}, {1}, static_cast<int64_t>((address - slot.address) / item), items, slot.size, size == slot.size};
+  return {type,      {items},          {1}, static_cast<int64_t>((address - slot.address) / item), items,
+          slot.size, size == slot.size};
 }
 
 inline Basis load(uintptr_t address, void *bytes, size_t size, int type) {
@@ -52,7 +54,8 @@ inline void store(uintptr_t address, const void *bytes, size_t size, int type, B
   Step step;
   step.call->op = operator_named("aten::copy_", "");
   step.call->basis = basis;
-  step.call->arguments = {{Argument::Kind::TENSOR, {}, 1}, {Argument::Kind::TENSOR, {}, 1}, {Argument::Kind::PLAIN, false}};
+  step.call->arguments = {
+      {Argument::Kind::TENSOR, {}, 1}, {Argument::Kind::TENSOR, {}, 1}, {Argument::Kind::PLAIN, false}};
   at::Tensor given = at::from_blob(const_cast<void *>(bytes), layout.sizes, layout.type).clone();
   step.call->operands = {{Operand::Use::OVERWRITE, layout}, {Operand::Use::HOST, {}, given}};
   step.slots = {slot, nullptr};

@@ -98,7 +98,11 @@ at::Tensor read_for_shape(const at::Tensor &tensor) {
 }  // namespace
 
 TORCH_LIBRARY(moonpool_values, library) {
-  library.class_<Tape>("Tape").def(torch::init()).def("start", &Tape::start).def("stop", &Tape::stop).def("replay", &Tape::play);
+  library.class_<Tape>("Tape")
+      .def(torch::init())
+      .def("start", &Tape::start)
+      .def("stop", &Tape::stop)
+      .def("replay", &Tape::play);
   library.def("assign(Tensor[] targets, Tensor[] sources) -> ()", assign);
   library.def("stand_in_for(Tensor[] targets) -> ()",
               [](at::TensorList targets) { make_guesses(targets, FAKE_CUDA_WEIGHTS); });

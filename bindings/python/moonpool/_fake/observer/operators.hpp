@@ -31,7 +31,7 @@ struct Operator {
   bool is_on_cpu = false, is_random = false;
   bool is_fill = false, ignores_self = false;  // The second overwrites its first argument without reading it.
   bool is_pointwise = false;
-  bool is_extreme = false;  // Repeating its input's items leaves its result as it is.
+  bool is_extreme = false;                    // Repeating its input's items leaves its result as it is.
   bool is_product = false, is_heavy = false;  // The second takes more than linear time.
   bool is_loss = false, is_mean = false, is_sum = false, is_sampler = false;
   int dim_argument = -1;
@@ -60,8 +60,7 @@ inline Role role_of(const c10::OperatorHandle &handle, std::string_view name) {
   if (is_one_of(name, {"_foreach_copy_", "_foreach_zero_"})) return Role::EACH;
   if (is_one_of(name, {"empty", "empty_strided"})) return Role::ALLOCATE;
   // A gradient scaler finds every gradient finite.
-  if (is_one_of(name, {"set_", "record_stream", "_amp_foreach_non_finite_check_and_unscale_"}))
-    return Role::NONE;
+  if (is_one_of(name, {"set_", "record_stream", "_amp_foreach_non_finite_check_and_unscale_"})) return Role::NONE;
   if (handle.hasTag(at::Tag::inplace_view) || (!schema.is_mutable() && schema.hasAnyAliasInfo())) return Role::NONE;
   if (!handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA)) return Role::COMPOSITE;
   return is_one_of(name, {"nonzero", "equal"}) || has_one_of(name, {"unique"}) ? Role::COUNTED : Role::KERNEL;
@@ -89,8 +88,9 @@ inline Operator describe(const c10::OperatorHandle &handle) {
                     is_one_of(name, {"where", "masked_fill_", "floor_divide", "bernoulli", "gelu", "softplus"});
   op.is_extreme = is_one_of(name, {"all", "any", "max", "min", "aminmax"});
   op.is_product = is_one_of(name, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_"});
-  op.is_heavy = op.is_product || has_one_of(name, {"_mm", "addbmm", "addmm", "conv", "attention", "dist", "cholesky",
-                                                   "solve", "qr", "lu_unpack", "_fused", "transformer"}) ||
+  op.is_heavy = op.is_product ||
+                has_one_of(name, {"_mm", "addbmm", "addmm", "conv", "attention", "dist", "cholesky", "solve", "qr",
+                                  "lu_unpack", "_fused", "transformer"}) ||
                 (has_one_of(name, {"linalg_"}) && !has_one_of(name, {"norm", "cross"}));
   op.is_loss = has_one_of(name, {"loss", "cross_entropy"}) && !has_one_of(name, {"backward"});
   op.is_mean = is_one_of(name, {"mean", "_foreach_norm"});

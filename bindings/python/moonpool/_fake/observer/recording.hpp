@@ -71,7 +71,8 @@ class Recording {
       if (declared.alias_info() && declared.alias_info()->isWrite())
         use = op.ignores_self ? Operand::Use::OVERWRITE : Operand::Use::UPDATE;
       size_t first = call.operands.size();
-      for_tensors(given[at], [&](const at::Tensor &tensor) { add(tensor, declared.is_out() ? Operand::Use::OUT : use); });
+      for_tensors(given[at],
+                  [&](const at::Tensor &tensor) { add(tensor, declared.is_out() ? Operand::Use::OUT : use); });
       call.arguments.push_back(argument(given[at], declared));
       call.arguments.back().operands = call.operands.size() - first;
     }
@@ -138,8 +139,10 @@ class Recording {
     if (declared.name() != "generator") return {Argument::Kind::PLAIN, given};
     // The state of the device's generator decides, so that a checkpoint's second pass draws the same numbers.
     if (device_.is_cuda() && !is_capturing()) {
-      at::Generator generator = given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(device_);
-      if (generator.device().is_cuda()) step_.call->seed = generator.current_seed() + generator.get_offset() * 2654435761U;
+      at::Generator generator =
+          given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(device_);
+      if (generator.device().is_cuda())
+        step_.call->seed = generator.current_seed() + generator.get_offset() * 2654435761U;
     }
     return {Argument::Kind::GENERATOR};
   }

@@ -1,4 +1,5 @@
-// Decides what a call leaves in the storages that it writes: stand-ins, or results that are worked out if they are read.
+// Decides what a call leaves in the storages that it writes: stand-ins, or results that are worked out if they are
+// read.
 #pragma once
 
 #include "evaluation.hpp"
@@ -41,7 +42,8 @@ class Decision {
     if (is_whole_copy()) {
       step_.slots[0]->value = step_.before[1];
     } else if (is_loss()) {
-      for_written([](Slot &slot, const Layout &) { (slot.value = stand_in(FAKE_CUDA_WEIGHTS))->loss = falling_loss(); });
+      for_written(
+          [](Slot &slot, const Layout &) { (slot.value = stand_in(FAKE_CUDA_WEIGHTS))->loss = falling_loss(); });
     } else if (!op_.is_on_cpu || call_.lacks_operand || (op_.is_heavy && !is_light())) {
       guess(call_.lacks_operand ? FAKE_CUDA_SIZE : FAKE_CUDA_WEIGHTS);
     } else if (op_.is_fill && writes_whole_) {
@@ -101,8 +103,8 @@ class Decision {
   bool is_whole_copy() const {
     if (op_.role != Role::COPY || !step_.slots[1]) return false;
     const Layout &to = call_.operands[0].layout, &from = call_.operands[1].layout;
-    return to.is_whole && from.is_whole && to.type == from.type && to.sizes == from.sizes && to.strides == from.strides &&
-           to.is_conjugate == from.is_conjugate && to.is_negative == from.is_negative;
+    return to.is_whole && from.is_whole && to.type == from.type && to.sizes == from.sizes &&
+           to.strides == from.strides && to.is_conjugate == from.is_conjugate && to.is_negative == from.is_negative;
   }
 
   // Jobs print these at every step, so they must cost nothing. A short sum may be of probabilities, and be checked.
