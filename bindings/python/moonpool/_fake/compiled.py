@@ -108,7 +108,8 @@ class Run:
         function = getattr(function, "impl_aten", function)
         if instruction.is_read:
             return self._read(instruction, function, arguments, keywords)
-        return function(*arguments, **keywords)
+        result = function(*arguments, **keywords)
+        return arguments[0] if result is None else result  # Inductor takes a list that was changed for the result.
 
     def _exchange(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         """Every rank follows the same part of the graph, so their calls match."""

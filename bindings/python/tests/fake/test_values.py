@@ -195,11 +195,12 @@ def test_a_graph_computes_at_each_replay_and_not_at_its_capture():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         position += given.to("cuda", non_blocking=True)
+        torch._foreach_add_([position[:1], position[1:].expand(1, 1)], [0, 1])
         doubled = position * 2
     for step in 1, 2, 3:
         given[:] = torch.tensor([step, 10])
         graph.replay()
-    assert doubled.tolist() == [12, 60]
+    assert doubled.tolist() == [12, 66]
 
 
 def train():

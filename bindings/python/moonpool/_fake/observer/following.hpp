@@ -113,7 +113,7 @@ class Following : public at::ObserverContext {
       if (!slot->value) slot->value = resized_;
       return memory.sweep_if_due();
     }
-    for (Recording &recording : recordings_) recording.finish(returned);
+    for (Recording &recording : recordings_) recording.finish(returned, replies.following > 0);
     thread.unseen.after_followed(recordings_.empty() ? nullptr : &recordings_[0].step());
   }
 

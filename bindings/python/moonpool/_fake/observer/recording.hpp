@@ -81,8 +81,9 @@ class Recording {
 
   const Step &step() const { return step_; }
 
-  // The operator has returned, and so its `out` arguments have their sizes.
-  void finish(c10::ArrayRef<c10::IValue> returned) {
+  // The operator has returned, and so its `out` arguments have their sizes. One that another has called is not
+  // repeated by a graph or a tape, since that other is.
+  void finish(c10::ArrayRef<c10::IValue> returned, bool is_nested = false) {
     Call &call = *step_.call;
     for (auto &[at, tensor] : outs_) {
       SlotPtr slot = memory.place(tensor, call.operands[at].layout);
@@ -98,9 +99,9 @@ class Recording {
       });
     }
     allowance.refill();
-    if (is_capturing()) return add_to_graph();
+    if (is_capturing()) return is_nested ? void() : add_to_graph();
     apply(step_);
-    if (tape) tape->push_back({step_.call, step_.slots});
+    if (tape && !is_nested) tape->push_back({step_.call, step_.slots});
   }
 
  private:
