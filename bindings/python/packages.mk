@@ -1,6 +1,6 @@
 # The wheel, the bundle of checks for a GPU machine, and the benchmark beside PyTorch.
 
-.PHONY: wheel gpu-bundle bench-torch search print-cuda-home cuda-headers
+.PHONY: wheel gpu-bundle bench-torch bench-values search print-cuda-home cuda-headers
 
 JOBS ?= 200
 PIP := $(BUILD)/wheel/tools/bin/python -m pip
@@ -45,6 +45,9 @@ gpu-bundle: wheel $(BUILD)/spec/cuda_cases $(BUILD)/spec/driver_probe
 	@install -m 644 docs/gpu-checks.md $(BUNDLE)/README.md
 	@install -s $(BUILD)/spec/cuda_cases $(BUILD)/spec/driver_probe $(BUNDLE)
 	@echo "Copy $(BUNDLE) to a machine with a GPU and PyTorch, and run: python gpu-bundle/run.py"
+
+bench-values: all $(TORCH_READY)
+	@$(TORCH_PYTHON) -B spec/bench/values.py $(PROGRAM) $(BENCH_FLAGS)
 
 bench-torch: all $(TORCH_READY)
 	@PYTHONPATH=$(abspath $(BUILD))/$(PYTHON_HOME) $(TORCH_PYTHON) -B spec/bench/beside_pytorch.py $(BENCH_FLAGS) $(TRACES)

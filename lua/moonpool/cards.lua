@@ -146,9 +146,9 @@ end
 ---@param writes boolean?
 ---@return string
 function cards.warning(writes)
-  return "no kernel runs, so all values are garbage. "
+  return "no kernel runs, so what follows from weights is made up. "
     .. (
-      writes and "With --write, a checkpoint that the job saves holds garbage weights, and may overwrite a good one"
+      writes and "With --write, a checkpoint that the job saves holds made-up weights, and may overwrite a good one"
       or "What the job writes goes to a scratch folder, and is not kept"
     )
 end

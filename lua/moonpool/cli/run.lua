@@ -104,6 +104,7 @@ return {
     { name = "run-name", value = "NAME", help = "for the names of files" },
     { name = "fake", value = "SIZE", parse = cards.parse, help = "run on fake GPUs, such as 24GiB, h100 or 8x80GiB" },
     { name = "write", help = "with --fake, let the job write real files" },
+    { name = "pytorch-allocator", help = "with --fake, leave PyTorch's own allocator in place" },
   },
   run = function(flags, ...)
     local words = { ... }
@@ -114,11 +115,15 @@ return {
     if flags.write and not flags.fake then
       failure.raise("--write goes with --fake; on a real GPU a job writes anyway")
     end
+    local is_native = flags["pytorch-allocator"]
+    if is_native and (flags.policy or not flags.fake) then
+      failure.raise("--pytorch-allocator goes with --fake, and with no --policy")
+    end
     local out = setting("MOONPOOL_OUT")
     local variables = {
       MOONPOOL_POLICY = checked(flags.policy or setting("MOONPOOL_POLICY") or "default"),
       MOONPOOL_RUN_NAME = flags["run-name"],
-      MOONPOOL_LAUNCH = launch_name(words),
+      MOONPOOL_LAUNCH = not is_native and launch_name(words) or nil,
       MOONPOOL_OUT = out and out ~= "none" and absolute(out) or nil,
       -- NCCL would register a graph's buffers by their pages, and a replay can hang once those have changed.
       NCCL_GRAPH_REGISTER = setting("NCCL_GRAPH_REGISTER") or "0",

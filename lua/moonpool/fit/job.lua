@@ -2,6 +2,7 @@
 
 local cards = require("moonpool.cards")
 local failure = require("moonpool.failure")
+local guesses = require("moonpool.fit.guesses")
 local launch = require("moonpool.launch")
 local native = require("moonpool.native")
 local output = require("moonpool.fit.output")
@@ -45,6 +46,7 @@ local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
 ---@field take_reports fun(): moonpool.FitReport[]
 ---@field processes moonpool.FitProcess[]
 ---@field by_pid table<integer, moonpool.FitProcess>
+---@field guesses moonpool.Guess[]
 ---@field now_s number
 ---@field status integer? The job's own, unless it was stopped.
 ---@field fault moonpool.FitFault? The first.
@@ -74,11 +76,13 @@ end
 function Run:read_reports()
   for _, report in ipairs(self.take_reports()) do
     local process = self.by_pid[report.pid]
-    if report.event ~= "failure" then
+    if report.event ~= "failure" and not report.guess then
       self.last_failure = nil
       if not process or process:shows_work(report) then self.standstill:add_sign(self.now_s) end
     end
-    if report.event == "start" then
+    if report.guess then
+      guesses.add(self.guesses, report.guess)
+    elseif report.event == "start" then
       self.by_pid[report.pid] = process_of(report, self.what.steps)
       table.insert(self.processes, self.by_pid[report.pid])
     elseif report.event == "crash" then
@@ -342,6 +346,7 @@ function job.run(what, capacity_bytes, label)
     standstill = standstill.new(kept:keeper_id(), native.now()),
     take_reports = reports.reader(folder),
     processes = {},
+    guesses = {},
     by_pid = {},
     now_s = native.now(),
   }, Run)

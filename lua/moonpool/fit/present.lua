@@ -1,6 +1,7 @@
 -- The answer of `moonpool fit`, as text and as JSON.
 
 local grid = require("moonpool.grid")
+local guesses = require("moonpool.fit.guesses")
 local held_bytes = require("moonpool.fit.trial").held_bytes
 local json = require("moonpool.json")
 local live_kinds = require("moonpool.why.kinds")
@@ -141,12 +142,12 @@ local function notes(answer)
       policy
     )
   end
+  for _, sentence in ipairs(guesses.notes(trial.guesses)) do
+    note(true, "%s", sentence)
+  end
+  note(trial.was_stopped, "What comes after it was stopped, such as a longer batch or evaluation, was not seen.")
   return list
 end
-
-local UNKNOWN = "No kernel ran, so this cannot know shapes that depend on values (mixtures of experts, masks, "
-  .. "generation), or cuDNN's workspaces. Nor does it know what comes after the last step seen, such as a longer batch "
-  .. "or evaluation."
 
 ---@param answer moonpool.FitAnswer
 ---@return string
@@ -228,11 +229,9 @@ function present.text(answer, width)
   local lines =
     { grid.wrap(table.concat(opening, " "), "", width), "", grid.format(verdict_rows(answer), "lrlr", width) }
   if not trial.exceeds_bytes then lines[#lines + 1] = "\n" .. grid.format(kind_rows(answer), "lr", width) end
-  lines[#lines + 1] = ""
-  for _, note in ipairs(notes(answer)) do
-    lines[#lines + 1] = grid.wrap(text.one_line(note), "", width)
+  for at, note in ipairs(notes(answer)) do
+    lines[#lines + 1] = (at == 1 and "\n" or "") .. grid.wrap(text.one_line(note), "", width)
   end
-  lines[#lines + 1] = grid.wrap(UNKNOWN, "", width)
   return lines
 end
 
@@ -249,13 +248,13 @@ function present.json(answer)
   end
 
   local object, remarks = verdict("default"), notes(answer)
-  remarks[#remarks + 1] = UNKNOWN
   object.pytorch, object.notes = verdict("pytorch"), remarks
   object.card_bytes, object.overhead_bytes = answer.card.bytes, trial:overhead().bytes
   object.overhead = {}
   for _, part in ipairs(trial:overhead().parts) do
     object.overhead[#object.overhead + 1] = { name = part.name, bytes = part.bytes_at_peak }
   end
+  object.guesses = guesses.json(trial.guesses)
   object.spill_bytes = trial:spill_bytes() or json.null
   object.steps, object.settled = trial.steps, has_settled(trial)
   object.rank = first and first.process.last.rank or json.null

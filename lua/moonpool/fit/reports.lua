@@ -9,7 +9,7 @@ local reports = {}
 
 ---Bytes are those that were asked for. A crash is that of a process that has not started CUDA.
 ---@class moonpool.FitReport
----@field event "start"|"step"|"tick"|"oom"|"end"|"crash"|"failure"
+---@field event "start"|"step"|"tick"|"oom"|"end"|"crash"|"failure"|"guess"
 ---@field pid integer
 ---@field rank integer?
 ---@field local_ranks integer?
@@ -27,6 +27,7 @@ local reports = {}
 ---@field traceback string? Of the error that it ends with.
 ---@field is_oom boolean? That error is one.
 ---@field status integer? Of a failure.
+---@field guess moonpool.Guess? It is all that such a report has.
 
 ---@param path string
 ---@param mode string

@@ -3,6 +3,7 @@
 local demand_of = require("moonpool.replay.demand").of
 local failure = require("moonpool.failure")
 local files = require("moonpool.files")
+local guesses = require("moonpool.fit.guesses")
 local job = require("moonpool.fit.job")
 local kinds = require("moonpool.fit.kinds")
 local output = require("moonpool.fit.output")
@@ -38,6 +39,7 @@ local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
 ---@field steps integer
 ---@field was_stopped boolean
 ---@field lacking string[]
+---@field guesses moonpool.Guess[]
 ---@field changes moonpool.FileChanges?
 ---@field kinds moonpool.FitKinds Of the first user.
 ---@field needs table<string, integer> By policy, once found.
@@ -141,6 +143,7 @@ local function see(what, capacity_bytes, label)
     steps = run:steps(),
     was_stopped = not run.status,
     lacking = run.output.lacking,
+    guesses = run.guesses,
     changes = reports.changes(run.folder),
     kinds = {},
     needs = {},
@@ -148,6 +151,7 @@ local function see(what, capacity_bytes, label)
   local fault = run:find_fault()
   if not fault and not self.exceeds_bytes then
     self.users, fault = users_of(run)
+    fault = fault or guesses.fault(run.guesses)
   end
   local worst = not fault and self.users[1]
   if worst then

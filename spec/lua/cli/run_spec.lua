@@ -58,7 +58,7 @@ describe("moonpool run", function()
     if not io.open(shell.BUILD .. "/lib/moonpool/fake_cuda/libcuda.so.1") then return pending("needs cuda.h") end
     local result = run("--fake 1.5GiB sh -c 'printenv MOONPOOL_FAKE_BYTES MOONPOOL_FAKE_DEVICES' --nproc_per_node=4")
     assert.equal("1610612736\n4\n", result.out)
-    assert.matches("values are garbage", result.err)
+    assert.matches("weights is made up", result.err)
   end)
 
   it("leaves a script's own flags alone", function()

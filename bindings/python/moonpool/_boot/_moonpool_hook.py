@@ -36,5 +36,6 @@ def _install(_: object) -> None:
 
 
 _imports = _load_imports()
-_imports.after("torch", _install)
+if "MOONPOOL_LAUNCH" in os.environ:  # --pytorch-allocator leaves it out.
+    _imports.after("torch", _install)
 _imports.run_startup()

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import torch
 
 from moonpool._census import kinds
+from moonpool._fake import guesses
 from moonpool._runtime import abi, core, current
 from moonpool._runtime.patches import Patch
 from moonpool._runtime.session import Session
@@ -270,6 +271,7 @@ def install() -> None:
 
     def on_start() -> None:
         session.on_step.append(Probe(session).after_step)
+        guesses.watch(lambda guess: _send(folder, "guess", guess=guess))
 
     def at_exit() -> None:
         """A shell's pipe hides the status of a script that fails before it starts CUDA. One in -c is only asking."""

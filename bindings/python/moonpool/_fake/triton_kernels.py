@@ -36,7 +36,7 @@ def install(jit: Any) -> None:
         written = [given.get(name) for name in _written_names(kernel.src)]
         tensors = [each for each in written if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_cuda]
         if tensors and not named.get("warmup"):
-            torch.ops.moonpool_values.written_by_kernel(tensors)
+            torch.ops.moonpool_values.stand_in_for(tensors)
         return result
 
     jit.JITFunction.run = run_and_guess

@@ -8,8 +8,10 @@ import tempfile
 from pathlib import Path
 
 import torch
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moonpool._runtime import compiler, current, layout
+from moonpool._runtime import compiler, layout
 from moonpool._runtime.errors import Error
 from moonpool._runtime.imports import after
 from moonpool._runtime.toolchain import compiler as find_compiler
@@ -23,7 +25,7 @@ _MEMORY_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limi
 def _compile_to(library: Path) -> None:
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         made = f"{scratch}/made.so"
-        flags = [*compiler.FLAGS, "-O1", *compiler.language(), f"-I{FAKE}", "-shared", "-o", made]
+        flags = [*compiler.FLAGS, *compiler.language(), f"-I{FAKE}", "-shared", "-o", made]
         words = [*find_compiler(), *flags, str(SOURCES / "observer.cpp"), *compiler.torch_flags(), "-ltorch_cpu"]
         compiler.run(words, library.with_suffix(".log"))
         os.replace(made, library)
@@ -69,8 +71,7 @@ def _start() -> None:
     if observer().moonpool_values_start(ctypes.c_size_t(_budget_bytes())):
         after("torch._inductor.compile_fx", _follow_inductor)
         after("triton.runtime.jit", _follow_triton)
-        if session := current.installed():
-            session.on_step.append(observer().moonpool_values_step)
+        register_optimizer_step_post_hook(_disable_dynamo(lambda *_: observer().moonpool_values_step()))
 
 
 @functools.cache

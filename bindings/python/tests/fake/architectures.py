@@ -50,7 +50,11 @@ def picture_in_text():
 
 
 def sound():
-    return {"input_values": torch.randn(2, 4000), "attention_mask": padded(4000)["attention_mask"], "labels": ids(3) % 30}
+    return {
+        "input_values": torch.randn(2, 4000),
+        "attention_mask": padded(4000)["attention_mask"],
+        "labels": ids(3) % 30,
+    }
 
 
 def speech():

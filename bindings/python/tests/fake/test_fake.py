@@ -8,7 +8,7 @@ import sys
 import jobs
 import pytest
 import torch
-from jobs import MIB, PRELOADED, TESTS, TORCHRUN, command, printed
+from jobs import MIB, MOONPOOL, TESTS, TORCHRUN, command, printed
 from torch import nn
 
 GIB = 1 << 30
@@ -57,7 +57,7 @@ def check_device():
     del large
     torch.cuda.empty_cache()
     assert reading()[0] == 0
-    assert not torch.ones(MIB).cuda().cpu().any()
+    assert torch.ones(MIB).cuda().cpu().all()
 
 
 def train(model, loss_of):
@@ -212,14 +212,16 @@ def data_parallel():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 8)).cuda())
     train(model, lambda: model(torch.randn(4, 512, device="cuda")).sum())
+    assert torch.cuda.get_allocator_backend() == "native"
     assert reading(1 - torch.cuda.current_device())[1] == 0
     torch.distributed.destroy_process_group()
 
 
 def test_two_ranks_train_over_gloo(tmp_path):
-    settings = {"MOONPOOL_FAKE_DEVICES": "2", "MOONPOOL_FAKE_LAG": "3", "GLOO_SOCKET_IFNAME": "lo", **PRELOADED}
-    words = sys.executable, *TORCHRUN, "--nproc-per-node=2", __file__
-    assert unimplemented(command(*words, cwd=tmp_path, PYTHONPATH=str(TESTS), **settings).stderr) == []
+    settings = {"MOONPOOL_FAKE_LAG": "3", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(TESTS)}
+    fake = MOONPOOL, "run", "--fake", "80GiB", "--pytorch-allocator", "--"
+    words = *fake, sys.executable, *TORCHRUN, "--nproc-per-node=2", __file__
+    assert unimplemented(command(*words, cwd=tmp_path, **settings).stderr) == []
 
 
 # ---- What fails ----

@@ -48,7 +48,7 @@ def test_a_job_is_stopped_once_it_has_settled_and_leaves_nothing(tmp_path):
     assert (answer["needed_bytes"] - answer["overhead_bytes"]) / MIB == pytest.approx(
         384 + 16 + 2 * 32 + 10 * 160, rel=0.03
     )
-    assert "garbage weights" in result.stderr.splitlines()[0] and not survivors(tmp_path)
+    assert "made-up weights" in result.stderr.splitlines()[0] and not survivors(tmp_path)
     assert not [*tmp_path.glob("checkpoint"), *tmp_path.glob("moonpool-fit-*")]
 
 

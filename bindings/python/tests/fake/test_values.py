@@ -59,6 +59,8 @@ OF_DATA = [
     lambda ids: ids.to(torch.int32).view(torch.uint8),
     lambda ids: ids.flatten().split((ids[0, :2] * 0 + 12).tolist()),
     lambda ids: torch.tensor([ids.max().item(), ids.equal(ids + 0), bool(ids.all()), len(ids[ids < 0])]),
+    lambda ids: torch.sparse_coo_tensor(ids.reshape(2, 12) % 3, ids.flatten()[:12], (3, 3)).coalesce().indices(),
+    lambda ids: (ids > 9).float().to_sparse().indices(),
     written_in_parts,
     grown,
     counted_up,

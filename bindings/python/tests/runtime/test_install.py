@@ -29,7 +29,7 @@ sys.exit(7)"""
     options = "--policy", "job.lua", "--run-name", "tuesday"
     result = launch(script, *options, cwd=tmp_path, status=7, PYTHONPATH=str(tmp_path / "site"))
     assert result.stdout == "user False True\nmoonpool\ntuesday\n"
-    assert "values are garbage" in result.stderr and f"under the policy {tmp_path}/job.lua" in result.stderr
+    assert "weights is made up" in result.stderr and f"under the policy {tmp_path}/job.lua" in result.stderr
 
 
 LOADED = """

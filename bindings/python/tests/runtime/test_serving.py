@@ -31,26 +31,14 @@ def start_server(remembered):
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=128, n_head=2, eos_token_id=None)).eval()
 
-    class Reply:
-        """No kernel runs on the fake GPU, so generate() cannot tell that it is done. This hangs up on it."""
-
-        pieces = 0
-
-        def put(self, _):
-            self.pieces += 1
-            if self.pieces > 4:
-                raise BrokenPipeError
-
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             prompt = torch.zeros(1, int(self.path[1:]), dtype=torch.long, device="cuda")
-            reply = Reply()
-            with contextlib.suppress(BrokenPipeError):
-                model.generate(prompt, max_new_tokens=8, do_sample=False, pad_token_id=0, streamer=reply)
+            reply = model.generate(prompt, max_new_tokens=5, do_sample=False, pad_token_id=0)[0, prompt.shape[1] :]
             remember(remembered)
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(str(reply.pieces).encode())
+            self.wfile.write(str(len(reply)).encode())
 
         def log_message(self, *_):
             pass

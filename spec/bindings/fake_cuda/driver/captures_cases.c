@@ -61,6 +61,7 @@ CASE("a capture's mode says which threads may allocate") {
 }
 
 CASE("a graph whose memory was freed is reported, even if the address is in use again") {
+  setenv("MOONPOOL_FAKE_BACKED", "1", 1);
   cudaStream_t stream = new_stream();
   cudaGraph_t graph;
   cudaGraphExec_t executable;
@@ -75,6 +76,7 @@ CASE("a graph whose memory was freed is reported, even if the address is in use 
 }
 
 CASE("a graph's addresses may get other pages, but must be mapped, in the same reservation") {
+  setenv("MOONPOOL_FAKE_BACKED", "1", 1);
   cudaStream_t stream = new_stream();
   cudaGraph_t graph;
   cudaGraphExec_t executable;

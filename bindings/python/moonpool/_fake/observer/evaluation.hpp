@@ -136,8 +136,10 @@ class Evaluation {
 
   at::Tensor input(size_t at) const {
     const Operand &operand = call_.operands[at];
-    if (operand.use != Operand::Use::READ) return operand.host;
     const ValuePtr &value = pending_.before[at];
+    if (operand.host.defined() ? operand.host.nbytes() > SMALL_ITEMS : value && value->basis == FAKE_CUDA_SIZE)
+      allowance.refill();
+    if (operand.use != Operand::Use::READ) return operand.host;
     return pending_.corner.empty() ? read(value, operand.layout)
                                    : read_corner(value, operand.layout, pending_.corner, true);
   }
@@ -198,7 +200,7 @@ class Evaluation {
 
   // A token that was drawn from stand-ins might be the one that ends the text.
   bool takes_likeliest(const torch::jit::Stack &stack) {
-    if (!call_.op->is_sampler || basis_of(pending_.before[0]) == FAKE_CUDA_DATA) return false;
+    if (!call_.op->is_sampler || (pending_.before[0] && !pending_.before[0]->is_guess())) return false;
     was_replaced_ = tensors_[0].size(-1) > MOST_EXPERTS && stack[1].toInt() <= tensors_[0].size(-1) / 4;
     return was_replaced_;
   }

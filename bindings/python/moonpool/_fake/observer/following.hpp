@@ -1,78 +1,11 @@
 // Follows one operator from its start to its end. It still runs on the device, so it allocates as it would on a card.
 #pragma once
 
-#include "host.hpp"
+#include "observation.hpp"
 
 namespace moonpool_values {
 
-// Kernels that a thread launches outside any operator that is followed, as Triton and extensions do. What those write
-// is new and so unknown anyway, or is named by a custom operator's schema, or has just been filled with zeros.
-class UnseenKernels {
- public:
-  // Returns how often there have been any.
-  uint64_t notice() {
-    if (std::exchange(launches_, fake_cuda_launches()) == launches_) return times_;
-    std::lock_guard locked(values_lock);
-    for (auto &[filled, layout] : std::exchange(fills_, {})) {
-      if (SlotPtr slot = filled.lock()) make_guess(*slot, layout, FAKE_CUDA_KERNEL);
-    }
-    return ++times_;
-  }
-
-  void after_followed(const Step *step) {
-    constexpr size_t MOST_FILLS = 16;
-    launches_ = fake_cuda_launches();
-    bool is_zeros = step && step->call->op->schema().name() == "aten::zero_";
-    if (!is_zeros || fills_.size() == MOST_FILLS) fills_.clear();
-    if (is_zeros) fills_.emplace_back(step->slots[0], step->call->operands[0].layout);
-  }
-
- private:
-  uint64_t launches_ = 0, times_ = 0;
-  std::vector<std::pair<std::weak_ptr<Slot>, Layout>> fills_;
-};
-
-struct Thread {
-  int in_aten = 0, in_custom = 0;  // the operators that it is in, of PyTorch and of other libraries
-  bool is_muted = false;           // The operators that the current one calls add nothing.
-  UnseenKernels unseen;
-  std::deque<at::Tensor> compiled_reads;  // what the compiled graph that is running will read, in order
-
-  at::Tensor next_compiled_read() {
-    if (compiled_reads.empty() || in_custom) return {};
-    at::Tensor next = compiled_reads.front();
-    compiled_reads.pop_front();
-    return next;
-  }
-};
-
-inline thread_local Thread thread;
-
-// A copy on the CPU, with what it rests on.
-inline std::pair<at::Tensor, Basis> fetch(const at::Tensor &tensor, const at::Tensor &into) {
-  Aside aside;
-  Layout layout;
-  ValuePtr value = memory.place(tensor, layout)->value;
-  bool is_alike = into.is_contiguous() && tensor.is_contiguous() && into.scalar_type() == layout.type &&
-                  into.numel() == layout.items && !layout.is_conjugate && !layout.is_negative && !into.is_conj();
-  try {
-    if (is_alike) {
-      repeat(bytes_of(value, layout), layout.offset * layout.item_bytes(), into.mutable_data_ptr(), into.nbytes());
-    } else {
-      into.copy_(read(value, layout));
-    }
-  } catch (const OverBudget &) {
-    return {into.zero_(), FAKE_CUDA_SIZE};
-  }
-  return {into, basis_of(value)};
-}
-
-inline std::pair<at::Tensor, Basis> fetch(const at::Tensor &tensor) {
-  Aside aside;
-  return fetch(tensor, at::empty(tensor.sizes(), tensor.scalar_type()));
-}
-
-class Following : public at::ObserverContext {
+class Following : public Observation {
  public:
   Following(const Operator &op, c10::ArrayRef<const c10::IValue> arguments) : op_(op), role_(op.role) {
     if (!replies.following) unseen_before_ = thread.unseen.notice();
@@ -96,7 +29,7 @@ class Following : public at::ObserverContext {
     resized_ = nullptr;
   }
 
-  void end(c10::ArrayRef<c10::IValue> stack) {
+  void end(c10::ArrayRef<c10::IValue> stack) override {
     enter(-1);
     size_t count = op_.schema().returns().size();
     if (std::uncaught_exceptions() > exceptions_ || stack.size() < count) return thread.unseen.after_followed(nullptr);
@@ -120,8 +53,9 @@ class Following : public at::ObserverContext {
  private:
   void enter(int change) {
     if (role_ != Role::COMPOSITE) replies.following += change;
+    if (role_ == Role::KERNEL && !op_.is_dynamic) replies.fixed += change;
     if (!op_.is_aten) thread.in_custom += change;
-    if (op_.is_aten && !op_.only_reads) thread.in_aten += change;
+    if (op_.is_aten && !op_.only_reads) replies.in_aten += change;
     if (role_ == Role::COMPOSITE || role_ == Role::KERNEL) return;
     thread.is_muted = change > 0;
     replies.answer = change > 0 ? answer_ : at::Tensor();
@@ -171,7 +105,7 @@ class Following : public at::ObserverContext {
   void begin_copy(c10::ArrayRef<const c10::IValue> arguments) {
     const at::Tensor &to = arguments[0].toTensor(), &from = arguments[1].toTensor();
     if (!(is_on_device(to) && is_on_device(from)) && is_capturing()) return;  // The graph's own copy will tell.
-    if (is_on_device(to)) return record(op_, arguments, !thread.in_aten && to.scalar_type() == at::kByte);
+    if (is_on_device(to)) return record(op_, arguments, !replies.in_aten && to.scalar_type() == at::kByte);
     answer_ = thread.next_compiled_read();
     if (answer_.defined()) return;
     // What a job offloads is left as zeros, which take none of the host's memory.
@@ -182,12 +116,6 @@ class Following : public at::ObserverContext {
     }
     host_copy_ = to;
     source_ = from;
-  }
-
-  static bool is_guess(const at::Tensor &tensor) {
-    std::lock_guard locked(values_lock);
-    Layout layout;
-    return basis_of(memory.place(tensor, layout)->value) != FAKE_CUDA_DATA;
   }
 
   static bool is_pinned(const at::Tensor &tensor) {
@@ -212,9 +140,10 @@ class Following : public at::ObserverContext {
     if (answer_.defined() || tensor.numel() != 1 || is_capturing()) return;
     auto [read, basis] = fetch(tensor);
     answer_ = read;
+    if (replies.fixed) return;
     if (tensor.scalar_type() == at::kBool) {
       tell(Purpose::BRANCH, basis);
-    } else if (!thread.in_aten) {
+    } else if (!replies.in_aten) {
       tell_of_value(read, basis);
     } else if (!is_real_number(tensor.scalar_type())) {
       tell(Purpose::SHAPE, basis);
@@ -251,7 +180,8 @@ class Following : public at::ObserverContext {
     }
     Basis basis = FAKE_CUDA_DATA;
     for (size_t at = 0; at < step.before.size(); at++) {
-      if (step.call->operands[at].is_read()) basis = std::max(basis, basis_of(step.before[at]));
+      if (step.call->operands[at].is_read())
+        basis = std::max(basis, basis_of(step.before[at], step.call->operands[at].layout));
     }
     return basis;
   }

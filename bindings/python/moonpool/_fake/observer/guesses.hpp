@@ -24,6 +24,7 @@ struct RecentRead {
 };
 
 inline thread_local std::deque<RecentRead> recent_reads;
+inline thread_local bool has_recent_reads;  // It is quicker to ask.
 
 inline int tell(Purpose purpose, Basis basis, int place = -1) {
   Listener heard = listener;
@@ -42,6 +43,7 @@ inline void tell_of_value(const at::Tensor &read, Basis basis) {
   std::erase_if(numbers, [](int64_t number) { return number < 2; });
   if (recent_reads.size() == MOST_READS) recent_reads.pop_front();
   recent_reads.push_back({std::move(numbers), basis, place, OPERATORS_WATCHED});
+  has_recent_reads = true;
 }
 
 // For each operator that the job itself calls.
@@ -60,6 +62,7 @@ inline void look_for_sizes(const Operator &op, c10::ArrayRef<const c10::IValue> 
       recent_reads.push_back(std::move(read));
     }
   }
+  has_recent_reads = !recent_reads.empty();
 }
 
 }  // namespace moonpool_values

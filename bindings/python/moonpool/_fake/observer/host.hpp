@@ -10,6 +10,8 @@ namespace moonpool_values {
 
 // What the operator that this thread is in needs of its copies to the host.
 struct Replies {
+  int in_aten = 0;        // PyTorch's operators that it is in
+  int fixed = 0;          // of those, the ones whose results' shapes depend on no value
   int following = 0;      // the operators that it is in whose results are worked out
   at::Tensor answer;      // for each of them, or its first bytes
   bool is_later = false;  // The operator's whole output is written when it ends.
@@ -38,7 +40,7 @@ inline Basis load(uintptr_t address, void *bytes, size_t size, int type) {
   ValuePtr value = slot ? slot->value : nullptr;
   Layout layout = slot ? flat_layout(*slot, address, size, type_of_nccl(type)) : Layout();
   if (bytes) repeat(bytes_of(value, layout), layout.offset * layout.item_bytes(), bytes, size);
-  return basis_of(value);
+  return basis_of(value, slot ? layout : Layout{type_of_nccl(type)});
 }
 
 inline void store(uintptr_t address, const void *bytes, size_t size, int type, Basis basis) {
@@ -52,7 +54,7 @@ inline void store(uintptr_t address, const void *bytes, size_t size, int type, B
     return make_guess(*slot, layout, bytes ? FAKE_CUDA_SIZE : basis);
   }
   Step step;
-  step.call->op = operator_named("aten::copy_", "");
+  step.call->op = &operator_named("aten::copy_");
   step.call->basis = basis;
   step.call->arguments = {
       {Argument::Kind::TENSOR, {}, 1}, {Argument::Kind::TENSOR, {}, 1}, {Argument::Kind::PLAIN, false}};
@@ -73,7 +75,7 @@ inline bool copy_to_host(uintptr_t address, void *bytes, size_t size) {
   Basis basis = load(address, nullptr, size, FAKE_CUDA_BYTES);
   if (basis != FAKE_CUDA_DATA && size > LARGEST_GUESS_BYTES) return false;
   basis = load(address, bytes, size, FAKE_CUDA_BYTES);
-  tell(replies.following ? Purpose::SHAPE : Purpose::VALUE, basis);
+  if (!replies.fixed) tell(replies.in_aten ? Purpose::SHAPE : Purpose::VALUE, basis);
   return true;
 }
 

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "following.hpp"
+#include "sparse.hpp"
 
 namespace moonpool_values {
 namespace {
@@ -22,18 +23,24 @@ bool is_followed(c10::ArrayRef<const c10::IValue> arguments) {
 }
 
 std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction &function) {
-  if (thread.is_muted || c10::impl::dispatch_mode_enabled()) return nullptr;  // A mode calls the operator again.
+  const Operator *op = operator_of(function);
+  if (!op || (op->role == Role::NONE && !has_recent_reads)) return nullptr;
+  Thread &own = thread;
+  if (own.is_muted || c10::impl::dispatch_mode_enabled()) return nullptr;  // A mode calls the operator again.
   c10::ArrayRef<const c10::IValue> stack = function.inputs();
-  if (!is_followed(stack)) return nullptr;
-  const Operator *op = operator_named(function.name(), function.overload_name());
-  if (!op || stack.size() < op->schema().arguments().size()) return nullptr;
+  if (stack.size() < op->schema().arguments().size()) return nullptr;
   auto arguments = stack.slice(stack.size() - op->schema().arguments().size());  // TorchScript gives its whole stack.
-  if (!recent_reads.empty() && !thread.in_aten) look_for_sizes(*op, arguments);
-  return op->role == Role::NONE ? nullptr : std::make_unique<Following>(*op, arguments);
+  if (!is_followed(arguments)) return op->is_aten ? begin_sparse(*op, arguments) : nullptr;
+  if (has_recent_reads && !replies.in_aten) look_for_sizes(*op, arguments);
+  // Only a collective needs a slot for a tensor that no operator has been given.
+  if (op->role == Role::NONE || (op->role == Role::ALLOCATE && !own.in_custom)) return nullptr;
+  if (op->role == Role::COMPOSITE && op->is_aten && !op->is_mutable && !(op->is_opaque_on_meta && follows_meta))
+    return op->only_reads ? nullptr : std::make_unique<Passing>();
+  return std::make_unique<Following>(*op, arguments);
 }
 
 void end(const at::RecordFunction &function, at::ObserverContext *context) {
-  if (context) static_cast<Following *>(context)->end(function.outputs());
+  if (context) static_cast<Observation *>(context)->end(function.outputs());
 }
 
 // What follows is for compiled.py, which follows a graph on meta tensors, and for triton_kernels.py.
@@ -63,29 +70,26 @@ class Tape : public torch::CustomClassHolder {
 };
 
 void assign(at::TensorList targets, at::TensorList sources) {
+  static const Operator &copy = operator_named("aten::copy_");
   std::lock_guard locked(values_lock);
   FollowingMeta following;
-  for (size_t at = 0; at < targets.size(); at++)
-    Recording(*operator_named("aten::copy_", ""), {targets[at], sources[at], false}).finish({});
+  for (size_t at = 0; at < targets.size(); at++) Recording(copy, {targets[at], sources[at], false}).finish({});
   thread.unseen.after_followed(nullptr);
 }
 
-void make_guesses(at::TensorList targets, Basis of_floats) {
+void stand_in_for(at::TensorList targets) {
   std::lock_guard locked(values_lock);
   for (const at::Tensor &target : targets) {
     Layout layout;
     SlotPtr slot = memory.place(target, layout);
-    make_guess(*slot, layout, layout.is_float() ? of_floats : FAKE_CUDA_KERNEL);
+    make_guess(*slot, layout, FAKE_CUDA_KERNEL);
     if (layout.is_float() && layout.storage_items() == 1) slot->value->loss = falling_loss();
   }
 }
 
 c10::List<bool> are_guesses(at::TensorList tensors) {
-  std::lock_guard locked(values_lock);
   c10::List<bool> answers;
-  Layout layout;
-  for (const at::Tensor &tensor : tensors)
-    answers.push_back(basis_of(memory.place(tensor, layout)->value) != FAKE_CUDA_DATA);
+  for (const at::Tensor &tensor : tensors) answers.push_back(is_guess(tensor));
   return answers;
 }
 
@@ -104,10 +108,7 @@ TORCH_LIBRARY(moonpool_values, library) {
       .def("stop", &Tape::stop)
       .def("replay", &Tape::play);
   library.def("assign(Tensor[] targets, Tensor[] sources) -> ()", assign);
-  library.def("stand_in_for(Tensor[] targets) -> ()",
-              [](at::TensorList targets) { make_guesses(targets, FAKE_CUDA_WEIGHTS); });
-  library.def("written_by_kernel(Tensor[] targets) -> ()",
-              [](at::TensorList targets) { make_guesses(targets, FAKE_CUDA_KERNEL); });
+  library.def("stand_in_for(Tensor[] targets) -> ()", stand_in_for);
   library.def("are_guesses(Tensor[] tensors) -> bool[]", are_guesses);
   library.def("read(Tensor tensor) -> Tensor", read_for_shape);
   library.def("follow_meta(bool follows) -> ()", [](bool follows) { follows_meta = follows; });

@@ -4,9 +4,11 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 
-#include <shared_mutex>
+#include <array>
+#include <cstring>
+#include <map>
+#include <mutex>
 #include <string_view>
-#include <unordered_map>
 
 namespace moonpool_values {
 
@@ -23,21 +25,23 @@ enum class Role : uint8_t {
 };
 
 struct Operator {
-  c10::OperatorHandle handle;
+  c10::OperatorHandle handle;  // It lasts only if the operator is PyTorch's, or in C++.
+  c10::FunctionSchema declared;
+  const char *name;  // the dispatcher's own string, whose address tells overloads apart
   Role role = Role::COMPOSITE;
   const Operator *each = nullptr;
-  bool is_aten = false, only_reads = false;  // The second hands one value to the job.
-  bool is_opaque_on_meta = false;            // There it may not call the operators that it does on a device.
+  bool is_aten = false, is_mutable = false, only_reads = false;  // The third hands one value to the job.
+  bool is_opaque_on_meta = false;  // There it may not call the operators that it does on a device.
   bool is_on_cpu = false, is_random = false;
-  bool is_fill = false, ignores_self = false;  // The second overwrites its first argument without reading it.
-  bool is_pointwise = false;
-  bool is_extreme = false;                    // Repeating its input's items leaves its result as it is.
-  bool is_product = false, is_heavy = false;  // The second takes more than linear time.
+  bool is_fill = false, ignores_self = false;     // The second overwrites its first argument without reading it.
+  bool is_pointwise = false, is_dynamic = false;  // The second gives a shape that depends on values.
+  bool is_extreme = false;                        // Repeating its input's items leaves its result as it is.
+  bool is_product = false, is_heavy = false;      // The second takes more than linear time.
   bool is_loss = false, is_mean = false, is_sum = false, is_sampler = false;
   int dim_argument = -1;
   std::vector<size_t> size_arguments;
 
-  const c10::FunctionSchema &schema() const { return handle.schema(); }
+  const c10::FunctionSchema &schema() const { return declared; }
 };
 
 using Names = std::initializer_list<std::string_view>;
@@ -66,14 +70,15 @@ inline Role role_of(const c10::OperatorHandle &handle, std::string_view name) {
   return is_one_of(name, {"nonzero", "equal"}) || has_one_of(name, {"unique"}) ? Role::COUNTED : Role::KERNEL;
 }
 
-inline const Operator *operator_named(const char *name, const char *overload);
+inline const Operator &operator_named(const char *name);
 
 inline Operator describe(const c10::OperatorHandle &handle) {
   const c10::FunctionSchema &schema = handle.schema();
   std::string_view name = std::string_view(schema.name()).substr(schema.name().find("::") + 2);
-  Operator op{handle, role_of(handle, name)};
-  if (op.role == Role::EACH) op.each = operator_named(name == "_foreach_copy_" ? "aten::copy_" : "aten::zero_", "");
+  Operator op{handle, schema, schema.name().c_str(), role_of(handle, name)};
+  if (op.role == Role::EACH) op.each = &operator_named(name == "_foreach_copy_" ? "aten::copy_" : "aten::zero_");
   op.is_aten = schema.name().starts_with("aten::");
+  op.is_mutable = schema.is_mutable();
   op.only_reads = is_one_of(name, {"item", "is_nonzero"});
   op.is_random = handle.hasTag(at::Tag::nondeterministic_seeded);
   // Without a generator of its own it would draw from the job's. A batch norm writes to arguments that it only names
@@ -86,6 +91,7 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   op.ignores_self = op.is_fill || name == "copy_" || (op.is_random && name.ends_with('_'));
   op.is_pointwise = handle.hasTag(at::Tag::pointwise) || op.ignores_self ||
                     is_one_of(name, {"where", "masked_fill_", "floor_divide", "bernoulli", "gelu", "softplus"});
+  op.is_dynamic = handle.hasTag(at::Tag::dynamic_output_shape) || has_one_of(name, {"sparse"});
   op.is_extreme = is_one_of(name, {"all", "any", "max", "min", "aminmax"});
   op.is_product = is_one_of(name, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_"});
   op.is_heavy = op.is_product ||
@@ -106,20 +112,31 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   return op;
 }
 
-// Null for a name that is no operator's, as that of an autograd.Function. The result lasts for ever.
-inline const Operator *operator_named(const char *name, const char *overload) {
-  static auto &lock = *new std::shared_mutex;
-  static auto &known = *new std::unordered_map<std::string, Operator>;
-  std::string key = std::string(name).append(".").append(overload);
-  {
-    std::shared_lock reading(lock);
-    if (auto found = known.find(key); found != known.end()) return &found->second;
-  }
-  auto handle = c10::Dispatcher::singleton().findSchema({name, overload});
-  if (!handle) return nullptr;
-  Operator described = describe(*handle);
-  std::unique_lock writing(lock);
-  return &known.try_emplace(key, std::move(described)).first->second;
+// The result lasts for ever.
+inline const Operator &operator_of(const c10::OperatorHandle &handle) {
+  static auto &lock = *new std::recursive_mutex;
+  static auto &known = *new std::map<std::pair<const void *, std::string>, Operator>;
+  std::pair<const void *, std::string> key(handle.schema().name().c_str(), handle.schema().name());
+  std::lock_guard locked(lock);
+  auto found = known.find(key);
+  return found != known.end() ? found->second : known.try_emplace(key, describe(handle)).first->second;
+}
+
+inline const Operator &operator_named(const char *name) {
+  return operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(name, ""));
+}
+
+// Null for what is no operator, such as an autograd.Function.
+inline const Operator *operator_of(const at::RecordFunction &function) {
+  constexpr size_t PLACES = 8191;
+  static std::array<std::atomic<const Operator *>, PLACES> recent;
+  const char *name = function.name();
+  std::atomic<const Operator *> &place = recent[reinterpret_cast<uintptr_t>(name) % PLACES];
+  const Operator *op = place.load(std::memory_order_acquire);
+  if (op && op->name == name && (op->is_aten || op->schema().name() == name)) return op;
+  std::optional<c10::OperatorName> named = function.operator_name();
+  auto handle = named ? c10::Dispatcher::singleton().findSchema(*named) : std::nullopt;
+  return handle ? place = &operator_of(*handle) : nullptr;
 }
 
 }  // namespace moonpool_values

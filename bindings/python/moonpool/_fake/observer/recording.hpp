@@ -2,31 +2,12 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include "steps.hpp"
 
 namespace moonpool_values {
-
-// Copying all of a model's weights would cost time and memory for nothing, and they cannot always be told from data. So
-// large copies of floats from the host draw on an allowance, which the operators that follow fill again.
-class Allowance {
- public:
-  void refill() { bytes_ = std::min(bytes_ + BYTES_PER_OPERATOR, MOST_BYTES); }
-
-  bool take(size_t size) {
-    if (size <= SMALL_ITEMS) return true;
-    if (size > bytes_ || held_bytes > budget_bytes / 4) return false;
-    bytes_ -= size;
-    return true;
-  }
-
- private:
-  static constexpr size_t MOST_BYTES = 256 << 20, BYTES_PER_OPERATOR = 16 << 10;
-  size_t bytes_ = MOST_BYTES;
-};
-
-inline Allowance allowance;
 
 template <typename Action>
 void for_tensors(const c10::IValue &value, Action &&action) {
@@ -98,7 +79,7 @@ class Recording {
         step_.before.emplace_back();
       });
     }
-    allowance.refill();
+    allowance.trickle();
     if (is_capturing()) return is_nested ? void() : add_to_graph();
     apply(step_);
     if (tape && !is_nested) tape->push_back({step_.call, step_.slots});
@@ -118,10 +99,18 @@ class Recording {
     } else if (is_worth_keeping(tensor)) {
       Aside aside;
       operand.use = Operand::Use::HOST;
-      operand.host = tensor.clone();
+      operand.host = copy_of(tensor);
     } else {
       step_.call->lacks_operand = true;
     }
+  }
+
+  // One thread does it, since the others of a pool would spin long after.
+  static at::Tensor copy_of(const at::Tensor &tensor) {
+    if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) return tensor.clone();
+    at::Tensor copy = at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
+    std::memcpy(copy.mutable_data_ptr(), tensor.const_data_ptr(), tensor.nbytes());
+    return copy;
   }
 
   bool is_worth_keeping(const at::Tensor &tensor) const {

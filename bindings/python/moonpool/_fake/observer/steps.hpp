@@ -23,6 +23,7 @@ struct Step {
 // An integer keeps its bytes, which are likelier to be in range than any others.
 inline void make_guess(Slot &slot, const Layout &layout, Basis basis) {
   ValuePtr old = slot.value;
+  if (basis == FAKE_CUDA_KERNEL) basis = of_unknown_kernel(layout);
   if (layout.is_float() || !old) {
     slot.value = stand_in(basis, layout.is_whole ? layout.row() : 0);
   } else if (old->basis < basis) {
@@ -76,7 +77,7 @@ class Decision {
       most_written_ = std::max(most_written_, layout.storage_items());
     }
     if (!matters(at) || !layout.storage_bytes || (operand.is_read() && !layout.items && !operand.is_written())) return;
-    basis_ = std::max(basis_, basis_of(value));
+    basis_ = std::max(basis_, basis_of(value, layout));
     has_weights_ |= operand.requires_grad;
     if (value) depth_ = std::max(depth_, value->depth), cost_ = std::max(cost_, value->cost);
     bool is_guess = is_repeating_guess(value, layout);

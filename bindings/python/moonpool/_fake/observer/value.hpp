@@ -85,7 +85,14 @@ struct Value {
 // Null for memory that nothing has been seen to write.
 using ValuePtr = std::shared_ptr<Value>;
 
-inline Basis basis_of(const ValuePtr &value) { return value ? value->basis : FAKE_CUDA_KERNEL; }
+// A stand-in is as good for a kernel's floats as for a layer's, but nothing is plausible for its integers.
+inline Basis of_unknown_kernel(const Layout &layout) {
+  return layout.is_float() ? FAKE_CUDA_WEIGHTS : FAKE_CUDA_KERNEL;
+}
+
+inline Basis basis_of(const ValuePtr &value, const Layout &layout) {
+  return value ? value->basis : of_unknown_kernel(layout);
+}
 
 inline ValuePtr stand_in(Basis basis, int64_t row = 0) {
   auto made = std::make_shared<Value>();
@@ -101,6 +108,27 @@ inline ValuePtr value_of(at::Storage bytes, Basis basis, bool repeats) {
   made->set_bytes(std::move(bytes));
   return made;
 }
+
+// Copying all of a model's weights, or every batch of images, would cost time and memory for nothing, and they cannot
+// be told from floats that decide shapes. So large copies of floats from the host draw on an allowance. It is full
+// again whenever something that rests on such a copy is read.
+class Allowance {
+ public:
+  void refill() { bytes_ = MOST_BYTES; }
+  void trickle() { bytes_ = std::min(bytes_ + BYTES_PER_OPERATOR, MOST_BYTES); }
+
+  bool take(size_t size) {
+    if (size > bytes_ || held_bytes > budget_bytes / 4) return false;
+    bytes_ -= size;
+    return true;
+  }
+
+ private:
+  static constexpr size_t MOST_BYTES = 256 << 20, BYTES_PER_OPERATOR = 1 << 10;
+  size_t bytes_ = MOST_BYTES;
+};
+
+inline Allowance allowance;
 
 struct OverBudget : std::exception {};
 

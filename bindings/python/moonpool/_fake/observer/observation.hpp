@@ -1,0 +1,94 @@
+// What a thread knows between operators, and what every observation of one can do.
+#pragma once
+
+#include "host.hpp"
+
+namespace moonpool_values {
+
+// Kernels that a thread launches outside any operator that is followed, as Triton and extensions do. What those write
+// is new and so unknown anyway, or is named by a custom operator's schema, or has just been filled with zeros.
+class UnseenKernels {
+ public:
+  // Returns how often there have been any.
+  uint64_t notice() {
+    if (std::exchange(launches_, fake_cuda_launches()) == launches_) return times_;
+    std::lock_guard locked(values_lock);
+    for (auto &[filled, layout] : std::exchange(fills_, {})) {
+      if (SlotPtr slot = filled.lock()) make_guess(*slot, layout, FAKE_CUDA_KERNEL);
+    }
+    return ++times_;
+  }
+
+  void after_followed(const Step *step) {
+    constexpr size_t MOST_FILLS = 16;
+    launches_ = fake_cuda_launches();
+    bool is_zeros = step && step->call->op->schema().name() == "aten::zero_";
+    if (!is_zeros || fills_.size() == MOST_FILLS) fills_.clear();
+    if (is_zeros) fills_.emplace_back(step->slots[0], step->call->operands[0].layout);
+  }
+
+ private:
+  uint64_t launches_ = 0, times_ = 0;
+  std::vector<std::pair<std::weak_ptr<Slot>, Layout>> fills_;
+};
+
+struct Thread {
+  int in_custom = 0;      // other libraries' operators that it is in
+  bool is_muted = false;  // The operators that the current one calls add nothing.
+  UnseenKernels unseen;
+  std::deque<at::Tensor> compiled_reads;  // what the compiled graph that is running will read, in order
+
+  at::Tensor next_compiled_read() {
+    if (compiled_reads.empty() || in_custom) return {};
+    at::Tensor next = compiled_reads.front();
+    compiled_reads.pop_front();
+    return next;
+  }
+};
+
+inline thread_local Thread thread;
+
+inline bool is_guess(const at::Tensor &tensor) {
+  std::lock_guard locked(values_lock);
+  Layout layout;
+  SlotPtr slot = memory.place(tensor, layout);
+  return !slot->value || slot->value->is_guess();
+}
+
+// A copy on the CPU, with what it rests on.
+inline std::pair<at::Tensor, Basis> fetch(const at::Tensor &tensor, const at::Tensor &into) {
+  Aside aside;
+  Layout layout;
+  ValuePtr value = memory.place(tensor, layout)->value;
+  bool is_alike = into.is_contiguous() && tensor.is_contiguous() && into.scalar_type() == layout.type &&
+                  into.numel() == layout.items && !layout.is_conjugate && !layout.is_negative && !into.is_conj();
+  try {
+    if (is_alike) {
+      repeat(bytes_of(value, layout), layout.offset * layout.item_bytes(), into.mutable_data_ptr(), into.nbytes());
+    } else {
+      into.copy_(read(value, layout));
+    }
+  } catch (const OverBudget &) {
+    return {into.zero_(), FAKE_CUDA_SIZE};
+  }
+  return {into, basis_of(value, layout)};
+}
+
+inline std::pair<at::Tensor, Basis> fetch(const at::Tensor &tensor) {
+  Aside aside;
+  return fetch(tensor, at::empty(tensor.sizes(), tensor.scalar_type()));
+}
+
+class Observation : public at::ObserverContext {
+ public:
+  virtual void end(c10::ArrayRef<c10::IValue> stack) = 0;
+};
+
+// For one of PyTorch's operators that only calls others.
+class Passing : public Observation {
+ public:
+  Passing() { replies.in_aten++; }
+  void end(c10::ArrayRef<c10::IValue>) override { replies.in_aten--; }
+};
+
+}  // namespace moonpool_values

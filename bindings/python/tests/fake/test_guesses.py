@@ -1,0 +1,43 @@
+"""`moonpool fit` names the lines at which a shape or a branch rested on a guess, and no others."""
+
+import json
+import sys
+
+from jobs import MOONPOOL, command
+
+JOB = """import math, torch
+layer = torch.nn.Linear(64, 8, device="cuda")
+optimizer = torch.optim.SGD(layer.parameters())
+for step in range(4):
+    labels = torch.arange(4096, device="cuda") % 8
+    scores = layer(torch.ones(4096, 64, device="cuda"))
+    loss = torch.nn.functional.cross_entropy(scores, labels)
+    print(loss, loss.item(), (scores.argmax(-1) == labels).sum().item(), scores[:2].tolist())
+    if labels.max() > 6 and len(labels[labels > 3]) == 2048:
+        scores[scores.argmax(-1) == 3].sum()  # shape choice
+    counts = scores.argmax(-1).sum().item()  # shape choice
+    torch.empty(counts, device="cuda")
+    assert loss.isfinite()  # branch threshold
+    value = loss.item()  # branch weights
+    if not math.isnan(value):
+        loss.backward()
+        optimizer.step()
+"""
+
+
+def fit(script, cwd, *options, status=0):
+    (cwd / "train.py").write_text(script)
+    return command(MOONPOOL, "fit", "--card=8GiB", *options, "--", sys.executable, "train.py", cwd=cwd, status=status)
+
+
+def test_only_the_lines_that_decide_something_by_a_guess_are_named(tmp_path):
+    answer = json.loads(fit(JOB, tmp_path, "--json").stdout)
+    marked = [(at + 1, *line.partition("# ")[2].split()) for at, line in enumerate(JOB.splitlines()) if "#" in line]
+    assert [(each["own"]["line"], each["decides"], each["basis"]) for each in answer["guesses"]] == marked
+    assert answer["notes"][0].startswith("A shape at train.py:10, train.py:11 rested on a choice by the weights.")
+    assert "taken to be even" in answer["notes"][0]
+
+
+def test_a_shape_that_rests_on_integers_that_nothing_is_known_of_leaves_no_verdict(tmp_path):
+    script = "import torch\ncounts = torch.empty(8, dtype=torch.long, device='cuda')\ncounts.nonzero()"
+    assert "a shape at train.py:3 rested on the result of a kernel" in fit(script, tmp_path, status=2).stderr

@@ -1,0 +1,100 @@
+-- Words the lines at which a job's shapes and branches rested on guessed values. _fake/guesses.py finds them.
+
+local files = require("moonpool.files")
+local json = require("moonpool.json")
+
+local guesses = {}
+
+local MOST_LINES = 6
+
+---@class moonpool.SourceLine
+---@field filename string
+---@field line integer
+
+---@class moonpool.Guess
+---@field decides "shape"|"branch"
+---@field basis "weights"|"threshold"|"choice"|"size"|"kernel"
+---@field own moonpool.SourceLine? The innermost line of the job's own code.
+---@field package moonpool.SourceLine? The innermost line of a package, if that is further in.
+
+local STAND_INS = "values that follow from weights, which were taken to be finite and between 0 and 1"
+
+local RESTS_ON = {
+  weights = STAND_INS,
+  threshold = STAND_INS,
+  choice = "a choice by the weights. Routing was taken to be even, and no text to end early",
+  size = "data that was too large to keep",
+  kernel = "the result of a kernel that the fake GPU cannot follow",
+}
+
+---@param place moonpool.SourceLine
+---@return string
+local function shown(place)
+  local folder = files.current_folder() .. "/"
+  local name = place.filename:sub(1, #folder) == folder and place.filename:sub(#folder + 1) or place.filename
+  return ("%s:%d"):format(name:match(".*%-packages/(.*)") or name, place.line)
+end
+
+---@param guess moonpool.Guess
+---@return string
+local function line_of(guess)
+  if guess.own and guess.package then return ("%s (in %s)"):format(shown(guess.own), shown(guess.package)) end
+  local only = guess.own or guess.package
+  return only and shown(only) or "the backward pass"
+end
+
+---Ranks and runs of a loop report the same guesses.
+---@param list moonpool.Guess[]
+---@param guess moonpool.Guess
+function guesses.add(list, guess)
+  for _, other in ipairs(list) do
+    local is_alike = other.decides == guess.decides and RESTS_ON[other.basis] == RESTS_ON[guess.basis]
+    if is_alike and line_of(other) == line_of(guess) then return end
+  end
+  list[#list + 1] = guess
+end
+
+---@param list moonpool.Guess[]
+---@return string[] sentences One for each kind of guess.
+function guesses.notes(list)
+  local groups, by_kind = {}, {}
+  for _, guess in ipairs(list) do
+    local kind = guess.decides .. RESTS_ON[guess.basis]
+    by_kind[kind] = by_kind[kind] or { first = guess, lines = {} }
+    if not by_kind[kind].lines[1] then groups[#groups + 1] = by_kind[kind] end
+    table.insert(by_kind[kind].lines, line_of(guess))
+  end
+  local sentences = {}
+  for at, group in ipairs(groups) do
+    local count, first = #group.lines, group.first
+    local lines = table.concat(group.lines, ", ", 1, math.min(count, MOST_LINES))
+      .. (count > MOST_LINES and (" and %d more lines"):format(count - MOST_LINES) or "")
+    local doubt = first.decides == "shape" and " With real weights it may need more." or ""
+    sentences[at] = ("A %s at %s rested on %s.%s"):format(first.decides, lines, RESTS_ON[first.basis], doubt)
+  end
+  return sentences
+end
+
+---Stand-ins for weights are plausible, but an integer that nothing is known of reads as 0, and so may any size.
+---@param list moonpool.Guess[]
+---@return moonpool.FitFault?
+function guesses.fault(list)
+  for _, guess in ipairs(list) do
+    if guess.decides == "shape" and (guess.basis == "kernel" or guess.basis == "size") then
+      return { reason = ("a shape at %s rested on %s"):format(line_of(guess), RESTS_ON[guess.basis]) }
+    end
+  end
+end
+
+---@param list moonpool.Guess[]
+---@return table[]
+function guesses.json(list)
+  local objects = {}
+  for at, guess in ipairs(list) do
+    local own, package = guess.own or json.null, guess.package or json.null
+    objects[at] = { decides = guess.decides, basis = guess.basis, own = own, package = package }
+  end
+  return objects
+end
+
+return guesses
