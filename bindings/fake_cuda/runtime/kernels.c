@@ -1,8 +1,5 @@
 /* Launching kernels through the runtime, with the calls that nvcc writes. */
 #include "bindings/fake_cuda/runtime/runtime.h"
-#include "bindings/fake_cuda/state/unimplemented.h"
-
-static void *dummy_handle;
 
 typedef struct {
   unsigned x, y, z;
@@ -27,19 +24,6 @@ static _Thread_local struct {
   configuration stack[MOST_NESTED];
   unsigned depth;
 } pushed;
-
-/* This runs while a library with kernels is loaded, before any of its calls. */
-EXPORT_AS(void **, __cudaRegisterFatBinary, void) {
-  patch_unimplemented_imports();
-  return &dummy_handle;
-}
-
-EXPORT_AS(void, __cudaRegisterFatBinaryEnd, void) {}
-EXPORT_AS(void, __cudaUnregisterFatBinary, void) {}
-EXPORT_AS(void, __cudaRegisterFunction, void) {}
-EXPORT_AS(void, __cudaRegisterVar, void) {}
-EXPORT_AS(void, __cudaRegisterManagedVar, void) {}
-EXPORT_AS(char, __cudaInitModule, void) { return 1; }
 
 EXPORT(__cudaGetKernel, const void **kernel, const void *host_function) {
   *kernel = host_function;
@@ -80,11 +64,12 @@ EXPORT(cudaFuncSetAttribute, void) { return set_last_error(ensure_context()); }
 
 EXPORT(cudaFuncSetCacheConfig, void) { return set_last_error(ensure_context()); }
 
-EXPORT(cudaFuncGetAttributes, kernel_attributes *attributes) {
+EXPORT(cudaFuncGetAttributes, kernel_attributes *attributes, const void *kernel) {
+  kernel_build build = build_of(kernel);
   *attributes = (kernel_attributes){.threads = MOST_THREADS,
                                     .registers = KERNEL_REGISTERS,
-                                    .ptx_version = this_card()->capability,
-                                    .binary_version = this_card()->capability,
+                                    .ptx_version = build.ptx_version,
+                                    .binary_version = build.binary_version,
                                     .dynamic_shared = SHARED_BYTES};
   return set_last_error(ensure_context());
 }

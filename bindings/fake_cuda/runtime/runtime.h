@@ -12,3 +12,11 @@
 #define UNWRAP(...) __VA_ARGS__
 #define QUERY(name, parameters, call) DEFINE(name, parameters, ensure_started, call)
 #define CALL(name, parameters, call) DEFINE(name, parameters, ensure_context, call)
+
+/* Architectures, such as 86. CUB fails unless the first is one that it was compiled for. */
+typedef struct {
+  int ptx_version, binary_version;
+} kernel_build;
+
+/* A card runs the newest cubin of its own major version that is not newer than itself, or else compiles PTX. */
+kernel_build build_of(const void *function);
