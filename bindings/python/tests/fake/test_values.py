@@ -225,3 +225,13 @@ def test_a_job_that_depends_on_no_value_makes_the_same_requests():
     requests = run(train, None)
     assert len(requests) > 1000
     assert requests == run(train, None, has_values=False)
+
+
+@on_moonpool()
+def test_an_operator_is_not_taken_for_another_whose_name_is_part_of_its_own():
+    """There is a "qr" in "sqrt", and a "conv" in "convert"."""
+    squares = torch.full((MIB,), 9.0, device="cuda")
+    torch._foreach_sqrt_([squares])
+    assert squares.sqrt().square().round().sum().item() == 3 * MIB
+    rows = torch.arange(MIB, device="cuda") // 4
+    assert torch._convert_indices_from_coo_to_csr(rows, MIB // 4).diff().unique().tolist() == [4]

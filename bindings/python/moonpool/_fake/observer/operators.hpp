@@ -48,8 +48,10 @@ using Names = std::initializer_list<std::string_view>;
 
 inline bool is_one_of(std::string_view name, Names names) { return std::ranges::find(names, name) != names.end(); }
 
-inline bool has_one_of(std::string_view name, Names parts) {
-  return std::ranges::any_of(parts, [&](std::string_view part) { return name.find(part) != std::string_view::npos; });
+// Only whole words count, so "sqrt" has no "qr".
+inline bool has_one_of(std::string_view name, Names words) {
+  auto padded = [](std::string_view text) { return "_" + std::string(text) + "_"; };
+  return std::ranges::any_of(words, [&](auto word) { return padded(name).find(padded(word)) != std::string::npos; });
 }
 
 inline Role role_of(const c10::OperatorHandle &handle, std::string_view name) {
@@ -67,7 +69,8 @@ inline Role role_of(const c10::OperatorHandle &handle, std::string_view name) {
   if (is_one_of(name, {"set_", "record_stream", "_amp_foreach_non_finite_check_and_unscale_"})) return Role::NONE;
   if (handle.hasTag(at::Tag::inplace_view) || (!schema.is_mutable() && schema.hasAnyAliasInfo())) return Role::NONE;
   if (!handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA)) return Role::COMPOSITE;
-  return is_one_of(name, {"nonzero", "equal"}) || has_one_of(name, {"unique"}) ? Role::COUNTED : Role::KERNEL;
+  return is_one_of(name, {"nonzero", "equal"}) || has_one_of(name, {"unique", "unique2"}) ? Role::COUNTED
+                                                                                          : Role::KERNEL;
 }
 
 inline const Operator &operator_named(const char *name);
@@ -95,9 +98,10 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   op.is_extreme = is_one_of(name, {"all", "any", "max", "min", "aminmax"});
   op.is_product = is_one_of(name, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_"});
   op.is_heavy = op.is_product ||
-                has_one_of(name, {"_mm", "addbmm", "addmm", "conv", "attention", "dist", "cholesky", "solve", "qr",
-                                  "lu_unpack", "_fused", "transformer"}) ||
-                (has_one_of(name, {"linalg_"}) && !has_one_of(name, {"norm", "cross"}));
+                has_one_of(name, {"mm", "addbmm", "addmm", "conv", "conv2d", "conv3d", "convolution", "attention",
+                                  "dist", "cdist", "pdist", "cholesky", "solve", "geqrf", "ormqr", "lu_unpack", "fused",
+                                  "transformer"}) ||
+                (has_one_of(name, {"linalg"}) && !has_one_of(name, {"norm", "cross"}));
   op.is_loss = has_one_of(name, {"loss", "cross_entropy"}) && !has_one_of(name, {"backward"});
   op.is_mean = is_one_of(name, {"mean", "_foreach_norm"});
   op.is_sum = is_one_of(name, {"sum", "linalg_vector_norm"});
@@ -105,7 +109,7 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   op.dim_argument = schema.argumentIndexWithName("dim").value_or(-1);
   for (size_t at = 0; at < schema.arguments().size(); at++) {
     std::string_view argument = schema.arguments()[at].name();
-    if (has_one_of(argument, {"split_size"}) ||
+    if (argument.find("split_size") != std::string_view::npos ||
         is_one_of(argument, {"size", "shape", "length", "start", "end", "repeats", "output_size", "k", "n", "pad"}))
       op.size_arguments.push_back(at);
   }

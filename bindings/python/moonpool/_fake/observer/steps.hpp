@@ -121,8 +121,9 @@ class Decision {
     constexpr int64_t FEW_TERMS = 16;
     if (basis_ != FAKE_CUDA_DATA || has_weights_) return false;
     if (largest_ <= SMALL_ITEMS) return true;
+    if (!op_.is_product) return false;
     auto left = op_.schema().arguments()[1].name().ends_with("2") ? 0 : 1;
-    return op_.is_product && call_.operands[left].layout.row() <= FEW_TERMS;
+    return call_.operands[left].layout.row() <= FEW_TERMS;
   }
 
   bool is_chain_too_long() const {
