@@ -31,3 +31,4 @@ cases(
   "spec/lua/overlay/test_overlay.py",
   "test -f " .. shell.BUILD .. "/lib/moonpool/fake_cuda/libcuda.so.1"
 )
+cases("in the benchmark of accuracy,", "spec/bench/accuracy/test_score.py", PYTHON .. " -c pass")

@@ -1,6 +1,6 @@
-# The wheel, the bundle of checks for a GPU machine, and the benchmark beside PyTorch.
+# The wheel, the bundle of checks for a GPU machine, and the benchmarks that need PyTorch.
 
-.PHONY: wheel gpu-bundle bench-torch bench-values search print-cuda-home cuda-headers
+.PHONY: wheel gpu-bundle bench-torch bench-values bench-accuracy search print-cuda-home cuda-headers
 
 JOBS ?= 200
 PIP := $(BUILD)/wheel/tools/bin/python -m pip
@@ -51,6 +51,9 @@ bench-values: all $(TORCH_READY)
 
 bench-torch: all $(TORCH_READY)
 	@PYTHONPATH=$(abspath $(BUILD))/$(PYTHON_HOME) $(TORCH_PYTHON) -B spec/bench/beside_pytorch.py $(BENCH_FLAGS) $(TRACES)
+
+bench-accuracy: all $(TORCH_READY)
+	@$(TORCH_PYTHON) -B spec/bench/accuracy/run.py $(BUILD) $(BENCH_FLAGS)
 
 search: all $(TORCH_READY)
 	@PYTHONPATH=$(abspath $(BUILD))/$(PYTHON_HOME) $(TORCH_PYTHON) -B spec/bench/search.py $(SEED) $(JOBS) $(BENCH_FLAGS)
