@@ -52,6 +52,7 @@ def measure(row: Row, tool: str, build: Path, log: Path) -> float | str:
         "USE_HUB_KERNELS": "NO",
         "PYTHONDONTWRITEBYTECODE": "1",
     }
+    variables["OMP_NUM_THREADS"] = "1"  # On a busy machine, OpenMP's threads spend the time waiting for each other.
     if row.source.allocator_settings:
         variables["PYTORCH_CUDA_ALLOC_CONF"] = row.source.allocator_settings
     command = [*fake, python, *launcher, HERE / "measure.py", tool, row.name]
