@@ -1,7 +1,7 @@
 """The peaks that others measured on real GPUs, each with its source and the job that rebuilds it.
 
-A row's `gap` is what its source leaves open. It is settled from the source alone, before the job first runs here, and
-no row is dropped or given a gap because it misses.
+A row's `gap` is what its source leaves open. It is settled from the source alone, before the job first runs here.
+Never drop a row, or give it a gap, because it misses.
 """
 
 from dataclasses import dataclass
@@ -149,7 +149,7 @@ for name, commit, path, card, allocator, gib, settings in [
     source = Source("pytorch/torchtitan", commit, path, card, "reserved", gap=gap, allocator_settings=allocator)
     add(source, f"sharded.{name.split('-')[0]}", f"fsdp8-{name}", gib * GIB, **settings)
 
-# The scripts are in inference/. We take the release of diffusers from the month of the runs.
+# The scripts are in inference/. Of that month's releases of diffusers, 0.30.2 gives the published size of the weights.
 TORCHAO = ("sayakpaul/diffusers-torchao", "9b9f2383dccb", "README.md")
 gap = "The versions of PyTorch, cuDNN and diffusers are not given."
 source = Source(*TORCHAO, "h100", packages="diffusers-0.30", gap=gap)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import transformers  # noqa: F401 (It is imported before a tracker starts.)
 
 from .kit import Reset, decoder, load, token_ids
 
