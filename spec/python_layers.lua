@@ -1,4 +1,4 @@
--- Checks the order of the Python package and of its shim, as spec/layers.lua does for the core: no files form a cycle,
+-- Checks the order of the Python package and of its C++, as spec/layers.lua does for the core: no files form a cycle,
 -- and each depends only on its own folder and those that stand before it. It is run from the top of the tree.
 
 local graph = dofile((arg[0]:gsub("python_layers%.lua$", "support/dependencies.lua")))
@@ -13,6 +13,9 @@ local SHIM_ORDER = [[/common.hpp /driver.hpp /settings.hpp /stats.hpp /pools.hpp
   /stacks.h /stacks.c /no_stacks.c /history.hpp /frames.hpp
   /share_protocol.hpp /receivers.hpp /exports.hpp /page_server.hpp /page_client.hpp /imports.hpp
   /allocator.cpp]]
+
+local OBSERVER_ORDER = [[/value.hpp /stand_ins.hpp /operators.hpp /calls.hpp /evaluation.hpp /memory.hpp /steps.hpp
+  /recording.hpp /guesses.hpp /host.hpp /observation.hpp /following.hpp /sparse.hpp /observer.cpp]]
 
 ---@param order string
 ---@param prefix string
@@ -73,16 +76,19 @@ local function read_python()
   end
 end
 
-local function read_shim()
-  local layers = ranked(SHIM_ORDER, SHIM)
-  for _, path in ipairs(graph.lines_of(("find %s -type f | LC_ALL=C sort"):format(SHIM))) do
+---@param folder string
+---@param order string
+local function read_native(folder, order)
+  local layers = ranked(order, folder)
+  for _, path in ipairs(graph.lines_of(("find %s -type f | LC_ALL=C sort"):format(folder))) do
     if not layers[path] then graph.complain("%s has no place in spec/python_layers.lua", path) end
     for name in ("\n" .. graph.read(path)):gmatch('\n%s*#%s*include%s*"([^"]+)') do
-      graph.depend(layers, path, SHIM .. "/" .. name, "includes " .. name)
+      graph.depend(layers, path, folder .. "/" .. name, "includes " .. name)
     end
   end
 end
 
 read_python()
-read_shim()
+read_native(SHIM, SHIM_ORDER)
+read_native(PACKAGE .. "/_fake/observer", OBSERVER_ORDER)
 graph.finish()
