@@ -61,7 +61,7 @@ def _place_of(frame: FrameType | None) -> Place:
 
 @functools.cache
 def _tests_result(code: CodeType, offset: int) -> bool:
-    """Whether the line goes on to a conditional jump, or stores into a variable that a later such line uses."""
+    """Whether the line goes on to a conditional jump, or stores into a variable that a later line tests."""
     rest = list(itertools.dropwhile(lambda each: each.offset <= offset, dis.get_instructions(code)))
     starts = {start for start, line in dis.findlinestarts(code) if line}
     lines: list[list[dis.Instruction]] = [[]]
@@ -69,8 +69,12 @@ def _tests_result(code: CodeType, offset: int) -> bool:
         lines += [[]] * (each.offset in starts)
         lines[-1].append(each)
 
-    def jumps(line: list[dis.Instruction]) -> bool:
-        return any("JUMP" in each.opname and "IF" in each.opname and "NONE" not in each.opname for each in line)
+    def is_jump(each: dis.Instruction) -> bool:
+        return "JUMP" in each.opname and "IF" in each.opname and "NONE" not in each.opname
+
+    def condition(line: list[dis.Instruction]) -> list[dis.Instruction]:
+        """What comes after the last jump is only chosen, as `a` is in `a if b else c`."""
+        return list(itertools.dropwhile(lambda each: not is_jump(each), reversed(line)))
 
     def variables(line: list[dis.Instruction], verb: str) -> set[str]:
         named = [each.argval for each in line if each.opname.startswith(verb) and "ATTR" not in each.opname]
@@ -79,7 +83,7 @@ def _tests_result(code: CodeType, offset: int) -> bool:
         }
 
     stored = variables(lines[0], "STORE_")
-    return jumps(lines[0]) or any(jumps(line) and stored & variables(line, "LOAD_") for line in lines[1:])
+    return bool(condition(lines[0])) or any(stored & variables(condition(line), "LOAD_") for line in lines[1:])
 
 
 class Watcher:

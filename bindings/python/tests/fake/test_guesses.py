@@ -17,6 +17,10 @@ for step in range(4):
         scores[scores.argmax(-1) == 3].sum()  # shape choice
     counts = scores.argmax(-1).sum().item()  # shape choice
     torch.empty(counts, device="cuda")
+    total = loss.item()
+    print(total / step if step else 0, (torch.arange(9, 99, device="cuda") + (loss < 0)).tolist())
+    torch.save(layer(torch.ones(8, 64, device="cuda")).detach().mul(0).byte().add(64), "saved.pt")
+    torch.empty(64, device="cuda")
     assert loss.isfinite()  # branch threshold
     value = loss.item()  # branch weights
     if not math.isnan(value):
@@ -25,9 +29,11 @@ for step in range(4):
 """
 
 
-def fit(script, cwd, *options, status=0):
+def fit(script, cwd, *options, status=0, **variables):
     (cwd / "train.py").write_text(script)
-    return command(MOONPOOL, "fit", "--card=8GiB", *options, "--", sys.executable, "train.py", cwd=cwd, status=status)
+    return command(
+        MOONPOOL, "fit", "--card=8GiB", *options, "--", sys.executable, "train.py", cwd=cwd, status=status, **variables
+    )
 
 
 def test_only_the_lines_that_decide_something_by_a_guess_are_named(tmp_path):
@@ -41,3 +47,14 @@ def test_only_the_lines_that_decide_something_by_a_guess_are_named(tmp_path):
 def test_a_shape_that_rests_on_integers_that_nothing_is_known_of_leaves_no_verdict(tmp_path):
     script = "import torch\ncounts = torch.empty(8, dtype=torch.long, device='cuda')\ncounts.nonzero()"
     assert "a shape at train.py:3 rested on the result of a kernel" in fit(script, tmp_path, status=2).stderr
+
+
+def test_weights_that_were_too_large_to_keep_are_not_taken_for_data(tmp_path):
+    script = """import torch
+moved, loaded = torch.nn.Linear(1024, 1024).cuda(), torch.nn.Linear(1024, 1024, device="cuda")
+loaded.load_state_dict({"weight": torch.ones(1024, 1024), "bias": torch.ones(1024)})
+for weight in moved.weight.data, loaded.weight:
+    (weight > 0.5).nonzero()
+"""
+    answer = json.loads(fit(script, tmp_path, "--json", MOONPOOL_FAKE_VALUE_BYTES=str(3 << 20)).stdout)
+    assert [(each["own"]["line"], each["basis"]) for each in answer["guesses"]] == [(5, "threshold")]

@@ -55,6 +55,7 @@ OF_DATA = [
     lambda ids: torch.zeros(30, device=ids.device).index_add_(0, ids.flatten(), ids.flatten().float()),
     lambda ids: torch.tril_indices(5, 4, device=ids.device),
     lambda ids: torch.linspace(0, 1, 5, device=ids.device).outer(ids[0].float()) @ ids.t().float(),
+    lambda ids: ids.float() @ ids[0].float(),
     lambda ids: (ids * (1 + 2j)).conj().resolve_conj().imag,
     lambda ids: ids.to(torch.int32).view(torch.uint8),
     lambda ids: ids.flatten().split((ids[0, :2] * 0 + 12).tolist()),

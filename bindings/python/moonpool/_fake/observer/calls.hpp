@@ -41,7 +41,7 @@ struct Call {
   c10::SmallVector<Operand, 3> operands;  // those of the arguments, and then each tensor that it returns
   uint64_t seed = 0;
   Basis basis = FAKE_CUDA_DATA;  // of the operands on the host
-  bool lacks_operand = false;    // One on the host was too large to keep.
+  Basis lack = FAKE_CUDA_DATA;   // of those that were not kept
 
   // The dimensions along which it works, as bits, of a tensor that has `rank` of them.
   uint64_t dims(int64_t rank) const {

@@ -31,16 +31,19 @@ inline int tell(Purpose purpose, Basis basis, int place = -1) {
   return heard && basis != FAKE_CUDA_DATA ? heard(static_cast<int>(purpose), basis, place) : -1;
 }
 
-// `read` is on the CPU.
+// `read` is on the CPU. Some item of a long list, such as a text's tokens, equals a size by chance, so only its ends
+// and its sum are watched. Bytes are no sizes: they are how a storage of any type is saved.
 inline void tell_of_value(const at::Tensor &read, Basis basis) {
   constexpr int OPERATORS_WATCHED = 64, MOST_READS = 8;
   int place = tell(Purpose::VALUE, basis);
-  if (place < 0 || !c10::isIntegralType(read.scalar_type(), false) || read.numel() > FEW_ITEMS) return;
+  bool has_integers = c10::isIntegralType(read.scalar_type(), false) && read.element_size() > 1;
+  if (place < 0 || !has_integers || read.numel() > FEW_ITEMS) return;
   at::DisableRecordFunctionGuard unseen;
   at::Tensor items = read.to(at::kLong).contiguous();
   std::vector<int64_t> numbers(items.const_data_ptr<int64_t>(), items.const_data_ptr<int64_t>() + items.numel());
   numbers.push_back(std::accumulate(numbers.begin(), numbers.end(), int64_t{0}));
   std::erase_if(numbers, [](int64_t number) { return number < 2; });
+  if (numbers.size() > 3) numbers.erase(numbers.begin() + 1, numbers.end() - 2);
   if (recent_reads.size() == MOST_READS) recent_reads.pop_front();
   recent_reads.push_back({std::move(numbers), basis, place, OPERATORS_WATCHED});
   has_recent_reads = true;

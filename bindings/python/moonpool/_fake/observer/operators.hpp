@@ -39,6 +39,7 @@ struct Operator {
   bool is_product = false, is_heavy = false;      // The second takes more than linear time.
   bool is_loss = false, is_mean = false, is_sum = false, is_sampler = false;
   int dim_argument = -1;
+  int beta_argument = -1;  // of a product: what its first argument is multiplied by
   std::vector<size_t> size_arguments;
 
   const c10::FunctionSchema &schema() const { return declared; }
@@ -97,6 +98,7 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   op.is_dynamic = handle.hasTag(at::Tag::dynamic_output_shape) || has_one_of(name, {"sparse"});
   op.is_extreme = is_one_of(name, {"all", "any", "max", "min", "aminmax"});
   op.is_product = is_one_of(name, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_"});
+  if (op.is_product) op.beta_argument = schema.argumentIndexWithName("beta").value_or(-1);
   op.is_heavy = op.is_product ||
                 has_one_of(name, {"mm", "addbmm", "addmm", "conv", "conv2d", "conv3d", "convolution", "attention",
                                   "dist", "cdist", "pdist", "cholesky", "solve", "geqrf", "ormqr", "lu_unpack", "fused",

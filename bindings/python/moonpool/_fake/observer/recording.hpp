@@ -46,11 +46,12 @@ class Recording {
   Recording(const Operator &op, c10::ArrayRef<const c10::IValue> given, bool is_raw = false) : is_raw_(is_raw) {
     Call &call = *step_.call;
     call.op = &op;
+    bool ignores_self = op.ignores_self || (op.beta_argument >= 0 && given[op.beta_argument].toScalar().equal(0));
     for (size_t at = 0; at < given.size(); at++) {
       const c10::Argument &declared = op.schema().arguments()[at];
       Operand::Use use = Operand::Use::READ;
       if (declared.alias_info() && declared.alias_info()->isWrite())
-        use = op.ignores_self ? Operand::Use::OVERWRITE : Operand::Use::UPDATE;
+        use = ignores_self ? Operand::Use::OVERWRITE : Operand::Use::UPDATE;
       size_t first = call.operands.size();
       for_tensors(given[at],
                   [&](const at::Tensor &tensor) { add(tensor, declared.is_out() ? Operand::Use::OUT : use); });
@@ -94,6 +95,9 @@ class Recording {
       operand.use = use;
       operand.requires_grad = tensor.requires_grad();
       slot = memory.place(tensor, operand.layout);
+      // Weights that were loaded look like data, until they have gradients.
+      if (operand.requires_grad && slot->value && slot->value->basis == FAKE_CUDA_SIZE)
+        slot->value = stand_in(FAKE_CUDA_WEIGHTS, slot->value->row);
       device_ = tensor.device();
       if (use == Operand::Use::OUT) outs_.emplace_back(step_.slots.size() - 1, tensor);
     } else if (is_worth_keeping(tensor)) {
@@ -101,7 +105,7 @@ class Recording {
       operand.use = Operand::Use::HOST;
       operand.host = copy_of(tensor);
     } else {
-      step_.call->lacks_operand = true;
+      step_.call->lack = std::max(step_.call->lack, tensor.requires_grad() ? FAKE_CUDA_WEIGHTS : FAKE_CUDA_SIZE);
     }
   }
 

@@ -45,8 +45,8 @@ class Decision {
     } else if (is_loss()) {
       for_written(
           [](Slot &slot, const Layout &) { (slot.value = stand_in(FAKE_CUDA_WEIGHTS))->loss = falling_loss(); });
-    } else if (!op_.is_on_cpu || call_.lacks_operand || (op_.is_heavy && !is_light())) {
-      guess(call_.lacks_operand ? FAKE_CUDA_SIZE : FAKE_CUDA_WEIGHTS);
+    } else if (!op_.is_on_cpu || call_.lack != FAKE_CUDA_DATA || (op_.is_heavy && !is_light())) {
+      guess(std::max(call_.lack, FAKE_CUDA_WEIGHTS));
     } else if (op_.is_fill && writes_whole_) {
       defer(Corner(call_.operands[0].layout.sizes.size() + 1, 1));
     } else if (has_large_guess_ || (writes_large_float_ && (op_.is_random || basis_ != FAKE_CUDA_DATA))) {
