@@ -236,3 +236,13 @@ def test_an_operator_is_not_taken_for_another_whose_name_is_part_of_its_own():
     assert squares.sqrt().square().round().sum().item() == 3 * MIB
     rows = torch.arange(MIB, device="cuda") // 4
     assert torch._convert_indices_from_coo_to_csr(rows, MIB // 4).diff().unique().tolist() == [4]
+
+
+@on_moonpool()
+def test_boxes_are_suppressed_only_if_they_are_data():
+    from torchvision.ops import nms
+
+    boxes = torch.tensor([[0.0, 0, 9, 9], [1, 1, 9, 9], [20, 20, 29, 29]], device="cuda")
+    assert nms(boxes, torch.tensor([0.5, 0.9, 0.7], device="cuda"), 0.5).tolist() == [1, 2]
+    proposals = boxes[:1] + scores(500, 4)
+    assert sorted(nms(proposals, scores(500), 0.5).tolist()) == list(range(500))

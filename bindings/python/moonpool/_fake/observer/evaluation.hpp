@@ -91,6 +91,7 @@ class Evaluation {
     }
     torch::jit::Stack stack = arguments();
     if (takes_likeliest(stack)) return {std::get<1>(at::topk(tensors_[0], stack[1].toInt()))};
+    if (keeps_every_box()) return {std::get<1>(at::topk(tensors_[1], tensors_[1].numel()))};
     call_.op->handle.callBoxed(stack);
     std::vector<at::Tensor> returned;
     for (const c10::IValue &each : stack) {
@@ -203,6 +204,11 @@ class Evaluation {
     if (!call_.op->is_sampler || (pending_.before[0] && !pending_.before[0]->is_guess())) return false;
     was_replaced_ = tensors_[0].size(-1) > MOST_EXPERTS && stack[1].toInt() <= tensors_[0].size(-1) / 4;
     return was_replaced_;
+  }
+
+  // Stand-ins for boxes all overlap, so a detector would be left with almost no proposals.
+  bool keeps_every_box() const {
+    return call_.op->is_suppression && (!pending_.before[0] || pending_.before[0]->is_guess());
   }
 
   Pending &pending_;

@@ -37,7 +37,7 @@ struct Operator {
   bool is_pointwise = false, is_dynamic = false;  // The second gives a shape that depends on values.
   bool is_extreme = false;                        // Repeating its input's items leaves its result as it is.
   bool is_product = false, is_heavy = false;      // The second takes more than linear time.
-  bool is_loss = false, is_mean = false, is_sum = false, is_sampler = false;
+  bool is_loss = false, is_mean = false, is_sum = false, is_sampler = false, is_suppression = false;
   int dim_argument = -1;
   int beta_argument = -1;  // of a product: what its first argument is multiplied by
   std::vector<size_t> size_arguments;
@@ -108,6 +108,7 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   op.is_mean = is_one_of(name, {"mean", "_foreach_norm"});
   op.is_sum = is_one_of(name, {"sum", "linalg_vector_norm"});
   op.is_sampler = name == "multinomial";
+  op.is_suppression = name == "nms";
   op.dim_argument = schema.argumentIndexWithName("dim").value_or(-1);
   for (size_t at = 0; at < schema.arguments().size(); at++) {
     std::string_view argument = schema.arguments()[at].name();
