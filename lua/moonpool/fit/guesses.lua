@@ -43,6 +43,23 @@ local function line_of(guess)
   return only and shown(only) or "the backward pass"
 end
 
+---Lines of packages that one line of the job leads to, one after another, share their brackets.
+---@param list moonpool.Guess[]
+---@return string
+local function lines_of(list)
+  local parts, caller = {}, nil
+  for at = 1, math.min(#list, MOST_LINES) do
+    local guess, before = list[at], caller
+    caller = guess.own and guess.package and shown(guess.own)
+    if caller and caller == before then
+      parts[#parts] = ("%s, %s)"):format(parts[#parts]:sub(1, -2), shown(guess.package))
+    else
+      parts[#parts + 1] = line_of(guess)
+    end
+  end
+  return table.concat(parts, ", ") .. (#list > MOST_LINES and (" and %d more lines"):format(#list - MOST_LINES) or "")
+end
+
 ---Ranks and runs of a loop report the same guesses.
 ---@param list moonpool.Guess[]
 ---@param guess moonpool.Guess
@@ -60,17 +77,15 @@ function guesses.notes(list)
   local groups, by_kind = {}, {}
   for _, guess in ipairs(list) do
     local kind = guess.decides .. RESTS_ON[guess.basis]
-    by_kind[kind] = by_kind[kind] or { first = guess, lines = {} }
-    if not by_kind[kind].lines[1] then groups[#groups + 1] = by_kind[kind] end
-    table.insert(by_kind[kind].lines, line_of(guess))
+    by_kind[kind] = by_kind[kind] or {}
+    if not by_kind[kind][1] then groups[#groups + 1] = by_kind[kind] end
+    table.insert(by_kind[kind], guess)
   end
   local sentences = {}
   for at, group in ipairs(groups) do
-    local count, first = #group.lines, group.first
-    local lines = table.concat(group.lines, ", ", 1, math.min(count, MOST_LINES))
-      .. (count > MOST_LINES and (" and %d more lines"):format(count - MOST_LINES) or "")
+    local first = group[1]
     local doubt = first.decides == "shape" and " With real weights it may need more." or ""
-    sentences[at] = ("A %s at %s rested on %s.%s"):format(first.decides, lines, RESTS_ON[first.basis], doubt)
+    sentences[at] = ("A %s at %s rested on %s.%s"):format(first.decides, lines_of(group), RESTS_ON[first.basis], doubt)
   end
   return sentences
 end

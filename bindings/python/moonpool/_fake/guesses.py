@@ -73,7 +73,9 @@ def _tests_result(code: CodeType, offset: int) -> bool:
         return "JUMP" in each.opname and "IF" in each.opname and "NONE" not in each.opname
 
     def condition(line: list[dis.Instruction]) -> list[dis.Instruction]:
-        """What comes after the last jump is only chosen, as `a` is in `a if b else c`."""
+        """What comes after the last jump is only chosen, as `a` is in `a if b else c`. A type is no guess."""
+        if any(each.argval == "isinstance" for each in line):
+            return []
         return list(itertools.dropwhile(lambda each: not is_jump(each), reversed(line)))
 
     def variables(line: list[dis.Instruction], verb: str) -> set[str]:

@@ -18,6 +18,7 @@ for step in range(4):
     counts = scores.argmax(-1).sum().item()  # shape choice
     torch.empty(counts, device="cuda")
     total = loss.item()
+    assert isinstance(total, float)
     print(total / step if step else 0, (torch.arange(9, 99, device="cuda") + (loss < 0)).tolist())
     torch.save(layer(torch.ones(8, 64, device="cuda")).detach().mul(0).byte().add(64), "saved.pt")
     torch.empty(64, device="cuda")

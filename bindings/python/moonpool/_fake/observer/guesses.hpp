@@ -35,6 +35,8 @@ inline int tell(Purpose purpose, Basis basis, int place = -1) {
 // and its sum are watched. Bytes are no sizes: they are how a storage of any type is saved.
 inline void tell_of_value(const at::Tensor &read, Basis basis) {
   constexpr int OPERATORS_WATCHED = 64, MOST_READS = 8;
+  // A loss is a stand-in, whichever choices led to it.
+  if (basis == FAKE_CUDA_CHOICE && is_real_number(read.scalar_type())) basis = FAKE_CUDA_WEIGHTS;
   int place = tell(Purpose::VALUE, basis);
   bool has_integers = c10::isIntegralType(read.scalar_type(), false) && read.element_size() > 1;
   if (place < 0 || !has_integers || read.numel() > FEW_ITEMS) return;
