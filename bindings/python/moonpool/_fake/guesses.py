@@ -27,6 +27,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = str(layout.PACKAGE), sysconfig.get_path("stdlib"), "<frozen"
 # What these read decides only what is printed, or whether an argument is refused.
 _HARMLESS = _TORCH + "_tensor_str.py", _TORCH + "distributions", _TORCH + "testing"
+# What a job may ask of a tensor without looking at its values.
+_NOT_VALUES = "dtype", "device", "is_cuda", "requires_grad", "shape", "size", "ndim", "dim", "numel"
 
 
 class Line(NamedTuple):
@@ -65,9 +67,10 @@ def _tests_result(code: CodeType, offset: int) -> bool:
     rest = list(itertools.dropwhile(lambda each: each.offset <= offset, dis.get_instructions(code)))
     starts = {start for start, line in dis.findlinestarts(code) if line}
     lines: list[list[dis.Instruction]] = [[]]
-    for each in rest:
+    for each, following in itertools.zip_longest(rest, rest[1:]):
         lines += [[]] * (each.offset in starts)
-        lines[-1].append(each)
+        if not (following and following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _NOT_VALUES):
+            lines[-1].append(each)
 
     def is_jump(each: dis.Instruction) -> bool:
         return "JUMP" in each.opname and "IF" in each.opname and "NONE" not in each.opname

@@ -17,6 +17,8 @@ for step in range(4):
         scores[scores.argmax(-1) == 3].sum()  # shape choice
     counts = scores.argmax(-1).sum().item()  # shape choice
     torch.empty(counts, device="cuda")
+    kept = scores.cpu()
+    assert kept.dtype == torch.float32 and kept.dim() == 2
     total = loss.item()
     assert isinstance(total, float)
     print(total / step if step else 0, (torch.arange(9, 99, device="cuda") + (loss < 0)).tolist())
