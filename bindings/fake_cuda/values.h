@@ -34,6 +34,8 @@ typedef struct {
   /* With NULL for `bytes`, these two deal only with the basis. */
   fake_cuda_basis (*load)(uintptr_t address, void *bytes, size_t size, int type);
   void (*store)(uintptr_t address, const void *bytes, size_t size, int type, fake_cuda_basis basis);
+  /* The entries in the product of sparse matrices that this thread is working out, or -1 if they are not known. */
+  int64_t (*product_entries)(void);
 } fake_cuda_values;
 
 /* The table must last. Returns false, and never calls it, if devices are backed by real bytes. */

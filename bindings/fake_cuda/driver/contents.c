@@ -13,6 +13,8 @@ bool fake_cuda_set_values(const fake_cuda_values *given) {
 
 bool is_followed(void) { return values && values->is_following(); }
 
+int64_t product_entries(void) { return values ? values->product_entries() : -1; }
+
 void copy_to_host(uintptr_t from, void *bytes, size_t size) {
   if (backed || !on_device(from)) {
     load_bytes(from, bytes, size, FAKE_CUDA_BYTES);

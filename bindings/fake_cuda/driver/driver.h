@@ -70,6 +70,7 @@ CUresult submit(CUstream stream, operation work);
 enum { SMALL_BYTES = 64 << 10 };
 /* These move bytes at once and check nothing, as values.h describes. The address may be the host's. */
 bool is_followed(void);
+int64_t product_entries(void);
 void copy_to_host(uintptr_t from, void *bytes, size_t size);
 fake_cuda_basis load_bytes(uintptr_t from, void *bytes, size_t size, int type);
 void store_bytes(uintptr_t to, const void *bytes, size_t size, int type, fake_cuda_basis basis);

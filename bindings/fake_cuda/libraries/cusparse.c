@@ -1,5 +1,5 @@
 /* cuSPARSE. An operation is one kernel. Where the entries of a result depend on those of the operands, it has as many
- * as it can have. */
+ * as it can have, unless the host knows. */
 #include "bindings/fake_cuda/libraries/libraries.h"
 
 enum { ALLOC_FAILED = 2, INVALID_VALUE = 3, EXECUTION_FAILED = 6 };
@@ -131,7 +131,8 @@ EXPORT(cusparseSpGEMM_compute, PHASE) {
     *size = (count_products(a, b) + 1) * (2 * c->index_bytes + c->value_bytes);
     return 0;
   }
-  c->entries = (int64_t)mp_min(count_products(a, b), (size_t)c->rows * (size_t)c->columns);
+  c->entries = product_entries();
+  if (c->entries < 0) c->entries = (int64_t)mp_min(count_products(a, b), (size_t)c->rows * (size_t)c->columns);
   return LAUNCH_ON(handle->stream);
 }
 

@@ -30,6 +30,10 @@ def grown(ids):
     return ids.flatten().clone().resize_(100)[:24]
 
 
+def two_hops(edges):
+    return (edges @ edges).to_sparse().coalesce().indices()
+
+
 def counted_up(ids):
     step, other = torch.zeros((), device=ids.device), ids.float()
     for _ in range(300):
@@ -62,6 +66,8 @@ OF_DATA = [
     lambda ids: torch.tensor([ids.max().item(), ids.equal(ids + 0), bool(ids.all()), len(ids[ids < 0])]),
     lambda ids: torch.sparse_coo_tensor(ids.reshape(2, 12) % 3, ids.flatten()[:12], (3, 3)).coalesce().indices(),
     lambda ids: (ids > 9).float().to_sparse().indices(),
+    lambda ids: two_hops((ids[:, :4] % 3 == 1).float().to_sparse()),
+    lambda ids: two_hops((ids[:, :4] % 3 == 1).float().to_sparse_csr()),
     written_in_parts,
     grown,
     counted_up,

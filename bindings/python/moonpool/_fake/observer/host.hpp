@@ -10,11 +10,12 @@ namespace moonpool_values {
 
 // What the operator that this thread is in needs of its copies to the host.
 struct Replies {
-  int in_aten = 0;        // PyTorch's operators that it is in
-  int fixed = 0;          // of those, the ones whose results' shapes depend on no value
-  int following = 0;      // the operators that it is in whose results are worked out
-  at::Tensor answer;      // for each of them, or its first bytes
-  bool is_later = false;  // The operator's whole output is written when it ends.
+  int in_aten = 0;               // PyTorch's operators that it is in
+  int fixed = 0;                 // of those, the ones whose results' shapes depend on no value
+  int following = 0;             // the operators that it is in whose results are worked out
+  at::Tensor answer;             // for each of them, or its first bytes
+  bool is_later = false;         // The operator's whole output is written when it ends.
+  int64_t product_entries = -1;  // of two sparse matrices
 };
 
 inline thread_local Replies replies;
@@ -79,6 +80,7 @@ inline bool copy_to_host(uintptr_t address, void *bytes, size_t size) {
   return true;
 }
 
-inline const fake_cuda_values HOST = {[] { return replies.following > 0; }, copy_to_host, load, store};
+inline const fake_cuda_values HOST = {[] { return replies.following > 0; }, copy_to_host, load, store,
+                                      [] { return replies.product_entries; }};
 
 }  // namespace moonpool_values
