@@ -20,6 +20,7 @@ def head(reset_peak: Reset, tokens: int) -> None:
 
 def experts(reset_peak: Reset, tokens: int, backward: bool) -> None:
     """A loop over 128 experts, of which each token takes 8. The weights are scaled, so they are held twice."""
+    torch.manual_seed(42)
     count, width, inner = 128, 2048, 768
     # In the source, earlier passes have given the backward thread its workspace for cuBLAS.
     (normal(8, 8) @ normal(8, 8)).sum().backward()
