@@ -1,6 +1,7 @@
 """The table of published figures is well formed, and errors are scored as arithmetic says. No job runs."""
 
 import ast
+import sys
 import unittest
 from pathlib import Path
 
@@ -66,4 +67,4 @@ class Scoring(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    unittest.main(verbosity=2)
+    unittest.main(testRunner=unittest.TextTestRunner(sys.stdout, verbosity=2))
