@@ -149,8 +149,7 @@ static void close_capture(graph *capture) {
   }
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
-  IN_CONTEXT();
+static CUresult end_capture(CUstream stream, CUgraph *out) {
   LISTS_LOCKED();
   stream_state *origin = state_of(stream);
   graph *capture = origin ? origin->capture : NULL;
@@ -160,12 +159,18 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
   if (capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED && !pthread_equal(capture->thread, pthread_self()))
     return CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD;
   close_capture(capture);
-  if (capture->invalidated) {
-    release_graph(capture);
-    return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-  }
   *out = capture;
   return CUDA_SUCCESS;
+}
+
+/* A graph is released under no lock, since that calls the host. */
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
+  IN_CONTEXT();
+  TRY(end_capture(stream, out));
+  if (!(*out)->invalidated) return CUDA_SUCCESS;
+  release_graph(*out);
+  *out = NULL;
+  return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
 
 uint64_t capture_id(stream_state *stream, CUstreamCaptureStatus *status) {

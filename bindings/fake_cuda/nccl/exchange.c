@@ -95,7 +95,8 @@ static nccl_result send_part(const nccl_call *call, int peer, channel on, bool i
   envelope head = {call->signature, .channel = on};
   if (is_needed && size) head.basis = load_bytes(part, NULL, size, type);
   /* Weights travel as plain bytes too. */
-  bool is_filler = size > SMALL_BYTES && type <= UINT8 && head.basis != FAKE_CUDA_DATA;
+  bool is_filler =
+      size > SMALL_BYTES && type <= UINT8 && (head.basis == FAKE_CUDA_WEIGHTS || head.basis >= FAKE_CUDA_SIZE);
   if (is_needed && may_move_bytes(call) && !is_filler) head.size = size;
   void *bytes = malloc(head.size + 1);
   if (!bytes) return no_host_memory();

@@ -12,7 +12,7 @@ local MOST_LINES = 6
 ---@field line integer
 
 ---@class moonpool.Guess
----@field decides "shape"|"branch"
+---@field decides "shape"|"branch"|"count"
 ---@field basis "weights"|"threshold"|"choice"|"size"|"kernel"
 ---@field own moonpool.SourceLine? The innermost line of the job's own code.
 ---@field package moonpool.SourceLine? The innermost line of a package, if that is further in.
@@ -26,6 +26,8 @@ local RESTS_ON = {
   size = "data that was too large to keep",
   kernel = "the result of a kernel that the fake GPU cannot follow",
 }
+
+local DOUBTS = { shape = " With real weights it may need more.", count = " If it sets a size, the need is wrong." }
 
 ---@param place moonpool.SourceLine
 ---@return string
@@ -84,7 +86,7 @@ function guesses.notes(list)
   local sentences = {}
   for at, group in ipairs(groups) do
     local first = group[1]
-    local doubt = first.decides == "shape" and " With real weights it may need more." or ""
+    local doubt = DOUBTS[first.decides] or ""
     sentences[at] = ("A %s at %s rested on %s.%s"):format(first.decides, lines_of(group), RESTS_ON[first.basis], doubt)
   end
   return sentences

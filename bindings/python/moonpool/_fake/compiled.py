@@ -24,6 +24,8 @@ _REASON = "give its results values on the fake GPU"
 _MADE = Patch("torch._inductor.output_code.CompiledFxGraph.__init__", "self current_callable graph gm ...", _REASON)
 _CALLED = Patch("torch._inductor.output_code.CompiledFxGraph.__call__", "self inputs", _REASON)
 
+_FAILURES = RuntimeError, NameError, TypeError, ValueError, IndexError
+
 observer: Any = torch.ops.moonpool_values
 
 
@@ -94,7 +96,13 @@ class Run:
         observer.stand_in_for([made])
         return made
 
-    def do(self, instruction: Instruction) -> Any:
+    def try_to_do(self, instruction: Instruction) -> Any:
+        try:
+            return self._do(instruction)
+        except _FAILURES:
+            return _mapped(self.stand_in, instruction.result)
+
+    def _do(self, instruction: Instruction) -> Any:
         if instruction.target == plans.CONSTANT:
             return (
                 _moved(instruction.arguments, "meta") if instruction.result.is_cuda else instruction.arguments.clone()
@@ -102,8 +110,10 @@ class Run:
         arguments, keywords = _mapped(self._value, [instruction.arguments, instruction.keywords])
         if instruction.target == plans.ITEM:
             return operator.getitem(*arguments)
+        if "inductor_randint" in instruction.target:  # On meta tensors, only this form draws numbers.
+            return torch.empty(arguments[2], dtype=torch.long, device="meta").random_(*arguments[:2])
         function = operator.attrgetter(instruction.target)(torch.ops)
-        if instruction.target.startswith("_c10d"):
+        if instruction.target.startswith(plans.COLLECTIVE):
             return self._exchange(function, arguments, keywords)
         function = getattr(function, "impl_aten", function)
         if instruction.is_read:
@@ -112,7 +122,7 @@ class Run:
         return arguments[0] if result is None else result  # Inductor takes a list that was changed for the result.
 
     def _exchange(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Every rank follows the same part of the graph, so their calls match."""
+        """Every rank does every collective of its plan, so their calls match."""
         if "wait_tensor" in str(function):
             return arguments[0]
         result = function(*_mapped(lambda each: _moved(each, "cuda"), arguments), **keywords)
@@ -161,15 +171,14 @@ class Follower:
 
         reads = [at for at, step in enumerate(steps) if step.is_read]
         self._cut -= set(reads)
+        reads += [at for at, step in enumerate(steps) if step.target.startswith(plans.COLLECTIVE)]
         self._order = self._needed(
             [*reads, *self._outputs.values(), *(at for each in self._changed for at in writers[each])]
         )
         self._inputs = [at for at in self._order if steps[at].target == plans.INPUT and at not in self._cut]
         # Without the host or other ranks, the observer can do the same again by itself.
-        self._can_repeat = not reads and not any(
-            steps[at].target.startswith("_c10d") or not all(shape.is_cuda for shape in _shapes(steps[at].result))
-            for at in self._order
-        )
+        shapes = [shape for at in self._order for shape in _shapes(steps[at].result)]
+        self._can_repeat = not reads and all(shape.is_cuda for shape in shapes)
         self._last: tuple[list[int], Run, Any] | None = None
 
     def _needed(self, roots: Iterable[int]) -> list[int]:
@@ -200,7 +209,7 @@ class Follower:
                 if at in self._cut:
                     run.results[at] = _mapped(run.stand_in, step.result)
                 elif at not in run.results:
-                    run.results[at] = run.do(step)
+                    run.results[at] = run.try_to_do(step)
         finally:
             tape.stop()
         self._last = (sizes, run, tape) if self._can_repeat else None
@@ -212,7 +221,7 @@ class Follower:
         try:
             with torch.no_grad(), torch.autocast("cuda", enabled=False):
                 return self._run(inputs)
-        except (RuntimeError, NotImplementedError, NameError, TypeError, ValueError, IndexError):
+        except _FAILURES:
             self._stand_ins += self._outputs
             self._spoiled += self._changed
             self._order, self._outputs, self._changed = [], {}, []

@@ -19,7 +19,8 @@ from moonpool._fake import values
 from moonpool._runtime import layout
 from moonpool._runtime.imports import after
 
-_SHAPE, _BRANCH, _VALUE = range(3)
+_PURPOSES = "shape", "branch", "value", "count"
+_BRANCH, _VALUE = 1, 2
 _BASES = "data", "weights", "threshold", "choice", "size", "kernel"  # as in the fake's values.h
 _Listener = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int)
 
@@ -63,14 +64,15 @@ def _place_of(frame: FrameType | None) -> Place:
 
 @functools.cache
 def _tests_result(code: CodeType, offset: int) -> bool:
-    """Whether the line goes on to a conditional jump, or stores into a variable that a later line tests."""
-    rest = list(itertools.dropwhile(lambda each: each.offset <= offset, dis.get_instructions(code)))
+    """Whether the line goes on to a conditional jump or a range, or stores into a variable that a later line tests."""
     starts = {start for start, line in dis.findlinestarts(code) if line}
     lines: list[list[dis.Instruction]] = [[]]
-    for each, following in itertools.zip_longest(rest, rest[1:]):
-        lines += [[]] * (each.offset in starts)
-        if not (following and following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _NOT_VALUES):
+    for each, following in itertools.pairwise(dis.get_instructions(code)):
+        if each.offset in starts:
+            lines = [[]] if each.offset <= offset else [*lines, []]
+        if not (following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _NOT_VALUES):
             lines[-1].append(each)
+    lines[0] = [each for each in lines[0] if each.offset > offset or each.argval == "range"]
 
     def is_jump(each: dis.Instruction) -> bool:
         return "JUMP" in each.opname and "IF" in each.opname and "NONE" not in each.opname
@@ -79,6 +81,8 @@ def _tests_result(code: CodeType, offset: int) -> bool:
         """What comes after the last jump is only chosen, as `a` is in `a if b else c`. A type is no guess."""
         if any(each.argval == "isinstance" for each in line):
             return []
+        if any(each.argval == "range" for each in line):
+            return line
         return list(itertools.dropwhile(lambda each: not is_jump(each), reversed(line)))
 
     def variables(line: list[dis.Instruction], verb: str) -> set[str]:
@@ -112,7 +116,7 @@ class Watcher:
         if purpose != _VALUE and (key := (number, purpose, basis)) not in self._reported:
             self._reported.add(key)
             lines = {name: line._asdict() for name, line in self._places[number]._asdict().items() if line}
-            self._report({"decides": "shape" if purpose == _SHAPE else "branch", "basis": _BASES[basis], **lines})
+            self._report({"decides": _PURPOSES[purpose], "basis": _BASES[basis], **lines})
         return number
 
     def _number_of(self, place: Place) -> int:

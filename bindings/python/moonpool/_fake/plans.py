@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
 
 INPUT, CONSTANT, ITEM, UNKNOWN = "input", "constant", "getitem", "unknown"
-_FOLLOWED = "aten", "prims", "_c10d_functional"
+COLLECTIVE = "_c10d_functional"
+_FOLLOWED = "aten", "prims", COLLECTIVE
 _LAYERS = "mm", "conv", "attention", "rnn", "linalg", "batch_norm"
 _LARGEST_CONSTANT = 1 << 20
 
@@ -99,6 +100,8 @@ def _instruction(node: Node, module: GraphModule, places: dict[Node, int], input
         with _disable_current_modes():
             return plain._replace(target=CONSTANT, arguments=constant.cpu(), result=_described(constant))
     is_operator = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in _FOLLOWED
+    if is_operator and str(node.target).startswith(COLLECTIVE):  # Only counts and indices are worth sending twice.
+        is_operator = all(tensor.dtype in (torch.int32, torch.int64) for tensor in _tensors(node))
     if not is_operator and node.target is not operator.getitem:
         return plain
     uses: list[int] = []

@@ -52,6 +52,7 @@ def test_a_graph_that_is_replayed_gives_new_values():
     for _ in range(6):
         position = function(position).clone()
     assert position.item() == 6
+    assert torch.compile(lambda each: each + 1)(position.expand(2, 3)).tolist() == [[7] * 3] * 2
 
 
 @on_moonpool()
@@ -66,9 +67,14 @@ def test_a_compiled_optimizer_counts_its_steps():
 
 
 @triton.jit
+def add_one(target):
+    tl.atomic_add(target, 1)
+
+
+@triton.jit
 def count_kernel(ids, counts, size: tl.constexpr):
     target = counts + tl.load(ids + tl.arange(0, size))
-    tl.atomic_add(target, 1)
+    add_one(target)
 
 
 @on_moonpool()

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from jobs import MOONPOOL, command
 
 JOB = """import math, torch
@@ -24,6 +25,9 @@ for step in range(4):
     print(total / step if step else 0, (torch.arange(9, 99, device="cuda") + (loss < 0)).tolist())
     torch.save(layer(torch.ones(8, 64, device="cuda")).detach().mul(0).byte().add(64), "saved.pt")
     torch.empty(64, device="cuda")
+    for _ in range(scores.argmax().item() // 500):  # branch choice
+        pass
+    scores[(scores[:, 0] > 0.5).cpu()]  # shape threshold
     assert loss.isfinite()  # branch threshold
     value = loss.item()  # branch weights
     if not math.isnan(value):
@@ -47,8 +51,9 @@ def test_only_the_lines_that_decide_something_by_a_guess_are_named(tmp_path):
     assert "taken to be even" in answer["notes"][0]
 
 
-def test_a_shape_that_rests_on_integers_that_nothing_is_known_of_leaves_no_verdict(tmp_path):
-    script = "import torch\ncounts = torch.empty(8, dtype=torch.long, device='cuda')\ncounts.nonzero()"
+@pytest.mark.parametrize("use", ["counts.nonzero()", "torch.empty(counts[0].item() * 64, device='cuda')"])
+def test_a_shape_that_rests_on_integers_that_nothing_is_known_of_leaves_no_verdict(tmp_path, use):
+    script = "import torch\ncounts = torch.empty(8, dtype=torch.long, device='cuda')\n" + use
     assert "a shape at train.py:3 rested on the result of a kernel" in fit(script, tmp_path, status=2).stderr
 
 

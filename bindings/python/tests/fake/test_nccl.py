@@ -82,6 +82,13 @@ def ranks_agree_on_guesses(rank):
         assert found == [(found[0][0], True)] * RANKS
 
 
+def routes_arrive():
+    routes = nn.Linear(64, 64, device="cuda")(torch.ones(2048, 64, device="cuda")) > 0.5
+    gathered = torch.empty(RANKS * 2048, 64, dtype=torch.bool, device="cuda")
+    dist.all_gather_into_tensor(gathered, routes)
+    assert gathered.sum().item() == RANKS * routes.sum().item() > 0
+
+
 def distributed_tensors_have_values(rank):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
@@ -138,6 +145,7 @@ def be_rank():
     barrier_waits_and_counts_add_up(rank)
     tokens_reach_their_experts(rank)
     ranks_agree_on_guesses(rank)
+    routes_arrive()
     distributed_tensors_have_values(rank)
     sharded = fsdp_gathers_one_layer_at_a_time()
     share = 1 / RANKS

@@ -26,6 +26,12 @@ def written_in_parts(ids):
     return out.t()
 
 
+def flattened(ids):
+    flat = torch.zeros(24, dtype=torch.long, device=ids.device)
+    torch._foreach_copy_(list(flat.split(6)), list(ids))
+    return flat
+
+
 def grown(ids):
     return ids.flatten().clone().resize_(100)[:24]
 
@@ -69,6 +75,8 @@ OF_DATA = [
     lambda ids: two_hops((ids[:, :4] % 3 == 1).float().to_sparse()),
     lambda ids: two_hops((ids[:, :4] % 3 == 1).float().to_sparse_csr()),
     written_in_parts,
+    flattened,
+    lambda ids: (ids.cummax(1), ids.float().mv(ids[0].float())),
     grown,
     counted_up,
 ]
@@ -135,6 +143,38 @@ def test_routing_is_even():
     for tokens, experts, chosen in (4096, 8, 2), (8192, 128, 8), (60 * 64, 60, 4):
         choice = scores(tokens, experts, dtype=torch.bfloat16).float().softmax(-1).topk(chosen).indices
         assert choice.flatten().bincount().tolist() == pytest.approx([tokens * chosen / experts] * experts, rel=0.05)
+
+
+@on_moonpool(card_mib=4096)
+def test_the_counts_of_experts_add_up_even_through_floats_and_the_host():
+    for tokens, experts, chosen in (8192, 40, 8), (10000, 64, 6), (65536, 64, 2):
+        offloaded = torch.empty(tokens, experts).pin_memory().copy_(scores(tokens, experts).detach())
+        choice = offloaded.cuda().topk(chosen).indices
+        routes = torch.zeros(tokens, experts, device="cuda").scatter_(1, choice, 1)
+        for counts in routes.long().sum(0), routes.sum(0):
+            assert counts.sum().item() == routes.sum().item() == tokens * chosen
+            assert counts.min().item() == pytest.approx(tokens * chosen / experts, rel=0.05)
+
+
+@on_moonpool(card_mib=4096, MOONPOOL_FAKE_VALUE_BYTES=str(128 * MIB))
+def test_batches_from_the_host_count_against_the_budget_and_small_results_let_go_of_them():
+    batch, held = torch.ones(8 * MIB, dtype=torch.uint8), values.observer().moonpool_values_held_bytes
+    unread = batch.cuda()
+    assert held() >= len(unread)
+    assert [each.item() for each in [batch.cuda().max() for _ in range(50)]] == [1] * 50
+
+
+@on_moonpool()
+def test_what_is_not_worked_out_is_never_claimed_as_true():
+    norm, total, graph = nn.BatchNorm1d(4).cuda(), torch.zeros(5000, device="cuda"), torch.cuda.CUDAGraph()
+    norm(torch.randn(8, 4, device="cuda"))
+    with torch.cuda.graph(graph):
+        total += 1
+    total.fill_(0)
+    graph.replay()
+    returned = (scores(4, 4) > 0.5).cpu()
+    assert all(torch.ops.moonpool_values.are_guesses([norm.running_mean, total, returned.cuda()]))
+    assert not any(torch.ops.moonpool_values.are_guesses([returned.fill_(1).cuda()]))
 
 
 @on_moonpool()

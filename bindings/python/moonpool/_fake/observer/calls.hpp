@@ -20,6 +20,7 @@ struct Operand {
   Use use = Use::ABSENT;
   Layout layout;
   at::Tensor host;
+  ValuePtr charge;  // It counts `host` against the budget.
   bool requires_grad = false;
 
   bool is_read() const { return use == Use::READ || use == Use::UPDATE; }
@@ -41,7 +42,7 @@ struct Call {
   c10::SmallVector<Operand, 3> operands;  // those of the arguments, and then each tensor that it returns
   uint64_t seed = 0;
   Basis basis = FAKE_CUDA_DATA;  // of the operands on the host
-  Basis lack = FAKE_CUDA_DATA;   // of those that were not kept
+  Basis guess = FAKE_CUDA_DATA;  // With any other, it is not worked out, and its results rest on that.
 
   // The dimensions along which it works, as bits, of a tensor that has `rank` of them.
   uint64_t dims(int64_t rank) const {

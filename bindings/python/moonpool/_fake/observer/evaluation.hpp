@@ -232,7 +232,9 @@ inline void settle(const ValuePtr &value) {
     basis = FAKE_CUDA_KERNEL;
   }
   bool has_failed = basis != FAKE_CUDA_DATA;
-  for (const ValuePtr &input : pending->before) basis = std::max(basis, input ? input->basis : basis);
+  for (const ValuePtr &input : pending->before) {
+    if (input && input->basis >= FAKE_CUDA_SIZE) basis = std::max(basis, input->basis);  // It may have failed too.
+  }
   for (const std::weak_ptr<Value> &written : pending->after) {
     ValuePtr result = written.lock();
     if (!result) continue;

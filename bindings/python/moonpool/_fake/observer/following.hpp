@@ -17,6 +17,7 @@ class Following : public Observation {
     if (role_ == Role::READ_SCALAR) begin_read(arguments[0].toTensor());
     if (role_ == Role::KERNEL || role_ == Role::COUNTED) record(op, arguments);
     if (role_ == Role::COUNTED) begin_counted(arguments);
+    if (role_ == Role::KERNEL && op.is_dynamic) tell(Purpose::SHAPE, of_masks_on_host());
     enter(1);
   }
 
@@ -38,6 +39,7 @@ class Following : public Observation {
     if (role_ == Role::COUNTED) take_sizes(returned);
     if (host_copy_.defined()) return end_copy_to_host();
     std::lock_guard locked(values_lock);
+    if (offloaded_.defined()) host_guesses.note(offloaded_, FAKE_CUDA_WEIGHTS);
     Layout layout;
     if (role_ == Role::ALLOCATE || role_ == Role::RESIZE) {
       const at::Tensor &made = returned[0].toTensor();
@@ -46,7 +48,10 @@ class Following : public Observation {
       if (!slot->value) slot->value = resized_;
       return memory.sweep_if_due();
     }
-    for (Recording &recording : recordings_) recording.finish(returned, replies.following > 0);
+    for (Recording &recording : recordings_) {
+      if (role_ == Role::EACH) recording.step().note_values();  // Its tensors may share a storage.
+      recording.finish(returned, replies.following > 0);
+    }
     thread.unseen.after_followed(recordings_.empty() ? nullptr : &recordings_[0].step());
   }
 
@@ -112,6 +117,7 @@ class Following : public Observation {
     if (to.nbytes() > 4 * SMALL_ITEMS && is_real_number(to.scalar_type()) && is_guess(from) && is_pinned(to)) {
       Aside aside;
       answer_ = at::empty({0});
+      offloaded_ = to;
       return;
     }
     host_copy_ = to;
@@ -126,6 +132,10 @@ class Following : public Observation {
   void end_copy_to_host() {
     thread.unseen.after_followed(nullptr);
     auto [read, basis] = fetch(source_, host_copy_);
+    {
+      std::lock_guard locked(values_lock);
+      host_guesses.note(read, basis);
+    }
     if (!replies.following) tell_of_value(read, basis);
   }
 
@@ -148,6 +158,12 @@ class Following : public Observation {
     } else if (!is_real_number(tensor.scalar_type())) {
       tell(Purpose::SHAPE, basis);
     }
+  }
+
+  Basis of_masks_on_host() {
+    const Call &call = *recordings_[0].step().call;
+    auto is_mask = [](const Operand &each) { return each.host.defined() && each.host.scalar_type() == at::kBool; };
+    return std::ranges::any_of(call.operands, is_mask) ? call.basis : FAKE_CUDA_DATA;
   }
 
   // The CPU's kernel runs first, so that the device's can be told the length that it reads.
@@ -178,7 +194,7 @@ class Following : public Observation {
     } catch (const std::exception &) {
       return FAKE_CUDA_KERNEL;
     }
-    Basis basis = FAKE_CUDA_DATA;
+    Basis basis = step.call->basis;
     for (size_t at = 0; at < step.before.size(); at++) {
       if (step.call->operands[at].is_read())
         basis = std::max(basis, basis_of(step.before[at], step.call->operands[at].layout));
@@ -200,7 +216,7 @@ class Following : public Observation {
   c10::SmallVector<Recording, 1> recordings_;
   std::vector<std::pair<std::weak_ptr<Slot>, Layout>> written_;
   std::vector<int64_t> sizes_;
-  at::Tensor answer_, host_copy_, source_;
+  at::Tensor answer_, host_copy_, source_, offloaded_;
   ValuePtr resized_;
 };
 

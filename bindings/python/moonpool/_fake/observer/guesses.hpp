@@ -10,7 +10,8 @@
 namespace moonpool_values {
 
 // guesses.py has the same numbers. A VALUE may only be printed, or may turn out to be a size.
-enum class Purpose : uint8_t { SHAPE, BRANCH, VALUE };
+// A COUNT is an integer that nothing is known of.
+enum class Purpose : uint8_t { SHAPE, BRANCH, VALUE, COUNT };
 
 // It is given a place that it has returned before, or -1 for where the thread stands, and returns that place.
 using Listener = int (*)(int purpose, int basis, int place);
@@ -35,16 +36,16 @@ inline int tell(Purpose purpose, Basis basis, int place = -1) {
 // and its sum are watched. Bytes are no sizes: they are how a storage of any type is saved.
 inline void tell_of_value(const at::Tensor &read, Basis basis) {
   constexpr int OPERATORS_WATCHED = 64, MOST_READS = 8;
-  // A loss is a stand-in, whichever choices led to it.
-  if (basis == FAKE_CUDA_CHOICE && is_real_number(read.scalar_type())) basis = FAKE_CUDA_WEIGHTS;
-  int place = tell(Purpose::VALUE, basis);
-  bool has_integers = c10::isIntegralType(read.scalar_type(), false) && read.element_size() > 1;
-  if (place < 0 || !has_integers || read.numel() > FEW_ITEMS) return;
+  bool is_integer = c10::isIntegralType(read.scalar_type(), false) && read.element_size() > 1;
+  bool is_unknown = is_integer && basis >= FAKE_CUDA_SIZE;
+  int place = tell(is_unknown ? Purpose::COUNT : Purpose::VALUE, basis);
+  bool may_count = is_integer || (read.is_floating_point() && basis > FAKE_CUDA_WEIGHTS);
+  if (place < 0 || !may_count || read.numel() > FEW_ITEMS) return;
   at::DisableRecordFunctionGuard unseen;
   at::Tensor items = read.to(at::kLong).contiguous();
   std::vector<int64_t> numbers(items.const_data_ptr<int64_t>(), items.const_data_ptr<int64_t>() + items.numel());
   numbers.push_back(std::accumulate(numbers.begin(), numbers.end(), int64_t{0}));
-  std::erase_if(numbers, [](int64_t number) { return number < 2; });
+  std::erase_if(numbers, [&](int64_t number) { return number < 2 && (number || !is_unknown); });
   if (numbers.size() > 3) numbers.erase(numbers.begin() + 1, numbers.end() - 2);
   if (recent_reads.size() == MOST_READS) recent_reads.pop_front();
   recent_reads.push_back({std::move(numbers), basis, place, OPERATORS_WATCHED});

@@ -60,7 +60,8 @@ inline void store(uintptr_t address, const void *bytes, size_t size, int type, B
   step.call->arguments = {
       {Argument::Kind::TENSOR, {}, 1}, {Argument::Kind::TENSOR, {}, 1}, {Argument::Kind::PLAIN, false}};
   at::Tensor given = at::from_blob(const_cast<void *>(bytes), layout.sizes, layout.type).clone();
-  step.call->operands = {{Operand::Use::OVERWRITE, layout}, {Operand::Use::HOST, {}, given}};
+  step.call->operands = {{Operand::Use::OVERWRITE, layout},
+                         {Operand::Use::HOST, {}, given, value_of(given.storage(), basis, false)}};
   step.slots = {slot, nullptr};
   step.note_values();
   apply(step);

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "value.hpp"
+#include "evaluation.hpp"
 
 namespace moonpool_values {
 
@@ -65,12 +65,21 @@ class Memory {
 
   void sweep() {
     std::erase_if(slots_, [](const auto &entry) { return !is_owned(*entry.second) && entry.second.use_count() == 1; });
+    if (held_bytes > std::min(budget_bytes / 4, MOST_UNREAD_BYTES)) settle_small_results();
     slots_after_sweep_ = slots_.size();
     bytes_after_sweep_ = held_bytes;
   }
 
  private:
-  static constexpr size_t SLACK_SLOTS = 1024, SLACK_BYTES = 32 << 20;
+  static constexpr size_t SLACK_SLOTS = 1024, SLACK_BYTES = 32 << 20, MOST_UNREAD_BYTES = 256 << 20;
+
+  // A small result that is kept, and not read, holds on to the batch that it comes from.
+  void settle_small_results() {
+    Aside aside;
+    for (const auto &[address, slot] : slots_) {
+      if (slot->size <= FEW_ITEMS) settle(slot->value);
+    }
+  }
 
   static uintptr_t address_of(c10::StorageImpl &storage) {
     bool is_meta = storage.device_type() == c10::DeviceType::Meta;
@@ -93,5 +102,41 @@ class Memory {
 };
 
 inline Memory &memory = *new Memory;
+
+// The host's tensors into which guesses have been copied, so that those do not come back as data.
+class HostGuesses {
+ public:
+  void note(const at::Tensor &tensor, Basis basis) {
+    const c10::Storage &storage = tensor.storage();
+    if (basis == FAKE_CUDA_DATA) return (void)copies_.erase(storage.unsafeGetStorageImpl());
+    copies_.insert_or_assign(storage.unsafeGetStorageImpl(),
+                             Copy{storage.getWeakStorageImpl(), version(tensor), basis});
+    if (copies_.size() < 2 * after_sweep_ + FEW_ITEMS) return;
+    std::erase_if(copies_, [](const auto &entry) { return entry.second.owner.expired(); });
+    after_sweep_ = copies_.size();
+  }
+
+  Basis basis(const at::Tensor &tensor) const {
+    auto found = copies_.find(tensor.storage().unsafeGetStorageImpl());
+    return found != copies_.end() && found->second.version == version(tensor) ? found->second.basis : FAKE_CUDA_DATA;
+  }
+
+ private:
+  struct Copy {
+    c10::weak_intrusive_ptr<c10::StorageImpl> owner;  // It keeps the address from being used again.
+    int64_t version;
+    Basis basis;
+  };
+
+  static int64_t version(const at::Tensor &tensor) {
+    const c10::VariableVersion &counter = tensor.unsafeGetTensorImpl()->version_counter();
+    return counter.enabled() ? counter.current_version() : 0;
+  }
+
+  std::map<const void *, Copy> copies_;
+  size_t after_sweep_ = 0;
+};
+
+inline HostGuesses &host_guesses = *new HostGuesses;
 
 }  // namespace moonpool_values

@@ -71,9 +71,15 @@ class Tape : public torch::CustomClassHolder {
 
 void assign(at::TensorList targets, at::TensorList sources) {
   static const Operator &copy = operator_named("aten::copy_");
-  std::lock_guard locked(values_lock);
   FollowingMeta following;
-  for (size_t at = 0; at < targets.size(); at++) Recording(copy, {targets[at], sources[at], false}).finish({});
+  Aside aside;
+  for (size_t at = 0; at < targets.size(); at++) {
+    at::Tensor to = targets[at], from = sources[at];
+    for (int64_t dim = 0; dim < to.dim(); dim++) {  // An expanded tensor has its items once.
+      if (to.size(dim) > 1 && !to.stride(dim)) to = to.narrow(dim, 0, 1), from = from.narrow(dim, 0, 1);
+    }
+    Recording(copy, {to, from, false}).finish({});
+  }
   thread.unseen.after_followed(nullptr);
 }
 

@@ -41,6 +41,7 @@ struct Operator {
   int dim_argument = -1;
   int beta_argument = -1;  // of a product: what its first argument is multiplied by
   std::vector<size_t> size_arguments;
+  std::vector<bool> writes;  // for each argument
 
   const c10::FunctionSchema &schema() const { return declared; }
 };
@@ -66,8 +67,8 @@ inline Role role_of(const c10::OperatorHandle &handle, std::string_view name) {
   if (name == "_local_scalar_dense") return Role::READ_SCALAR;
   if (is_one_of(name, {"_foreach_copy_", "_foreach_zero_"})) return Role::EACH;
   if (is_one_of(name, {"empty", "empty_strided"})) return Role::ALLOCATE;
-  // A gradient scaler finds every gradient finite.
-  if (is_one_of(name, {"set_", "record_stream", "_amp_foreach_non_finite_check_and_unscale_"})) return Role::NONE;
+  if (is_one_of(name, {"set_", "record_stream"})) return Role::NONE;
+  if (is_one_of(name, {"mv", "cummax", "cummin"})) return Role::KERNEL;  // These update tensors that are empty.
   if (handle.hasTag(at::Tag::inplace_view) || (!schema.is_mutable() && schema.hasAnyAliasInfo())) return Role::NONE;
   if (!handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA)) return Role::COMPOSITE;
   return is_one_of(name, {"nonzero", "equal"}) || has_one_of(name, {"unique", "unique2"}) ? Role::COUNTED
@@ -85,9 +86,9 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   op.is_mutable = schema.is_mutable();
   op.only_reads = is_one_of(name, {"item", "is_nonzero"});
   op.is_random = handle.hasTag(at::Tag::nondeterministic_seeded);
-  // Without a generator of its own it would draw from the job's. A batch norm writes to arguments that it only names
-  // as inputs.
-  op.is_on_cpu = handle.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU) && !has_one_of(name, {"batch_norm"}) &&
+  // Without a generator of its own it would draw from the job's.
+  bool is_batch_norm = has_one_of(name, {"batch_norm"}), unscales = has_one_of(name, {"unscale"});
+  op.is_on_cpu = handle.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU) && !is_batch_norm && !unscales &&
                  (!op.is_random || schema.argumentIndexWithName("generator"));
   op.is_opaque_on_meta = op.role == Role::COMPOSITE && op.is_aten && !op.is_random && !has_one_of(name, {"empty"}) &&
                          handle.hasKernelForDispatchKey(c10::DispatchKey::Meta);
@@ -112,8 +113,12 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   op.dim_argument = schema.argumentIndexWithName("dim").value_or(-1);
   for (size_t at = 0; at < schema.arguments().size(); at++) {
     std::string_view argument = schema.arguments()[at].name();
+    const c10::AliasInfo *alias = schema.arguments()[at].alias_info();
+    // A batch norm names its statistics only as inputs, and a gradient scaler finds every gradient finite.
+    op.writes.push_back((is_batch_norm && argument.starts_with("running_")) ||
+                        (alias && alias->isWrite() && !(unscales && argument == "found_inf")));
     if (argument.find("split_size") != std::string_view::npos ||
-        is_one_of(argument, {"size", "shape", "length", "start", "end", "repeats", "output_size", "k", "n", "pad"}))
+        is_one_of(argument, {"size", "shape", "length", "end", "repeats", "output_size", "k", "n"}))
       op.size_arguments.push_back(at);
   }
   return op;

@@ -50,8 +50,7 @@ class Recording {
     for (size_t at = 0; at < given.size(); at++) {
       const c10::Argument &declared = op.schema().arguments()[at];
       Operand::Use use = Operand::Use::READ;
-      if (declared.alias_info() && declared.alias_info()->isWrite())
-        use = ignores_self ? Operand::Use::OVERWRITE : Operand::Use::UPDATE;
+      if (op.writes[at]) use = ignores_self ? Operand::Use::OVERWRITE : Operand::Use::UPDATE;
       size_t first = call.operands.size();
       for_tensors(given[at],
                   [&](const at::Tensor &tensor) { add(tensor, declared.is_out() ? Operand::Use::OUT : use); });
@@ -61,7 +60,7 @@ class Recording {
     step_.note_values();
   }
 
-  const Step &step() const { return step_; }
+  Step &step() { return step_; }
 
   // The operator has returned, and so its `out` arguments have their sizes. One that another has called is not
   // repeated by a graph or a tape, since that other is.
@@ -100,12 +99,20 @@ class Recording {
         slot->value = stand_in(FAKE_CUDA_WEIGHTS, slot->value->row);
       device_ = tensor.device();
       if (use == Operand::Use::OUT) outs_.emplace_back(step_.slots.size() - 1, tensor);
+      return;
+    }
+    Call &call = *step_.call;
+    Basis basis = host_guesses.basis(tensor);
+    call.basis = std::max(call.basis, basis);
+    if (basis != FAKE_CUDA_DATA && is_real_number(tensor.scalar_type()) && tensor.nbytes() > SMALL_ITEMS) {
+      call.guess = FAKE_CUDA_WEIGHTS;
     } else if (is_worth_keeping(tensor)) {
       Aside aside;
       operand.use = Operand::Use::HOST;
       operand.host = copy_of(tensor);
+      operand.charge = value_of(operand.host.storage(), basis, false);
     } else {
-      step_.call->lack = std::max(step_.call->lack, tensor.requires_grad() ? FAKE_CUDA_WEIGHTS : FAKE_CUDA_SIZE);
+      call.guess = std::max(call.guess, tensor.requires_grad() ? FAKE_CUDA_WEIGHTS : FAKE_CUDA_SIZE);
     }
   }
 
@@ -141,18 +148,13 @@ class Recording {
     return {Argument::Kind::GENERATOR};
   }
 
-  // A replay costs a job almost nothing, so only the steps that may decide something are done again.
+  // A replay costs a job almost nothing, so only the steps that may decide something are worked out.
   void add_to_graph() {
-    const Call &call = *step_.call;
+    Call &call = *step_.call;
     bool is_replayed = false;
     for (const Operand &operand : call.operands)
       is_replayed |= operand.is_written() && (!operand.layout.is_float() || operand.layout.items <= FEW_ITEMS);
-    if (!is_replayed) {
-      for (size_t at = 0; at < call.operands.size(); at++) {
-        if (call.operands[at].is_written()) make_guess(*step_.slots[at], call.operands[at].layout, FAKE_CUDA_WEIGHTS);
-      }
-      return;
-    }
+    if (!is_replayed) call.guess = FAKE_CUDA_WEIGHTS;
     fake_cuda_capture_call(current_stream(), replay_kept, release, new Step{step_.call, step_.slots});
   }
 

@@ -37,6 +37,8 @@ class Decision {
  public:
   explicit Decision(const Step &step) : step_(step), call_(*step.call), op_(*call_.op), basis_(call_.basis) {
     for (size_t at = 0; at < call_.operands.size(); at++) weigh(at);
+    // Floats rest on a choice only while they are made of nothing else, as a map of routes is.
+    if (reads_stand_ins_ && !writes_integers_ && is_decided(basis_)) basis_ = FAKE_CUDA_WEIGHTS;
   }
 
   void apply() {
@@ -45,8 +47,8 @@ class Decision {
     } else if (is_loss()) {
       for_written(
           [](Slot &slot, const Layout &) { (slot.value = stand_in(FAKE_CUDA_WEIGHTS))->loss = falling_loss(); });
-    } else if (!op_.is_on_cpu || call_.lack != FAKE_CUDA_DATA || (op_.is_heavy && !is_light())) {
-      guess(std::max(call_.lack, FAKE_CUDA_WEIGHTS));
+    } else if (!op_.is_on_cpu || call_.guess != FAKE_CUDA_DATA || (op_.is_heavy && !is_light())) {
+      guess(std::max(call_.guess, FAKE_CUDA_WEIGHTS));
     } else if (op_.is_fill && writes_whole_) {
       defer(Corner(call_.operands[0].layout.sizes.size() + 1, 1));
     } else if (has_large_guess_ || (writes_large_float_ && (op_.is_random || basis_ != FAKE_CUDA_DATA))) {
@@ -63,6 +65,8 @@ class Decision {
   static constexpr int MOST_DEPTH = 64;
   // Data of the job's own that is not in integers is followed up to this many items in a tensor.
   static constexpr int64_t MOST_FLOATS = 1 << 26;
+
+  static bool is_decided(Basis basis) { return basis == FAKE_CUDA_THRESHOLD || basis == FAKE_CUDA_CHOICE; }
 
   void weigh(size_t at) {
     const Operand &operand = call_.operands[at];
@@ -81,7 +85,7 @@ class Decision {
     has_weights_ |= operand.requires_grad;
     if (value) depth_ = std::max(depth_, value->depth), cost_ = std::max(cost_, value->cost);
     bool is_guess = is_repeating_guess(value, layout);
-    reads_guessed_float_ |= is_guess && operand.is_read() && layout.is_float();
+    reads_stand_ins_ |= is_guess && operand.is_read() && layout.is_float() && !is_decided(basis_of(value, layout));
     if ((operand.is_written() ? layout.storage_items() : layout.items) > SMALL_ITEMS) {
       has_large_guess_ |= is_guess;
       has_large_data_ |= !is_guess && !(value->repeats && op_.is_pointwise);
@@ -110,9 +114,9 @@ class Decision {
 
   // Jobs print these at every step, so they must cost nothing. A short sum may be of probabilities, and be checked.
   bool is_loss() const {
-    if (!reads_guessed_float_ || writes_integers_ || !writes_whole_) return false;
+    if (!reads_stand_ins_ || writes_integers_ || !writes_whole_) return false;
     if (op_.is_loss) return true;
-    bool is_total = most_written_ == 1 && largest_ > 1 && basis_ != FAKE_CUDA_THRESHOLD && basis_ != FAKE_CUDA_CHOICE;
+    bool is_total = most_written_ == 1 && largest_ > 1;
     return is_total && (op_.is_mean || (op_.is_sum && largest_ > FEW_ITEMS && call_.dims(1) == ~0ULL));
   }
 
@@ -151,7 +155,8 @@ class Decision {
     bool may_repeat = writes_whole_ && op_.role != Role::COUNTED && !(writes_integers_ && has_large_data_);
     Corner corner = may_repeat ? find_corner() : Corner();
     bool updates = call_.operands[0].use == Operand::Use::UPDATE;
-    if (!writes_integers_ && (corner.empty() || updates || depth_ >= MOST_DEPTH)) return guess(basis_);
+    bool is_filler = !is_decided(basis_) || std::max(largest_, most_written_) > MOST_FLOATS;
+    if (!writes_integers_ && ((is_filler && (corner.empty() || updates)) || depth_ >= MOST_DEPTH)) return guess(basis_);
     defer(corner);
   }
 
@@ -171,6 +176,7 @@ class Decision {
     // A pointwise operator keeps rows whole too, for the sake of the operators that follow.
     bool keeps_rows = op_.is_pointwise && rank && corner.back() <= 4 * SMALL_ITEMS;
     uint64_t whole = keeps_rows ? 1ULL << (rank - 1) : call_.dims(rank);
+    whole |= ~whole + 1;  // So are all later ones, or the corner would not be where the tensor begins.
     int64_t whole_items = 1;
     for (int64_t dim = 0; dim < rank; dim++) whole_items *= whole >> dim & 1 ? corner[dim] : 1;
     if (!whole_items || whole_items > (writes_integers_ ? MOST_FLOATS : 4 * SMALL_ITEMS)) return {};
@@ -194,7 +200,7 @@ class Decision {
       const Layout &layout = call_.operands[at].layout;
       if (!call_.operands[at].is_written()) continue;
       ValuePtr &held = step_.slots[at]->value;
-      if (has_large_guess_ && corner.empty() && layout.is_float()) {
+      if (has_large_guess_ && reads_stand_ins_ && corner.empty() && layout.is_float()) {
         held = stand_in(basis_, layout.row());
         continue;
       }
@@ -211,7 +217,7 @@ class Decision {
     auto made = std::make_shared<Value>();
     made->basis = basis_;
     bool compares = op_.is_pointwise || layout.type == at::kBool;
-    if (reads_guessed_float_ && !layout.is_float())
+    if (reads_stand_ins_ && !layout.is_float())
       made->basis = std::max(basis_, compares ? FAKE_CUDA_THRESHOLD : FAKE_CUDA_CHOICE);
     made->pending = pending;
     made->repeats = !pending->corner.empty();
@@ -227,7 +233,7 @@ class Decision {
   Basis basis_;
   int depth_ = 0;
   int64_t cost_ = 0, largest_ = 0, most_written_ = 0;
-  bool has_weights_ = false, reads_guessed_float_ = false, has_large_guess_ = false, has_large_data_ = false;
+  bool has_weights_ = false, reads_stand_ins_ = false, has_large_guess_ = false, has_large_data_ = false;
   bool writes_whole_ = true, writes_integers_ = false, writes_large_float_ = false;
 };
 
