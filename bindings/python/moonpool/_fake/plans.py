@@ -117,7 +117,7 @@ def _instruction(node: Node, module: GraphModule, places: dict[Node, int], input
             return Result(places[given])
         return given
 
-    arguments, keywords = map_aggregate((node.args, node.kwargs), argument)  # type: ignore[misc]
+    arguments, keywords = map_aggregate((node.args, node.kwargs), argument)
     plain = plain._replace(target=ITEM, arguments=arguments, keywords=keywords, uses=tuple(uses))
     if not is_operator:
         return plain

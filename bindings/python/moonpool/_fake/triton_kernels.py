@@ -38,7 +38,7 @@ def install(jit: Any) -> None:
     def run_and_guess(kernel: Any, *arguments: Any, **named: Any) -> Any:
         result = run(kernel, *arguments, **named)
         given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-        written = [given.get(name) for name in _written_names(kernel)]
+        written = [given[name] for name in _written_names(kernel) & given.keys()]
         tensors = [each for each in written if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_cuda]
         if tensors and not named.get("warmup"):
             torch.ops.moonpool_values.stand_in_for(tensors)

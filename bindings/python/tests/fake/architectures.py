@@ -148,13 +148,28 @@ FIXED = {
     "bert": of_transformers("ForMaskedLM", "bert", labelled, **TEXT, **LAYERS),
     "roberta": of_transformers("", "roberta", unpadded, **TEXT, **LAYERS),
     "deberta": of_transformers("", "deberta-v2", padded, **TEXT, **LAYERS, relative_attention=True, position_buckets=8),
-    "longformer": of_transformers("", "longformer", lambda: padded() | {"global_attention_mask": (ids() % 9 == 0).long()}, **TEXT, **LAYERS, attention_window=8),
+    "longformer": of_transformers(
+        "",
+        "longformer",
+        lambda: padded() | {"global_attention_mask": (ids() % 9 == 0).long()},
+        **TEXT,
+        **LAYERS,
+        attention_window=8,
+    ),
     "t5": of_transformers("ForSeq2SeqLM", "t5", labelled, **T5),
-    "bart": of_transformers("ForSequenceClassification", "bart", lambda: {"input_ids": ids().index_fill(1, torch.tensor([23]), 2)}, **TEXT, **TWO_SIDES),
+    "bart": of_transformers(
+        "ForSequenceClassification",
+        "bart",
+        lambda: {"input_ids": ids().index_fill(1, torch.tensor([23]), 2)},
+        **TEXT,
+        **TWO_SIDES,
+    ),
     "whisper": of_transformers("", "whisper", speech, **TEXT, **TWO_SIDES, max_source_positions=30),
     "wav2vec2": of_transformers("ForCTC", "wav2vec2", sound, **LAYERS, conv_dim=(16,) * 7),
     "vit": of_transformers("", "vit", pixels, **PICTURE),
-    "swin": of_transformers("", "swin", pixels, image_size=32, embed_dim=16, depths=[2, 2], num_heads=[2, 2], window_size=4),
+    "swin": of_transformers(
+        "", "swin", pixels, image_size=32, embed_dim=16, depths=[2, 2], num_heads=[2, 2], window_size=4
+    ),
     "clip": of_transformers("", "clip", lambda: padded() | pixels(), text_config=TEXT | LAYERS, vision_config=PICTURE),
     "llava": of_transformers("ForImageTextToText", "llava", picture_in_text, **LLAVA),
     "detr": of_transformers("ForObjectDetection", "detr", boxes, **TWO_SIDES, backbone_config=RESNET, num_queries=9),
@@ -168,19 +183,51 @@ FIXED = {
     "resnet": of_torchvision("resnet18", 2, 3, 64, 64),
     "swin-v2": of_torchvision("swin_v2_t", 2, 3, 64, 64),
     "lraspp": of_torchvision("lraspp_mobilenet_v3_large", 2, 3, 64, 64, weights_backbone=None),
-    "unet": of_diffusers("UNet2DModel", noisy(), **UNET, down_block_types=["DownBlock2D", "AttnDownBlock2D"], up_block_types=["AttnUpBlock2D", "UpBlock2D"]),
-    "conditional-unet": of_diffusers("UNet2DConditionModel", noisy(encoder_hidden_states=torch.ones(2, 5, 1280)), **UNET, down_block_types=["CrossAttnDownBlock2D", "DownBlock2D"], up_block_types=["UpBlock2D", "CrossAttnUpBlock2D"]),
+    "unet": of_diffusers(
+        "UNet2DModel",
+        noisy(),
+        **UNET,
+        down_block_types=["DownBlock2D", "AttnDownBlock2D"],
+        up_block_types=["AttnUpBlock2D", "UpBlock2D"],
+    ),
+    "conditional-unet": of_diffusers(
+        "UNet2DConditionModel",
+        noisy(encoder_hidden_states=torch.ones(2, 5, 1280)),
+        **UNET,
+        down_block_types=["CrossAttnDownBlock2D", "DownBlock2D"],
+        up_block_types=["UpBlock2D", "CrossAttnUpBlock2D"],
+    ),
     "vae": of_diffusers("AutoencoderKL", lambda: {"sample": torch.randn(2, 3, 16, 16)}),
-    "dit": of_diffusers("DiTTransformer2DModel", lambda: {"hidden_states": torch.randn(2, 4, 8, 8), "timestep": torch.tensor([3, 900]), "class_labels": torch.tensor([1, 2])}, num_layers=1, num_attention_heads=2, sample_size=8),
+    "dit": of_diffusers(
+        "DiTTransformer2DModel",
+        lambda: {
+            "hidden_states": torch.randn(2, 4, 8, 8),
+            "timestep": torch.tensor([3, 900]),
+            "class_labels": torch.tensor([1, 2]),
+        },
+        num_layers=1,
+        num_attention_heads=2,
+        sample_size=8,
+    ),
     "euler": sampling("EulerDiscreteScheduler"),
     "dpm-solver": sampling("DPMSolverMultistepScheduler"),
     "flow-matching": sampling("FlowMatchEulerDiscreteScheduler"),
-}  # fmt: skip
+}
 
 # These choose experts or boxes by their weights.
 VARYING = {
     "mixtral": causal("mixtral", labelled, **DECODER, experts_implementation="eager"),
-    "switch": of_transformers("ForSeq2SeqLM", "switch_transformers", labelled, **T5, num_sparse_encoder_layers=2, num_decoder_layers=2, num_sparse_decoder_layers=2),
-    "faster-rcnn": of_torchvision("fasterrcnn_mobilenet_v3_large_320_fpn", 1, 3, 64, 64, weights_backbone=None, min_size=64),
+    "switch": of_transformers(
+        "ForSeq2SeqLM",
+        "switch_transformers",
+        labelled,
+        **T5,
+        num_sparse_encoder_layers=2,
+        num_decoder_layers=2,
+        num_sparse_decoder_layers=2,
+    ),
+    "faster-rcnn": of_torchvision(
+        "fasterrcnn_mobilenet_v3_large_320_fpn", 1, 3, 64, 64, weights_backbone=None, min_size=64
+    ),
     "ssdlite": of_torchvision("ssdlite320_mobilenet_v3_large", 1, 3, 64, 64, weights_backbone=None, num_classes=3),
-}  # fmt: skip
+}

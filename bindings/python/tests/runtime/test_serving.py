@@ -1,6 +1,5 @@
 """A server has no steps: transformers' generate() in a threaded one, watched by seconds."""
 
-import contextlib
 import http.server
 import json
 import threading
