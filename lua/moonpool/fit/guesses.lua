@@ -22,7 +22,7 @@ local STAND_INS = "values that follow from weights, which were taken to be finit
 local RESTS_ON = {
   weights = STAND_INS,
   threshold = STAND_INS,
-  choice = "a choice by the weights. Routing was taken to be even, and no text to end early",
+  choice = "a choice by the weights. Choices, as of experts, were taken to be even, and no text to end early",
   size = "data that was too large to keep",
   kernel = "the result of a kernel that the fake GPU cannot follow",
 }

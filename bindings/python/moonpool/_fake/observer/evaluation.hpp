@@ -2,12 +2,16 @@
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/topk.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "calls.hpp"
 #include "stand_ins.hpp"
+
+// PyTorch has loaded OpenMP.
+extern "C" __attribute__((visibility("default"))) void omp_set_num_threads(int count);
 
 namespace moonpool_values {
 
@@ -18,7 +22,15 @@ class Aside {
     void process(const c10::Warning &) override {}
   };
 
+  // The work is short, and a pool's threads would spin between its pieces while the job or its ranks want the cores.
+  struct OneThread {
+    int before = at::get_num_threads();
+    OneThread() { omp_set_num_threads(1); }
+    ~OneThread() { omp_set_num_threads(before); }
+  };
+
   std::lock_guard<std::recursive_mutex> locked_{values_lock};
+  OneThread alone_;
   at::DisableRecordFunctionGuard unseen_;
   c10::AutoGradMode no_grad_{false};
   c10::impl::ForceDispatchKeyGuard plain_{

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include "steps.hpp"
@@ -109,19 +108,11 @@ class Recording {
     } else if (is_worth_keeping(tensor)) {
       Aside aside;
       operand.use = Operand::Use::HOST;
-      operand.host = copy_of(tensor);
+      operand.host = tensor.clone();
       operand.charge = value_of(operand.host.storage(), basis, false);
     } else {
       call.guess = std::max(call.guess, tensor.requires_grad() ? FAKE_CUDA_WEIGHTS : FAKE_CUDA_SIZE);
     }
-  }
-
-  // One thread does it, since the others of a pool would spin long after.
-  static at::Tensor copy_of(const at::Tensor &tensor) {
-    if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) return tensor.clone();
-    at::Tensor copy = at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
-    std::memcpy(copy.mutable_data_ptr(), tensor.const_data_ptr(), tensor.nbytes());
-    return copy;
   }
 
   bool is_worth_keeping(const at::Tensor &tensor) const {
