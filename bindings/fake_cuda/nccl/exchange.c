@@ -176,11 +176,12 @@ typedef struct {
 
 static nccl_result add_part(const nccl_call *call, int peer, const message *part, gathering *output) {
   const pattern *how = pattern_of(call);
-  if (!output_size(call) || (how->from_root && peer != call->signature.root)) return NCCL_OK;
+  size_t size = output_size(call);
+  if (!size || (how->from_root && peer != call->signature.root)) return NCCL_OK;
   if (part->envelope.basis > output->basis) output->basis = part->envelope.basis;
   if (!part->envelope.size || (how->reduces && !can_reduce(&call->signature))) output->is_incomplete = true;
   if (output->is_incomplete) return NCCL_OK;
-  if (!output->bytes && !(output->bytes = calloc(1, output_size(call)))) return no_host_memory();
+  if (!output->bytes && !(output->bytes = calloc(1, size))) return no_host_memory();
   if (how->reduces) {
     reduce(&call->signature, output->bytes, part->bytes, peer, call->communicator->size);
   } else {
