@@ -1,6 +1,5 @@
 """What values cost a job on the fake GPU: its processor time with them, over its time without. `make bench-values`."""
 
-import json
 import statistics
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 Step = Callable[[], object]
-TOKENS = 512
+TOKENS, TURNS = 512, 50
 
 
 def training(model: nn.Module, loss_of_batch: Callable[[], torch.Tensor]) -> Step:
@@ -81,40 +80,59 @@ JOBS: dict[str, tuple[Callable[[], Step], int]] = {
 }
 
 
+def generation() -> Step:
+    model, prompt = language_model().eval(), torch.ones(1, 8, dtype=torch.long).cuda()
+
+    def step() -> None:
+        assert model.generate(prompt, max_new_tokens=TOKENS, do_sample=True).shape[1] == 8 + TOKENS
+
+    return step
+
+
 def be_job(name: str) -> None:
-    if name in JOBS:
-        make, steps = JOBS[name]
-        step = make()
-        step()
-    else:
-        model, steps = language_model().eval(), 1
-        step = lambda: model.generate(torch.ones(1, 8, dtype=torch.long).cuda(), max_new_tokens=TOKENS, do_sample=True)  # noqa: E731
-    began = time.process_time()
-    for _ in range(steps):
-        result = step()
-    assert name in JOBS or result.shape[1] == 8 + TOKENS  # type: ignore[attr-defined]
-    print(json.dumps({"steps": time.process_time() - began, "whole": time.process_time()}))
+    """Does as many steps as each line asks for, and answers with its processor time so far."""
+    step = JOBS[name][0]() if name in JOBS else generation()
+    for line in sys.stdin:
+        for _ in range(int(line)):
+            step()
+        print(time.process_time(), flush=True)
 
 
-def seconds(program: str, name: str, has_values: bool = True) -> dict[str, float]:
-    without = [] if has_values else ["env", "MOONPOOL_STARTUP="]
-    words = [program, "run", "--fake", "a100-80", "--", *without, sys.executable, "-B", __file__, "--job", name]
-    result = subprocess.run(words, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return dict(json.loads(result.stdout.splitlines()[-1]))
+class Job:
+    def __init__(self, program: str, name: str, has_values: bool = True) -> None:
+        without = [] if has_values else ["env", "MOONPOOL_STARTUP="]
+        words = [program, "run", "--fake", "a100-80", "--", *without, sys.executable, "-B", __file__, "--job", name]
+        self._process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def seconds_after(self, steps: int) -> float:
+        assert self._process.stdin and self._process.stdout
+        print(steps, file=self._process.stdin, flush=True)
+        return float(self._process.stdout.readline())
+
+    def end(self) -> None:
+        self._process.communicate()
+
+
+def compare(program: str, name: str) -> tuple[float, float]:
+    """Of the steps, and of the whole job. The two jobs take turns, since a shared machine's speed drifts."""
+    jobs = Job(program, name), Job(program, name, has_values=False)
+    began = ended = [job.seconds_after(1) for job in jobs]
+    for _ in range(TURNS):
+        ended = [job.seconds_after(JOBS[name][1] // TURNS) for job in jobs]
+    for job in jobs:
+        job.end()
+    return (ended[0] - began[0]) / (ended[1] - began[1]), ended[0] / ended[1]
 
 
 def main(program: str, *words: str) -> None:
-    ratios = []
-    for name in [name for name in JOBS if any(word in name for word in words or [""])]:
-        for has_values in (False, True) if name == "the same, compiled" else ():
-            seconds(program, name, has_values)  # It fills the compilers' caches.
-        ours, bare = seconds(program, name), seconds(program, name, has_values=False)
-        ratios.append(ours["steps"] / bare["steps"])
-        print(f"{name:22} steps {ratios[-1]:.2f}, whole job {ours['whole'] / bare['whole']:.2f}", flush=True)
-    print(f"steps: mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
-    print(f"{TOKENS} tokens of GPT-2 take {seconds(program, 'generation')['steps']:.1f} s")
+    ratios = {name: compare(program, name) for name in JOBS if any(word in name for word in words or [""])}
+    for name, (steps, whole) in ratios.items():
+        print(f"{name:22} steps {steps:.2f}, whole job {whole:.2f}")
+    for part, column in zip(("steps", "whole job"), zip(*ratios.values(), strict=True), strict=True):
+        print(f"{part}: mean {statistics.geometric_mean(column):.2f}, worst {max(column):.2f}")
+    job = Job(program, "generation")
+    print(f"{TOKENS} tokens of GPT-2 take {-job.seconds_after(0) + job.seconds_after(1):.1f} s")
+    job.end()
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ class Following : public Observation {
   Following &operator=(const Following &) = delete;
 
   ~Following() override {
+    if (recordings_.empty() && !resized_) return;
     std::lock_guard locked(values_lock);
     recordings_.clear();
     resized_ = nullptr;
@@ -53,6 +54,7 @@ class Following : public Observation {
       recording.finish(returned, replies.following > 0);
     }
     thread.unseen.after_followed(recordings_.empty() ? nullptr : &recordings_[0].step());
+    recordings_.clear();
   }
 
  private:

@@ -91,4 +91,32 @@ class Passing : public Observation {
   void end(c10::ArrayRef<c10::IValue>) override { replies.in_aten--; }
 };
 
+// For an optimiser's operator on lists of guessed floats. Its new tensors are guesses without being noted.
+class Skipping : public Observation {
+ public:
+  static bool suits(const Operator &op, c10::ArrayRef<const c10::IValue> arguments) {
+    if (!op.is_foreach || !arguments[0].isTensorList() || follows_meta || is_capturing()) return false;
+    c10::ArrayRef<c10::IValue> list = arguments[0].toListRef();
+    std::lock_guard locked(values_lock);
+    auto is_guessed_float = [](const c10::IValue &each) {
+      const at::Tensor &tensor = each.toTensor();
+      if (!tensor.is_cuda() || !tensor.is_floating_point()) return false;
+      SlotPtr slot = memory.find(reinterpret_cast<uintptr_t>(tensor.storage().data()), 1);
+      return !slot || !slot->value || slot->value->basis == FAKE_CUDA_WEIGHTS;
+    };
+    return !list.empty() && std::ranges::all_of(op.is_mutable ? list : list.slice(0, 1), is_guessed_float);
+  }
+
+  Skipping() {
+    if (!replies.following++) thread.unseen.notice();
+    thread.is_muted = true;
+  }
+
+  void end(c10::ArrayRef<c10::IValue>) override {
+    replies.following--;
+    thread.is_muted = false;
+    thread.unseen.after_followed(nullptr);
+  }
+};
+
 }  // namespace moonpool_values

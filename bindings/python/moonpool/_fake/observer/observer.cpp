@@ -36,6 +36,7 @@ std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction &function) {
   if (op->role == Role::NONE || (op->role == Role::ALLOCATE && !own.in_custom)) return nullptr;
   if (op->role == Role::COMPOSITE && op->is_aten && !op->is_mutable && !(op->is_opaque_on_meta && follows_meta))
     return op->only_reads ? nullptr : std::make_unique<Passing>();
+  if (Skipping::suits(*op, arguments)) return std::make_unique<Skipping>();
   return std::make_unique<Following>(*op, arguments);
 }
 

@@ -32,6 +32,7 @@ struct Operator {
   const Operator *each = nullptr;
   bool is_aten = false, is_mutable = false, only_reads = false;  // The third hands one value to the job.
   bool is_opaque_on_meta = false;  // There it may not call the operators that it does on a device.
+  bool is_foreach = false;
   bool is_on_cpu = false, is_random = false;
   bool is_fill = false, ignores_self = false;     // The second overwrites its first argument without reading it.
   bool is_pointwise = false, is_dynamic = false;  // The second gives a shape that depends on values.
@@ -84,6 +85,7 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   if (op.role == Role::EACH) op.each = &operator_named(name == "_foreach_copy_" ? "aten::copy_" : "aten::zero_");
   op.is_aten = schema.name().starts_with("aten::");
   op.is_mutable = schema.is_mutable();
+  op.is_foreach = op.role == Role::KERNEL && name.starts_with("_foreach_") && schema.arguments()[0].name() == "self";
   op.only_reads = is_one_of(name, {"item", "is_nonzero"});
   op.is_random = handle.hasTag(at::Tag::nondeterministic_seeded);
   // Without a generator of its own it would draw from the job's.
