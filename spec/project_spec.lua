@@ -61,7 +61,7 @@ describe("the project", function()
     if not io.open(shell.BUILD .. "/lib/moonpool/fake_cuda/libcuda.so.1") then return pending("needs cuda.h") end
     local fake = folder .. "/prefix/lib/moonpool/fake_cuda"
     assert.equal(
-      "libcuda.so\nlibcuda.so.1\nlibnvidia-ml.so.1\n",
+      "libcuda.so\nlibcuda.so.1\nlibnvidia-ml.so.1\nvalues.h\n",
       shell.must("find " .. fake .. " -type f -printf '%f\\n' | sort")
     )
     local of_libc = { libc = true, libdl = true, libpthread = true, ld = true }

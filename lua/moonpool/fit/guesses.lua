@@ -15,7 +15,7 @@ local MOST_LINES = 6
 ---@field decides "shape"|"branch"|"count"
 ---@field basis "weights"|"threshold"|"choice"|"size"|"kernel"
 ---@field own moonpool.SourceLine? The innermost line of the job's own code.
----@field package moonpool.SourceLine? The innermost line of a package, if that is further in.
+---@field public package moonpool.SourceLine? The innermost line of a package, if that is further in.
 
 local STAND_INS = "values that follow from weights, which were taken to be finite and between 0 and 1"
 

@@ -123,8 +123,9 @@ def test_the_wheel_suits_any_python_and_has_the_licences_of_what_it_carries(whee
 
 def test_the_fake_gpu_keeps_its_names(installed: Installed) -> None:
     folder = installed.package / "_native/lib/moonpool/fake_cuda"
-    assert sorted(path.name for path in folder.iterdir()) == ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"]
-    for path in folder.iterdir():
+    names = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1", "values.h"]
+    assert sorted(path.name for path in folder.iterdir()) == names
+    for path in folder.glob("lib*"):
         assert f"soname: [{path.name}]" in installed.run("readelf", "-d", path)
     for alias in "libcuda.so", "libnvidia-ml.so.1":
         assert f"libcuda.so.1 => {folder}/libcuda.so.1 " in installed.run("ldd", folder / alias)
