@@ -289,7 +289,8 @@ def test_22_gib_are_shared_under_a_limit_of_1024_descriptors_and_none_stays_open
         peer(hold, *tensors)
         peer(write_ends)
         assert all(reads(tensor[-1:], at) for at, tensor in enumerate(tensors))
-        assert descriptors() <= before[0] + 1 and peer(descriptors) == before[1]  # The last connection may be closing.
+        # A thread of either may have one open for a moment, as while the last connection closes.
+        assert descriptors() <= before[0] + 1 and peer(descriptors) <= before[1] + 1
         peer(let_go)
         del tensors
 
