@@ -20,11 +20,12 @@ $(BUILD)/obj/known_cards.o: bindings/fake_cuda/state/cards_to_c.lua bindings/fak
 	@luajit $< >$(@:.o=.c)
 	@$(COMPILE) -include bindings/fake_cuda/state/card.h -c $(@:.o=.c) -o $@
 
-# nodelete: its fork handler, and the imports that point into it, outlive a dlclose.
+# nodelete: its fork handler, and the imports that point into it, outlive a dlclose. It is preloaded into every
+# program of a job, so it carries its unwinder and needs only libc.
 $(FAKE_CUDA): $(call objects,$(wildcard bindings/fake_cuda/*/*.c core/tools/fake/*.c)) \
   $(call objects,core/support/array.c core/support/error.c) $(BUILD)/obj/unimplemented_driver.o $(BUILD)/obj/known_cards.o
 	@mkdir -p $(@D)
-	@$(LINK) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete,-z,defs \
+	@$(LINK) -shared -static-libgcc -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete,-z,defs \
 	  -Wl,--version-script=bindings/fake_cuda/hidden.map $^ -pthread -ldl -o $@
 
 # A wheel cannot hold links, and a copy would be a second GPU. So these are empty libraries that depend on the first,
