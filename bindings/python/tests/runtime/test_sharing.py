@@ -128,6 +128,14 @@ def card_mib() -> float:
     return (total - free) / MIB
 
 
+def is_card_emptied() -> bool:
+    """The sender's thread closes its descriptors of the last pages after it has sent them, in its own time."""
+    deadline = time.monotonic() + 5
+    while card_mib() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return not card_mib()
+
+
 def descriptors() -> int:
     return len(os.listdir("/proc/self/fd"))
 
@@ -412,7 +420,7 @@ def test_a_block_is_neither_reused_nor_released_until_the_receiver_lets_go() -> 
     peer(let_go)
     assert collected_mib() == 0
     torch.cuda.empty_cache()
-    assert card_mib() == 0
+    assert is_card_emptied()
 
 
 def let_go_with_work_outstanding() -> None:
@@ -445,7 +453,7 @@ def test_letting_go_spares_another_threads_capture_and_unmaps_later() -> None:
     peer(len, alloc(1))
     assert collected_mib() == 0
     torch.cuda.empty_cache()
-    assert card_mib() == 0
+    assert is_card_emptied()
 
 
 @on_moonpool()
