@@ -4,12 +4,13 @@ local arguments = require("moonpool.cli.arguments")
 local cards = require("moonpool.cards")
 local failure = require("moonpool.failure")
 local files = require("moonpool.files")
-local job = require("moonpool.fit.job")
 local json = require("moonpool.json")
+local machines = require("moonpool.fit.machines")
 local output = require("moonpool.fit.output")
 local present = require("moonpool.fit.present")
 local search = require("moonpool.fit.search")
 local size = require("moonpool.size")
+local start = require("moonpool.fit.start")
 local summary = require("moonpool.overlay.summary")
 local terminal = require("moonpool.terminal")
 local trial = require("moonpool.fit.trial")
@@ -50,7 +51,7 @@ end
 ---@return table<string, integer> largest By policy.
 local function find_largest(what, range)
   local trials, tried, largest = {}, {}, {}
-  local context_bytes = job.context_bytes(what)
+  local context_bytes = start.context_bytes(what)
   local room_bytes = what.card.bytes - context_bytes
 
   ---@param number integer
@@ -73,7 +74,7 @@ local function find_largest(what, range)
   for _, policy in ipairs({ "default", "pytorch" }) do
     largest[policy] = search.largest(range.low, range.high, room_bytes, function(number, is_likely_to_fit)
       local made = trial_of(number, is_likely_to_fit)
-      if made.exceeds_bytes or made:leaking_user() or made:depends_on_card() then return false end
+      if made.exceeds_bytes or made:leaks() or made:depends_on_card() then return false end
       local held_bytes = trial.held_bytes(made.users[1])
       local need = held_bytes > FAR_ABOVE * what.card.bytes and held_bytes or made:need(policy)
       return made:fits(policy), need - context_bytes
@@ -116,6 +117,7 @@ return {
     { name = "steps", value = "N", parse = parse_steps, help = "watch N steps (until the peak has settled)" },
     { name = "write", help = "let the job write real files" },
     { name = "json", help = "print JSON" },
+    unpack(machines.FLAGS),
   },
   run = function(flags, ...)
     local words = { ... }
@@ -123,19 +125,21 @@ return {
     if flags.largest and not table.concat(words, " "):find("{}", 1, true) then
       failure.raise("--largest needs {} in the command, where the number goes")
     end
+    local layout = machines.of(card, words, flags)
     ---@type moonpool.FitJob
     local what = {
       words = words,
       card = card,
-      devices = cards.count(card, words),
+      devices = layout.devices,
+      machines = layout,
       overhead_bytes = flags.overhead,
       steps = flags.steps,
       writes = flags.write,
     }
-    if card.bytes - job.context_bytes(what) < 2 * size.MiB then
+    if card.bytes - start.context_bytes(what) < 2 * size.MiB then
       local part = flags.overhead and "an --overhead" or "a CUDA context"
       local advice = flags.overhead and "" or "; --overhead 0 leaves it out"
-      failure.raise("%s of %s leaves nothing of the card%s", part, size.format(job.context_bytes(what)), advice)
+      failure.raise("%s of %s leaves nothing of the card%s", part, size.format(start.context_bytes(what)), advice)
     end
     terminal.say("the job will run on a fake GPU: " .. cards.warning(flags.write))
 

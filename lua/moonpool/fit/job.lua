@@ -1,6 +1,5 @@
 -- Runs a job on fake GPUs until it has been seen for long enough, or until it is clear that it will not be.
 
-local cards = require("moonpool.cards")
 local failure = require("moonpool.failure")
 local guesses = require("moonpool.fit.guesses")
 local launch = require("moonpool.launch")
@@ -11,6 +10,7 @@ local process_of = require("moonpool.fit.process").new
 local reports = require("moonpool.fit.reports")
 local size = require("moonpool.size")
 local standstill = require("moonpool.fit.standstill")
+local start = require("moonpool.fit.start")
 local terminal = require("moonpool.terminal")
 
 local job = { STANDSTILL_S = 90 }
@@ -27,14 +27,6 @@ local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
 ---@field reason string
 ---@field shown string? A traceback or a stack, in place of the job's last lines.
 ---@field advice string?
-
----@class moonpool.FitJob
----@field words string[]
----@field card moonpool.Cards
----@field devices integer
----@field overhead_bytes integer? In place of what the context and NCCL would take.
----@field steps integer? How many to watch.
----@field writes boolean?
 
 ---@class moonpool.FitRun
 ---@field what moonpool.FitJob
@@ -306,12 +298,6 @@ function Run:close()
   self.kept:close()
 end
 
----@param what moonpool.FitJob
----@return integer bytes What each device is charged as it is first used.
-function job.context_bytes(what)
-  return what.overhead_bytes or cards.model(what.card).context_bytes
-end
-
 ---Returns when no process of the job is left. If a failure is raised, the folder goes as the program exits.
 ---@param what moonpool.FitJob
 ---@param capacity_bytes integer
@@ -320,23 +306,7 @@ end
 function job.run(what, capacity_bytes, label)
   local folder, problem = launch.make_folder("moonpool-fit-")
   if not folder then return failure.raise("%s", problem) end
-  local fake = ("--fake=%dx%s%.0f"):format(what.devices, what.card.name and what.card.name .. ":" or "", capacity_bytes)
-  local words = { native.program_path(), "run", "--policy=default", fake }
-  words[#words + 1] = what.writes and "--write" or nil
-  words[#words + 1] = "--"
-  table.move(what.words, 1, #what.words, #words + 1, words)
-  local variables = {
-    MOONPOOL_FAKE_CONTEXT_BYTES = ("%.0f"):format(job.context_bytes(what)),
-    MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The context has allowed for them.
-    MOONPOOL_FAKE_NCCL_BUFFERS = what.overhead_bytes and "0" or "1",
-    -- A larger card is to show the need, and on a full one PyTorch would do with these.
-    MOONPOOL_FAKE_LEAST_WORKSPACES = capacity_bytes > what.card.bytes and "1" or "0",
-    MOONPOOL_FIT_FOLDER = folder,
-    MOONPOOL_OUT = "none",
-    MOONPOOL_SOCKETS = "none",
-  }
-  local kept, cause = native.start_job(words, variables, folder)
-  if not kept then return failure.raise("cannot start the job: %s", cause) end
+  local kept = start.job(what, capacity_bytes, folder)
   local run = setmetatable({
     what = what,
     label = label,

@@ -8,6 +8,7 @@ local live_kinds = require("moonpool.why.kinds")
 local size = require("moonpool.size")
 local spill_policy = require("moonpool.why.spill").policy
 local text = require("moonpool.text")
+local TOPICS = require("moonpool.fit.topics")
 
 local present = {}
 
@@ -20,31 +21,6 @@ local EXPANDABLE = "pytorch:expandable_segments=true"
 ---@field is_overhead_given boolean
 ---@field range {low: integer, high: integer}?
 ---@field largest table<string, integer> By policy.
-
----@param trial moonpool.Trial
----@return string
-local function watching(trial)
-  local outcomes, steps = {}, size.counted(trial.steps, "step")
-  for _, user in ipairs(trial.users) do
-    outcomes[user.process.outcome or "none"] = true
-  end
-  if trial.steps == 0 then
-    local how = trial.was_stopped and "was stopped once its peak had stood for a while" or "ran to its end"
-    return ("The job %s, and no step ended."):format(how)
-  end
-  if not trial.was_stopped then return ("The job ended after %s."):format(steps) end
-  if outcomes.rising then return ("The peak had not settled after %s."):format(steps) end
-  return (outcomes.settled and "The peak had settled after %s." or "The job was stopped after %s."):format(steps)
-end
-
----@param trial moonpool.Trial
----@return boolean
-local function has_settled(trial)
-  for _, user in ipairs(trial.users) do
-    if user.process.outcome == "rising" then return false end
-  end
-  return not trial.exceeds_bytes
-end
 
 ---@param trial moonpool.Trial
 ---@return string?
@@ -70,7 +46,7 @@ end
 ---@param answer moonpool.FitAnswer
 ---@return string[]
 local function notes(answer)
-  local trial, list, seen = answer.trial, {}, { ooms = 0, growth = 0 }
+  local trial, list, seen = answer.trial, {}, { ooms = 0 }
 
   ---@param condition any
   ---@param format string
@@ -80,10 +56,9 @@ local function notes(answer)
   end
 
   for _, user in ipairs(trial.users) do
-    seen.ooms, seen.growth = seen.ooms + user.process.ooms, math.max(seen.growth, user.process:growth_bytes())
-    seen.waits = seen.waits or user.process.last.awaits_optimizer
+    seen.ooms = seen.ooms + user.process.ooms
     seen.sleeps = seen.sleeps or user.demand.sleeps
-    seen.differ, seen.cut = seen.differ or user.process:steps_differ(), seen.cut or not user.is_whole
+    seen.cut = seen.cut or not user.is_whole
   end
   if trial.rerun_fault then
     return { ("Its need is unknown: on a larger card, %s."):format(trial.rerun_fault.reason) }
@@ -91,18 +66,11 @@ local function notes(answer)
   if trial.exceeds_bytes then
     return { ("It also ran out on a card of %s."):format(size.format(trial.exceeds_bytes)) }
   end
-  if seen.growth > 0 and trial.was_stopped then
-    local spare = trial.card_bytes - trial:need("default")
-    local full = ("; at that rate the card is full near step %s"):format(size.commas(trial.steps + spare / seen.growth))
-    note(true, "Live memory grows by %s a step%s.", size.format(seen.growth), spare > 0 and full or "")
+  for _, topic in ipairs(TOPICS) do
+    for _, sentence in ipairs(topic.notes and topic.notes(trial) or {}) do
+      note(true, "%s", sentence)
+    end
   end
-  note(trial.was_stopped and trial.steps == 0, "If it trains after this, wait for that with --steps 5.")
-  note(not has_settled(trial), "--steps N gives the verdict for N steps.")
-  note(
-    seen.differ and trial.was_stopped and has_settled(trial),
-    "Its steps differ, so a later one may need more. Put the longest batch first, or watch more with --steps."
-  )
-  note(seen.waits, "One of its optimisers never stepped, so that one's state is not counted.")
   note(seen.ooms > 0, "It caught %s and went on, so it may adapt to its card.", size.counted(seen.ooms, "OOM"))
   local refused = trial.refused == "context" and "A CUDA context" or trial.refused
   note(
@@ -145,7 +113,6 @@ local function notes(answer)
   for _, sentence in ipairs(guesses.notes(trial.guesses)) do
     note(true, "%s", sentence)
   end
-  note(trial.was_stopped, "What comes after it was stopped, such as a longer batch or evaluation, was not seen.")
   return list
 end
 
@@ -155,17 +122,19 @@ local function headline(answer)
   local trial, range, largest = answer.trial, answer.range, answer.largest.default
   local card = answer.card.name and ("%s (%s)"):format(answer.card.name, size.format(answer.card.bytes))
     or size.format(answer.card.bytes)
-  card = answer.devices > 1 and ("%d x %s"):format(answer.devices, card) or card
+  local count = answer.devices * (answer.trial.what.machines.count or 1)
+  card = count > 1 and ("%d x %s"):format(count, card) or card
+  local verdict = ("It %s on %s"):format(trial:fits("default") and "fits" or "does not fit", card)
   if range and largest then
     local top = largest == range.high and ", the top of the range" or ""
-    return ("The largest that fits on %s is %.0f%s."):format(card, largest, top)
+    verdict = ("The largest that fits on %s is %.0f%s"):format(card, largest, top)
+  elseif range then
+    verdict = ("Not even %.0f fits on %s"):format(range.low, card)
   end
-  if range then return ("Not even %.0f fits on %s."):format(range.low, card) end
-  if trial:leaking_user() and not trial.ran_out then return ("It does not fit on %s for long."):format(card) end
-  if trial:fits("default") and trial.was_stopped and trial.steps == 0 then
-    return ("It fits on %s so far."):format(card)
+  for _, topic in ipairs(TOPICS) do
+    verdict = verdict .. (topic.clause and topic.clause(trial) or "")
   end
-  return ("It %s on %s."):format(trial:fits("default") and "fits" or "does not fit", card)
+  return verdict .. "."
 end
 
 ---@param answer moonpool.FitAnswer
@@ -224,11 +193,18 @@ end
 ---@return string[] lines
 function present.text(answer, width)
   local trial = answer.trial
-  local opening = { headline(answer), not trial.exceeds_bytes and watching(trial) or nil }
+  local opening = { headline(answer) }
+  for _, topic in ipairs(TOPICS) do
+    opening[#opening + 1] = topic.opening and topic.opening(trial) or nil
+  end
   opening[#opening + 1] = not trial.exceeds_bytes and worst(trial) or nil
   local lines =
     { grid.wrap(table.concat(opening, " "), "", width), "", grid.format(verdict_rows(answer), "lrlr", width) }
   if not trial.exceeds_bytes then lines[#lines + 1] = "\n" .. grid.format(kind_rows(answer), "lr", width) end
+  for _, topic in ipairs(TOPICS) do
+    local section = topic.section and topic.section(trial, width)
+    lines[#lines + 1] = section and "\n" .. section or nil
+  end
   for at, note in ipairs(notes(answer)) do
     lines[#lines + 1] = (at == 1 and "\n" or "") .. grid.wrap(text.one_line(note), "", width)
   end
@@ -256,11 +232,13 @@ function present.json(answer)
   end
   object.guesses = guesses.json(trial.guesses)
   object.spill_bytes = trial:spill_bytes() or json.null
-  object.steps, object.settled = trial.steps, has_settled(trial)
   object.rank = first and first.process.last.rank or json.null
   object.files = trial.changes or json.null
   object.kinds = trial.kinds.at_peak or json.null
   object.kinds_after_step = trial.kinds.after_step or json.null
+  for _, topic in ipairs(TOPICS) do
+    if topic.add_json then topic.add_json(trial, object) end
+  end
   return object
 end
 

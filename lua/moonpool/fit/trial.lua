@@ -1,11 +1,12 @@
 -- Judges one command on one card: moonpool's verdict by running it there, and needs and PyTorch's verdict by replay.
 
+local coverage = require("moonpool.fit.coverage")
 local demand_of = require("moonpool.replay.demand").of
 local failure = require("moonpool.failure")
 local files = require("moonpool.files")
 local guesses = require("moonpool.fit.guesses")
-local job = require("moonpool.fit.job")
 local kinds = require("moonpool.fit.kinds")
+local machines = require("moonpool.fit.machines")
 local output = require("moonpool.fit.output")
 local overhead = require("moonpool.fit.overhead")
 local replay = require("moonpool.replay")
@@ -13,6 +14,7 @@ local reports = require("moonpool.fit.reports")
 local size = require("moonpool.size")
 local snapshot = require("moonpool.snapshot")
 local terminal = require("moonpool.terminal")
+local TOPICS = require("moonpool.fit.topics")
 
 local trial = {}
 
@@ -29,6 +31,7 @@ local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
 ---@field is_whole boolean The trace begins with the job's first allocation.
 
 ---@class moonpool.Trial
+---@field what moonpool.FitJob
 ---@field card_bytes integer
 ---@field ran_out boolean On a card of that size.
 ---@field refused string? What was refused memory there, outside the allocator.
@@ -50,7 +53,7 @@ Trial.__index = Trial
 ---@param user moonpool.FitUser
 ---@return integer bytes Its live peak and its overhead.
 function trial.held_bytes(user)
-  return user.demand.peak_live + user.overhead.bytes
+  return user.demand.peak_live + user.overhead.bytes + coverage.projected_bytes(user)
 end
 
 ---@param run moonpool.FitRun
@@ -131,9 +134,10 @@ end
 ---@param label string
 ---@return moonpool.FitSight
 local function see(what, capacity_bytes, label)
-  local run = job.run(what, capacity_bytes, label)
+  local run = machines.run(what, capacity_bytes, label)
   ---@type moonpool.Trial
   local self = setmetatable({
+    what = what,
     card_bytes = what.card.bytes,
     ran_out = capacity_bytes > what.card.bytes or run:ran_out(),
     refused = overhead.refused(run.processes),
@@ -157,6 +161,9 @@ local function see(what, capacity_bytes, label)
   if worst then
     local step_path = ("%s/%d.step"):format(run.folder, worst.process.pid)
     self.kinds = kinds.of(files.exists(step_path) and step_path or nil, worst.path, worst.demand.device)
+  end
+  for _, topic in ipairs(TOPICS) do
+    if topic.gather then topic.gather(self, run) end
   end
   local is_surely_short = run:ran_out() and (run:was_stopped_by_oom() or not fault)
   fault = not is_surely_short and fault and run:explain(fault) or nil
@@ -203,13 +210,14 @@ end
 ---@param user moonpool.FitUser? By default, the first.
 ---@return integer bytes What the overhead leaves of the card.
 function Trial:room_bytes(user)
-  return self.card_bytes - (user and user.overhead or self:overhead()).bytes
+  user = user or self.users[1]
+  return self.card_bytes - (user and user.overhead.bytes + coverage.projected_bytes(user) or self:overhead().bytes)
 end
 
 ---@return integer? bytes The most host memory that a GPU needs to finish. Nil if the job fits, or a spill cannot help.
 function Trial:spill_bytes()
   if self.spill == nil then
-    local can_help = self.ran_out and not (self.exceeds_bytes or self:leaking_user() or self:depends_on_card())
+    local can_help = self.ran_out and not (self.exceeds_bytes or self:leaks() or self:depends_on_card())
     self.spill = can_help and not self.refused and self:peak_live() <= 2 * self:room_bytes() and 0
     for _, user in ipairs(self.users) do
       local options = { capacity = self:room_bytes(user), environment = user.process.last.settings }
@@ -220,11 +228,9 @@ function Trial:spill_bytes()
   return self.spill ~= 0 and self.spill or nil
 end
 
----@return moonpool.FitUser? user One whose live memory was still rising by the step when it was stopped.
-function Trial:leaking_user()
-  for _, user in ipairs(self.users) do
-    if user.process.outcome == "rising" and user.process:growth_bytes() > 0 then return user end
-  end
+---@return boolean
+function Trial:leaks()
+  return coverage.leaks(self)
 end
 
 ---@param policy string
@@ -256,8 +262,12 @@ end
 ---@param policy string
 ---@return boolean
 function Trial:fits(policy)
-  if self:leaking_user() then return false end
-  if policy == "default" then return not self.ran_out end
+  if self:leaks() then return false end
+  local is_projected = false
+  for _, user in ipairs(self.users) do
+    is_projected = is_projected or coverage.projected_bytes(user) > 0
+  end
+  if policy == "default" and not is_projected then return not self.ran_out end
   return self:replays_in_room(policy) and not self:depends_on_card()
 end
 
@@ -270,18 +280,19 @@ function Trial:need(policy)
   if not self.needs[policy] then
     local most = self.highest_overhead.peak_bytes
     for _, user in ipairs(self.users) do
+      local beside_bytes = self.card_bytes - self:room_bytes(user)
       for _, demand in ipairs(user.demands) do
-        local options = { capacity = most - user.overhead.bytes, environment = user.process.last.settings }
+        local options = { capacity = most - beside_bytes, environment = user.process.last.settings }
         if options.capacity < math.max(1, demand.peak_live) or not replay.run(demand, policy, options).completed then
           local progress = terminal.progress("smallest card under " .. policy)
           local least = replay.smallest_capacity(demand, policy, options, progress) or demand.peak_live
-          most = math.max(most, least + user.overhead.bytes)
+          most = math.max(most, least + beside_bytes)
         end
       end
     end
     if self:fits(policy) then
       most = math.min(most, self.card_bytes)
-    elseif not self:leaking_user() then
+    elseif not self:leaks() then
       most = math.max(most, self.card_bytes + size.MiB)
     end
     self.needs[policy] = most

@@ -1,0 +1,6 @@
+-- What a job that does not fit could change.
+
+---@type moonpool.FitTopic
+local changes = {}
+
+return changes

@@ -1,0 +1,49 @@
+-- Starts a job on fake GPUs, with what its processes need to report to `fit`.
+
+local cards = require("moonpool.cards")
+local failure = require("moonpool.failure")
+local native = require("moonpool.native")
+
+local start = {}
+
+---@class moonpool.FitJob
+---@field words string[]
+---@field card moonpool.Cards
+---@field devices integer
+---@field machines moonpool.FitMachines
+---@field overhead_bytes integer? In place of what the context and NCCL would take.
+---@field steps integer? How many to watch.
+---@field writes boolean?
+
+---@param what moonpool.FitJob
+---@return integer bytes What each device is charged as it is first used.
+function start.context_bytes(what)
+  return what.overhead_bytes or cards.model(what.card).context_bytes
+end
+
+---@param what moonpool.FitJob
+---@param capacity_bytes integer
+---@param folder string The run's.
+---@return moonpool.KeptJob
+function start.job(what, capacity_bytes, folder)
+  local fake = ("--fake=%dx%s%.0f"):format(what.devices, what.card.name and what.card.name .. ":" or "", capacity_bytes)
+  local words = { native.program_path(), "run", "--policy=default", fake }
+  words[#words + 1] = what.writes and "--write" or nil
+  words[#words + 1] = "--"
+  table.move(what.words, 1, #what.words, #words + 1, words)
+  local variables = {
+    MOONPOOL_FAKE_CONTEXT_BYTES = ("%.0f"):format(start.context_bytes(what)),
+    MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The context has allowed for them.
+    MOONPOOL_FAKE_NCCL_BUFFERS = what.overhead_bytes and "0" or "1",
+    -- A larger card is to show the need, and on a full one PyTorch would do with these.
+    MOONPOOL_FAKE_LEAST_WORKSPACES = capacity_bytes > what.card.bytes and "1" or "0",
+    MOONPOOL_FIT_FOLDER = folder,
+    MOONPOOL_OUT = "none",
+    MOONPOOL_SOCKETS = "none",
+  }
+  local kept, cause = native.start_job(words, variables, folder)
+  if not kept then return failure.raise("cannot start the job: %s", cause) end
+  return kept
+end
+
+return start
