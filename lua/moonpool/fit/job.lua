@@ -22,6 +22,8 @@ local BY_SIGNAL, FULL_BYTES = 128, size.MiB
 ---How parents end their helpers: by SIGKILL and SIGTERM.
 local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
 
+local KNOWN = { start = true, step = true, tick = true, oom = true, ["end"] = true, crash = true, failure = true }
+
 ---Why a run shows nothing of what the job needs.
 ---@class moonpool.FitFault
 ---@field reason string
@@ -39,6 +41,7 @@ local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
 ---@field processes moonpool.FitProcess[]
 ---@field by_pid table<integer, moonpool.FitProcess>
 ---@field guesses moonpool.Guess[]
+---@field others moonpool.FitReport[] Those whose event is for another module.
 ---@field now_s number
 ---@field status integer? The job's own, unless it was stopped.
 ---@field fault moonpool.FitFault? The first.
@@ -68,12 +71,14 @@ end
 function Run:read_reports()
   for _, report in ipairs(self.take_reports()) do
     local process = self.by_pid[report.pid]
-    if report.event ~= "failure" and not report.guess then
+    if report.event ~= "failure" and KNOWN[report.event] then
       self.last_failure = nil
       if not process or process:shows_work(report) then self.standstill:add_sign(self.now_s) end
     end
     if report.guess then
       guesses.add(self.guesses, report.guess)
+    elseif not KNOWN[report.event] then
+      table.insert(self.others, report)
     elseif report.event == "start" then
       self.by_pid[report.pid] = process_of(report, self.what.steps)
       table.insert(self.processes, self.by_pid[report.pid])
@@ -118,6 +123,7 @@ function Run:notice_deaths()
   self:read_reports()
   for _, process in ipairs(dead) do
     process.is_gone = true
+    if not self.is_stopped and not process.is_told then process.ended_s = process.ended_s or self.now_s end
     local fault = not self.is_stopped and self:death_of(process)
     if fault then self:give_up(fault, DYING_S) end
   end
@@ -317,6 +323,7 @@ function job.run(what, capacity_bytes, label)
     take_reports = reports.reader(folder),
     processes = {},
     guesses = {},
+    others = {},
     by_pid = {},
     now_s = native.now(),
   }, Run)

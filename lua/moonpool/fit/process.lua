@@ -12,6 +12,8 @@ local PATIENCE = 10 -- times as long, for steps that were asked for
 ---@class moonpool.FitProcess
 ---@field pid integer
 ---@field last moonpool.FitReport
+---@field began_s number When it started CUDA.
+---@field ended_s number? Nil while it lives, and if fit stopped it.
 ---@field wanted_steps integer?
 ---@field steps integer
 ---@field floors integer[] What was live as each step ended, in the allocator and outside it.
@@ -42,6 +44,7 @@ function process.new(report, wanted_steps)
   local self = {
     pid = report.pid,
     last = report,
+    began_s = report.time_s,
     wanted_steps = wanted_steps,
     steps = 0,
     floors = {},
@@ -148,7 +151,9 @@ function Process:add(report, now_s)
   if report.event == "oom" then
     self.ooms, self.oom = self.ooms + 1, { steps = self.steps, total = report.total, at_s = now_s }
   end
-  self.has_ended = self.has_ended or report.event == "end"
+  if report.event == "end" then
+    self.has_ended, self.ended_s = true, not self.is_told and report.time_s or nil
+  end
 end
 
 ---A job has recovered if a step has ended since; or, with none to wait for, if it has gone on allocating.

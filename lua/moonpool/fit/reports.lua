@@ -1,4 +1,4 @@
--- The files through which a job's processes and their tracer report to `fit`. _fake/fit.py writes the same lines.
+-- The files through which a job's processes and their tracer report to `fit`. _fake/reports.py writes the same lines.
 
 local buffer = require("string.buffer")
 local cjson = require("cjson")
@@ -9,10 +9,14 @@ local reports = {}
 
 ---Bytes are those that were asked for. A crash is that of a process that has not started CUDA.
 ---@class moonpool.FitReport
----@field event "start"|"step"|"tick"|"oom"|"end"|"crash"|"failure"|"guess"
+---@field event "start"|"step"|"tick"|"oom"|"end"|"crash"|"failure"|"guess"|string
 ---@field pid integer
+---@field time_s number By CLOCK_MONOTONIC. A failure has none of these four.
+---@field machine integer
+---@field local_rank integer?
+---@field world_size integer?
 ---@field rank integer?
----@field local_ranks integer?
+---@field local_ranks integer? How many ranks to wait for.
 ---@field live integer
 ---@field peak integer
 ---@field total integer

@@ -6,21 +6,19 @@ All processes append their reports to one file in the run's folder, and each tak
 import atexit
 import ctypes
 import functools
-import json
 import os
 import select
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from moonpool._census import kinds
-from moonpool._fake import guesses
+from moonpool._fake import guesses, reports
+from moonpool._fake.reports import send as send
 from moonpool._runtime import abi, core, current
 from moonpool._runtime.patches import Patch
 from moonpool._runtime.session import Session
@@ -36,27 +34,6 @@ _REQUESTS_TO_KEEP = _RING_EVENTS // 6  # A request and its free take two events,
 
 _REPLAY = Patch("torch.cuda.CUDAGraph.replay", "self", "see the work of a job that only replays graphs")
 
-_exit: Callable[[int], NoReturn] = os._exit
-
-
-def _folder() -> Path:
-    return Path(os.environ["MOONPOOL_FIT_FOLDER"])
-
-
-def _give_up(error: Exception) -> NoReturn:
-    """Or the job would run on with nobody to stop it."""
-    print(f"moonpool: a process cannot report to `fit`: {error}", file=sys.stderr, flush=True)
-    _exit(1)
-
-
-def _send(folder: Path, event: str, **facts: object) -> None:
-    report = {"event": event, "pid": os.getpid()} | {key: value for key, value in facts.items() if value is not None}
-    try:
-        with open(folder / "reports", "a", encoding="utf-8", errors="replace") as reports:
-            reports.write(json.dumps(report, ensure_ascii=False) + "\n")
-    except OSError as error:
-        _give_up(error)
-
 
 def _described(error: BaseException | None) -> dict[str, object]:
     if error is None:
@@ -68,8 +45,13 @@ def _described(error: BaseException | None) -> dict[str, object]:
 def _rank() -> int | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank()
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else None
+    return reports.number_in("RANK")
+
+
+def _world_size() -> int | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    return reports.number_in("WORLD_SIZE")
 
 
 @functools.cache
@@ -117,7 +99,8 @@ class Probe:
     """Made when CUDA starts."""
 
     def __init__(self, session: Session) -> None:
-        self._folder, self._pid, self._rank = _folder(), os.getpid(), _rank()
+        self._folder, self._pid, self._rank = reports.folder(), os.getpid(), _rank()
+        self._world_size: int | None = None
         self._session = session
         self._lock = threading.RLock()
         self._go_on = threading.Semaphore(0)
@@ -134,7 +117,7 @@ class Probe:
             os.mkfifo(orders := self._folder / f"{self._pid}.orders")
             self._orders = os.open(orders, os.O_RDWR)
         except OSError as error:
-            _give_up(error)
+            reports.give_up(error)
         self._report("start")
         self._watch_job()
         threading.Thread(target=self._serve, name="moonpool fit", daemon=True).start()
@@ -161,7 +144,7 @@ class Probe:
             try:
                 self._end()
             finally:
-                _exit(status)
+                reports.exit_now(status)
 
         torch._C._cuda_attach_out_of_memory_observer(on_oom)  # type: ignore[attr-defined]
         threading.excepthook = on_thread_error
@@ -190,19 +173,19 @@ class Probe:
     def _report(self, event: str, **more: object) -> None:
         """It takes no lock: in an OOM, the thread that holds that may be waiting for the allocator."""
         self._rank = _rank() if self._rank is None else self._rank
-        local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        more["local_ranks"] = int(local_ranks) if local_ranks.isdecimal() else None
+        more["world_size"] = self._world_size = _world_size() or self._world_size
+        more["local_ranks"] = reports.number_in("MOONPOOL_FIT_RANKS") or reports.number_in("LOCAL_WORLD_SIZE")
         more["settings"] = [f"{name}={os.environ[name]}" for name in abi.SETTINGS_VARIABLES if name in os.environ]
         more["overhead"] = _overhead()
         more["added_peaks"] = [_driver().fake_cuda_added_peak(d) for d in range(torch.cuda.device_count())]
-        _send(self._folder, event, rank=self._rank, **self._read(), **more)
+        send(event, rank=self._rank, **self._read(), **more)
 
     def _save(self, name: str) -> None:
         self._session.census.take()
         try:
             self._call("save_snapshot", os.fsencode(self._folder / f"{self._pid}.{name}"))
         except OSError as error:
-            _give_up(error)
+            reports.give_up(error)
 
     def _save_step(self) -> None:
         """Kinds are surest while the step of the peak has its gradients."""
@@ -267,16 +250,16 @@ class Probe:
 
 @functools.cache
 def install() -> None:
-    session, folder, pid = current.install(), _folder(), os.getpid()
+    session, pid = current.install(), os.getpid()
 
     def on_start() -> None:
         session.on_step.append(Probe(session).after_step)
-        guesses.watch(lambda guess: _send(folder, "guess", guess=guess))
+        guesses.watch(lambda guess: send("guess", guess=guess))
 
     def at_exit() -> None:
         """A shell's pipe hides the status of a script that fails before it starts CUDA. One in -c is only asking."""
         if not session.core.started and os.getpid() == pid and hasattr(sys, "last_value") and sys.argv[:1] != ["-c"]:
-            _send(folder, "crash", **_described(sys.last_value))
+            send("crash", **_described(sys.last_value))
 
     session.on_start.append(on_start)
     atexit.register(at_exit)
