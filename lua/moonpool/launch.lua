@@ -88,6 +88,7 @@ function launch.add_fake_gpus(variables, count, card)
     failure.raise("--fake: this moonpool was built without the CUDA Toolkit's headers, so it has no fake GPU")
   end
   variables.MOONPOOL_FAKE_DEVICES = tostring(count)
+  variables.MOONPOOL_FAKE_JOB = ("%d%07d"):format(os.time(), native.process_id()) -- Its processes share these cards.
   variables.MOONPOOL_FAKE_CARD = card.name or ""
   variables.MOONPOOL_FAKE_BYTES = ("%.0f"):format(card.bytes)
   variables.MOONPOOL_HOST_BYTES = setting("MOONPOOL_HOST_BYTES") or ("%.0f"):format(size.TiB) -- Its host is fake too.

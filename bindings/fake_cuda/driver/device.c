@@ -61,7 +61,9 @@ int attribute_of(int device, CUdevice_attribute attribute) {
 
 CUuuid uuid_of(int device) {
   CUuuid uuid = {"moonpool fake"};
-  uuid.bytes[sizeof uuid.bytes - 1] = (char)device;
+  uuid.bytes[sizeof uuid.bytes - 3] = (char)(this_machine() >> 8);
+  uuid.bytes[sizeof uuid.bytes - 2] = (char)this_machine();
+  uuid.bytes[sizeof uuid.bytes - 1] = (char)installed_ordinal(device);
   return uuid;
 }
 
@@ -107,6 +109,7 @@ CUresult cuDeviceGetPCIBusId(char *id, int room, CUdevice device) {
 }
 
 EXPORT(cuDeviceGetUuid_v2, CUuuid *uuid, CUdevice device) {
+  TRY(check_device("cuDeviceGetUuid", device));
   *uuid = uuid_of(device);
-  return check_device("cuDeviceGetUuid", device);
+  return CUDA_SUCCESS;
 }

@@ -8,6 +8,7 @@ static bool fits_below_host(uintptr_t address, size_t size) { return on_device(a
 
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   IN_CONTEXT();
+  if (mp_fake_for_job) fake_cuda_note_size_read();
   *total_bytes = this_card()->bytes;
   return result_of(driver->available(driver, device, free_bytes));
 }

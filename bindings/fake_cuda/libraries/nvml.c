@@ -4,14 +4,19 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "bindings/fake_cuda/state/ledger.h"
+#include "bindings/fake_cuda/state/overhead.h"
 #include "bindings/fake_cuda/state/state.h"
 
 enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
 
-/* nvmlProcessInfo_v1_t */
+#define NO_INSTANCE 0xFFFFFFFFU
+
+/* nvmlProcessInfo_v2_t */
 typedef struct {
   unsigned process;
   uint64_t used_bytes;
+  unsigned gpu_instance, compute_instance;
 } process_info;
 
 EXPORT(nvmlInit, void) { return 0; }
@@ -50,12 +55,37 @@ static uint64_t used_bytes_of(uintptr_t handle) {
   return 0;
 }
 
-EXPORT(nvmlDeviceGetComputeRunningProcesses, uintptr_t handle, unsigned *count, process_info *processes) {
-  if (!is_device(handle)) return INVALID_ARGUMENT;
-  bool fits = *count > 0;
-  *count = 1;
-  if (fits) *processes = (process_info){(unsigned)getpid(), used_bytes_of(handle)};
-  return fits ? 0 : INSUFFICIENT_SIZE;
+/* This process comes last, if it has started CUDA. */
+static unsigned holders_of(uintptr_t handle, holder found[MOST_HOLDERS + 1]) {
+  size_t count = read_ledger(this_job(), this_machine(), (int)handle - 1, found);
+  found[count] = (holder){(unsigned)getpid(), used_bytes_of(handle)};
+  return (unsigned)count + (found[count].bytes > 0);
+}
+
+/* Each later version of the entries adds to the end of the first. */
+static int list_processes(uintptr_t handle, unsigned *count, char *entries, size_t entry_bytes) {
+  if (!is_device(handle) || !count || (*count && !entries)) return INVALID_ARGUMENT;
+  holder found[MOST_HOLDERS + 1];
+  unsigned room = *count;
+  *count = holders_of(handle, found);
+  if (*count > room) return INSUFFICIENT_SIZE;
+  for (unsigned at = 0; at < *count; at++) {
+    process_info entry = {found[at].process, found[at].bytes, NO_INSTANCE, NO_INSTANCE};
+    memcpy(entries + at * entry_bytes, &entry, entry_bytes);
+  }
+  return 0;
+}
+
+EXPORT(nvmlDeviceGetComputeRunningProcesses, uintptr_t handle, unsigned *count, char *entries) {
+  return list_processes(handle, count, entries, offsetof(process_info, gpu_instance));
+}
+
+EXPORT(nvmlDeviceGetComputeRunningProcesses_v2, uintptr_t handle, unsigned *count, char *entries) {
+  return list_processes(handle, count, entries, sizeof(process_info));
+}
+
+EXPORT(nvmlDeviceGetComputeRunningProcesses_v3, uintptr_t handle, unsigned *count, char *entries) {
+  return list_processes(handle, count, entries, sizeof(process_info));
 }
 
 /* nvmlMemory_t */
@@ -65,8 +95,11 @@ typedef struct {
 
 EXPORT(nvmlDeviceGetMemoryInfo, uintptr_t handle, memory_info *out) {
   if (!is_device(handle) || !out) return INVALID_ARGUMENT;
-  uint64_t total = this_card()->bytes, used = used_bytes_of(handle);
-  *out = (memory_info){total, total - used, used};
+  fake_cuda_note_size_read();
+  holder found[MOST_HOLDERS + 1];
+  uint64_t total = this_card()->bytes, used = 0;
+  for (unsigned at = holders_of(handle, found); at > 0; at--) used += found[at - 1].bytes;
+  *out = (memory_info){total, mp_excess(total, used), used};
   return 0;
 }
 
@@ -85,6 +118,7 @@ EXPORT(nvmlDeviceGetMemoryInfo_v2, uintptr_t handle, memory_info_v2 *out) {
 
 EXPORT(nvmlDeviceGetName, uintptr_t handle, char *name, unsigned room) {
   if (!is_device(handle) || !name) return INVALID_ARGUMENT;
+  fake_cuda_note_size_read();
   return (unsigned)snprintf(name, room, "%s", this_card()->name) < room ? 0 : INSUFFICIENT_SIZE;
 }
 

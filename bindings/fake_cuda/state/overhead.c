@@ -2,9 +2,12 @@
 #include "bindings/fake_cuda/state/overhead.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <link.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unwind.h>
 
 #include "bindings/fake_cuda/state/state.h"
@@ -132,6 +135,24 @@ void end_allocation(overhead_part *part, int device, bool was_refused) {
 }
 
 static bool is_running(int device) { return process_stage == RUNNING && device >= 0 && device < driver->device_count; }
+
+int fake_cuda_peaks(int device, uint64_t *added_bytes, uint64_t *own_bytes, uint64_t *card_bytes) {
+  if (!is_running(device)) return -1;
+  mp_fake_reading reading = mp_fake_read(gpu, device);
+  *added_bytes = reading.added_peak_bytes;
+  *own_bytes = reading.own_peak_bytes;
+  *card_bytes = reading.shared_peak_bytes;
+  return installed_ordinal(device);
+}
+
+void fake_cuda_note_size_read(void) {
+  static atomic_bool is_noted;
+  const char *folder = getenv("MOONPOOL_FIT_FOLDER");
+  char path[PATH_MAX];
+  if (!folder || atomic_exchange(&is_noted, true)) return;
+  snprintf(path, sizeof path, "%s/size-read", folder);
+  mkdir(path, 0700);
+}
 
 uint64_t fake_cuda_added_peak(int device) {
   return is_running(device) ? mp_fake_read(gpu, device).added_peak_bytes : 0;

@@ -26,8 +26,13 @@ void end_allocation(overhead_part *part, int device, bool was_refused);
 int fake_cuda_overhead(int device, int index, const char **name, uint64_t *bytes, uint64_t *bytes_at_peak,
                        uint64_t *refusals);
 
-/* How far a device's parts have raised its peak above the allocator's. It is less than their own peak if that came at
- * another time. */
+/* Returns a device's place among the installed cards, or -1, and gives three peaks. The first is how far its parts have
+ * raised its peak above the allocator's, which is less than their own peak if that came at another time. The second is
+ * of all that this process held there. The third has the other processes too, at the times when this one grew. */
+int fake_cuda_peaks(int device, uint64_t *added_bytes, uint64_t *own_bytes, uint64_t *card_bytes);
+
+/* Tells `fit` that the job has asked how large its card is, and so may act otherwise on another. */
+void fake_cuda_note_size_read(void);
 uint64_t fake_cuda_added_peak(int device);
 
 #pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "bindings/fake_cuda/fake_cuda.h"
+#include "bindings/fake_cuda/state/ledger.h"
 #include "bindings/fake_cuda/state/state.h"
 #include "bindings/fake_cuda/state/unimplemented.h"
 
@@ -75,23 +76,35 @@ const card_facts *this_card(void) {
 
 int installed_devices(void) { return (int)mp_min(setting("MOONPOOL_FAKE_DEVICES", 1), MP_MAX_DEVICES); }
 
-/* The devices are alike, so only their number matters. As in CUDA, the list ends at the first entry that is wrong. */
+/* As in CUDA, the list ends at the first entry that is wrong, and one that names a device twice names none. */
 static int visible_devices(void) {
   int installed = installed_devices(), count = 0;
   const char *list = getenv("CUDA_VISIBLE_DEVICES");
   if (!list) return installed;
+  uint64_t seen = 0;
   for (char *end; count < installed; list = end + (*end == ','), count++) {
     long ordinal = strtol(list, &end, 10);
     if (end == list || ordinal < 0 || ordinal >= installed) break;
+    if (seen >> ordinal & 1) return 0;
+    seen |= 1ULL << ordinal;
   }
   return count;
 }
 
+/* As they were when CUDA started. The job may change the variable later, for its children. */
+static int ordinals[MP_MAX_DEVICES];
+
 int installed_ordinal(int device) {
+  if (process_stage == RUNNING) return ordinals[device];
   const char *list = getenv("CUDA_VISIBLE_DEVICES");
   for (int skipped = 0; list && skipped < device; skipped++) list = strchr(list, ',') ? strchr(list, ',') + 1 : NULL;
   return list ? (int)strtol(list, NULL, 10) : device;
 }
+
+uint64_t this_job(void) { return setting("MOONPOOL_FAKE_JOB", 0); }
+uint64_t this_machine(void) { return setting("MOONPOOL_FAKE_MACHINE", 0); }
+
+static size_t share_device(int device, size_t own_bytes) { return post_to_ledger(ordinals[device], own_bytes); }
 
 static void exit_if_violated(void) {
   if (!strict || !violated || !exiting) return;
@@ -133,7 +146,10 @@ static void start(void) {
                              .unseen_captures = true,
                              .patience_us = PATIENCE_US,
                              .queue_depth = QUEUE_DEPTH,
-                             .on_violation = print_violation};
+                             .on_violation = print_violation,
+                             .share_device = this_job() ? share_device : NULL};
+  if (options.devices && this_job() && !join_ledger(this_job(), this_machine())) options.devices = 0;
+  for (int device = 0; device < options.devices; device++) ordinals[device] = installed_ordinal(device);
   /* A card's context is measured with its kernels loaded. */
   kernel_bytes = setting("MOONPOOL_FAKE_KERNEL_BYTES", card.context_bytes ? 0 : KERNEL_BYTES);
   nccl_takes_memory = setting("MOONPOOL_FAKE_NCCL_BUFFERS", is_named);

@@ -66,6 +66,9 @@ int driver_version(void);
 int installed_devices(void);
 /* A visible device's place among those. */
 int installed_ordinal(int device);
+/* Processes share cards if both of these are the same, and the job is not 0. */
+uint64_t this_job(void);
+uint64_t this_machine(void);
 /* Fails if the driver has not started, is older than the function, or a fault was injected. */
 CUresult check_call(const char *function);
 CUresult result_of(mp_outcome outcome);

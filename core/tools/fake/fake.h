@@ -27,6 +27,8 @@ typedef struct {
   size_t queue_depth; /* A stream with this much work outstanding finishes the oldest. By default there is no bound. */
   /* Hears of each violation, under the fake's mutex. Violations of one rule have the same `rule` pointer. */
   void (*on_violation)(const char *rule, const char *text);
+  /* Hears what this process holds on a device, under the fake's mutex, and returns what other processes hold there. */
+  size_t (*share_device)(int device, size_t own_bytes);
 } mp_fake_options;
 
 typedef enum {
@@ -163,6 +165,8 @@ typedef struct {
   size_t used_bytes, peak_bytes; /* of one device, without the driver's own or other processes' */
   size_t charged_bytes;          /* the driver's own */
   size_t added_peak_bytes;       /* how far charged and tallied memory has raised the device's peak */
+  size_t own_peak_bytes;         /* with the driver's own */
+  size_t shared_peak_bytes;      /* with other processes' too, at the times when this one grew */
   size_t host_bytes;             /* in host pages and backups */
   uint64_t memory_calls;         /* of one device: allocate, free, create, release, map, unmap and set access */
   uint64_t calls[MP_CALL_ANY + 1];

@@ -170,6 +170,8 @@ mp_fake_reading mp_fake_read(mp_fake *fake, int device) {
                              .peak_bytes = d->peak_bytes,
                              .charged_bytes = d->charged_bytes,
                              .added_peak_bytes = d->peak_with_charges_bytes - d->peak_untallied_bytes,
+                             .own_peak_bytes = d->peak_with_charges_bytes,
+                             .shared_peak_bytes = d->shared_peak_bytes,
                              .host_bytes = fake->host_used_bytes,
                              .memory_calls = d->memory_calls,
                              .events = fake->event_count,

@@ -22,6 +22,13 @@ static uintptr_t place_span(mp_fake *fake, int device, size_t size, fake_memory 
 
 _Thread_local _Atomic size_t *mp_fake_tally;
 
+/* Tells other processes what this one holds, or is about to, and returns what all hold together. */
+static size_t post_bytes(mp_fake *fake, int device, size_t more_bytes) {
+  const fake_device *d = &fake->devices[device];
+  size_t own_bytes = d->used_bytes + d->charged_bytes + more_bytes;
+  return own_bytes + (fake->options.share_device ? fake->options.share_device(device, own_bytes) : d->foreign_bytes);
+}
+
 static void destroy_memory(mp_fake *fake, fake_memory *memory) {
   if (memory->tally) {
     *memory->tally -= memory->extent.size;
@@ -29,6 +36,7 @@ static void destroy_memory(mp_fake *fake, fake_memory *memory) {
   }
   if (!memory->imported && memory->on_host) fake->host_used_bytes -= memory->extent.size;
   if (!memory->imported && !memory->on_host) fake->devices[memory->device].used_bytes -= memory->extent.size;
+  post_bytes(fake, memory->device, 0);
   if (memory->bytes) munmap(memory->bytes, memory->extent.size);
   free(memory);
 }
@@ -46,8 +54,19 @@ static void collect_orphans(mp_fake *fake) {
 
 static size_t free_bytes_of(mp_fake *fake, int device) {
   collect_orphans(fake);
-  const fake_device *d = &fake->devices[device];
-  return mp_excess(fake->options.capacity_bytes, d->used_bytes + d->charged_bytes + d->foreign_bytes);
+  return mp_excess(fake->options.capacity_bytes, post_bytes(fake, device, 0));
+}
+
+/* Another process may take the same bytes at the same time, so each looks again after it has posted its own. */
+static bool take_bytes(mp_fake *fake, int device, size_t size) {
+  if (size > free_bytes_of(fake, device)) return false;
+  size_t total_bytes = post_bytes(fake, device, size);
+  if (total_bytes > fake->options.capacity_bytes) {
+    post_bytes(fake, device, 0);
+    return false;
+  }
+  fake->devices[device].shared_peak_bytes = mp_max(fake->devices[device].shared_peak_bytes, total_bytes);
+  return true;
 }
 
 static fake_memory *new_memory(mp_fake *fake, int device, size_t size) {
@@ -64,7 +83,7 @@ static void update_peaks(fake_device *d) {
 }
 
 static fake_memory *make_memory(mp_fake *fake, int device, size_t size) {
-  if (size > free_bytes_of(fake, device)) return MP_FAIL(NULL, "the device is out of memory");
+  if (!take_bytes(fake, device, size)) return MP_FAIL(NULL, "the device is out of memory");
   fake_device *d = &fake->devices[device];
   d->used_bytes += size;
   fake_memory *memory = new_memory(fake, device, size);
@@ -362,7 +381,7 @@ void mp_fake_collect_exports(mp_fake *fake) {
 
 bool mp_fake_charge(mp_fake *fake, int device, size_t bytes) {
   FAKE_LOCKED(fake);
-  bool fits = bytes <= free_bytes_of(fake, device);
+  bool fits = take_bytes(fake, device, bytes);
   if (fits) fake->devices[device].charged_bytes += bytes;
   update_peaks(&fake->devices[device]);
   return fits;
@@ -371,6 +390,7 @@ bool mp_fake_charge(mp_fake *fake, int device, size_t bytes) {
 void mp_fake_refund(mp_fake *fake, int device, size_t bytes) {
   FAKE_LOCKED(fake);
   fake->devices[device].charged_bytes -= bytes;
+  post_bytes(fake, device, 0);
 }
 
 void mp_fake_set_foreign(mp_fake *fake, int device, size_t bytes) {

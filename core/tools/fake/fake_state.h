@@ -72,7 +72,7 @@ typedef struct fake_stream {
 } fake_stream;
 
 typedef struct {
-  size_t used_bytes, peak_bytes, charged_bytes, foreign_bytes;
+  size_t used_bytes, peak_bytes, charged_bytes, foreign_bytes, shared_peak_bytes;
   size_t tallied_bytes, peak_untallied_bytes, peak_with_charges_bytes;
   fake_stream *streams;    /* A destroyed one may be left out once it has no work. */
   void *streams_by_handle; /* all of them, for tsearch */
