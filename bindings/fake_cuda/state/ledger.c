@@ -19,7 +19,7 @@ typedef struct {
 static struct {
   atomic_size_t rows_used;
   row rows[MOST_HOLDERS];
-} *ledger;
+} * ledger;
 
 static int file;
 static row *own;

@@ -28,7 +28,13 @@ function overhead.of(report, device)
       returned_bytes = returned_bytes + (is_library and math.max(0, part.bytes_at_peak - part.bytes) or 0)
     end
   end
-  local bytes = math.max(peak_bytes - returned_bytes, math.min(peak_bytes, report.added_peaks[device + 1]))
+  local bytes = math.max(
+    peak_bytes - returned_bytes,
+    math.min(
+      peak_bytes,
+      report.added_peaks and report.added_peaks[device + 1] or report.devices[device + 1].added_peak_bytes
+    )
+  )
   return { device = device, parts = parts, peak_bytes = peak_bytes, bytes = bytes }
 end
 
