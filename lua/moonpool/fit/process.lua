@@ -12,6 +12,8 @@ local PATIENCE = 10 -- times as long, for steps that were asked for
 ---@class moonpool.FitProcess
 ---@field pid integer
 ---@field last moonpool.FitReport
+---@field script string?
+---@field reports moonpool.FitReport[] All since its first.
 ---@field began_s number When it started CUDA.
 ---@field ended_s number? Nil while it lives, and if fit stopped it.
 ---@field wanted_steps integer?
@@ -44,6 +46,8 @@ function process.new(report, wanted_steps)
   local self = {
     pid = report.pid,
     last = report,
+    script = report.script,
+    reports = {},
     began_s = report.time_s,
     wanted_steps = wanted_steps,
     steps = 0,
@@ -142,7 +146,7 @@ function Process:add(report, now_s)
     return
   end
   local works = self:shows_work(report) or self.ooms > self.ticked_ooms
-  self.last = report
+  self.last, self.reports[#self.reports + 1] = report, report
   if report.event == "step" then self:add_step(report, now_s) end
   if report.event == "tick" and works then
     self.ticked_ooms = self.ooms

@@ -26,7 +26,9 @@ local reports = {}
 ---@field has_stepped boolean One has.
 ---@field awaits_optimizer boolean One has yet to step.
 ---@field overhead moonpool.OverheadPart[]
----@field added_peaks integer[] For each device, how far its overhead has raised its peak.
+---@field devices moonpool.DevicePeaks[] From 1.
+---@field script string? In the first.
+---@field phase string? What it has been doing since its last report.
 ---@field settings string[] PyTorch's, as NAME=VALUE.
 ---@field traceback string? Of the error that it ends with.
 ---@field is_oom boolean? That error is one.

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from moonpool._census import kinds
-from moonpool._fake import guesses, reports
+from moonpool._fake import cards, guesses, reports
 from moonpool._fake.reports import send as send
 from moonpool._runtime import abi, core, current
 from moonpool._runtime.patches import Patch
@@ -52,26 +52,6 @@ def _world_size() -> int | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_world_size()
     return reports.number_in("WORLD_SIZE")
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    driver = ctypes.CDLL("libcuda.so.1")
-    driver.fake_cuda_added_peak.restype = ctypes.c_uint64
-    return driver
-
-
-def _overhead() -> list[dict[str, object]]:
-    """The memory outside the allocator, by device and name. state/overhead.h declares the function."""
-    name, counts = ctypes.c_char_p(), {key: ctypes.c_uint64() for key in ("bytes", "bytes_at_peak", "refusals")}
-    parts: list[dict[str, object]] = []
-    for device in range(torch.cuda.device_count()):
-        index = 0
-        while not _driver().fake_cuda_overhead(device, index, ctypes.byref(name), *map(ctypes.byref, counts.values())):
-            part = {"device": device, "name": (name.value or b"").decode(errors="replace")}
-            parts.append(part | {key: count.value for key, count in counts.items()})
-            index += 1
-    return parts
 
 
 class PeakKeeper:
@@ -118,7 +98,7 @@ class Probe:
             self._orders = os.open(orders, os.O_RDWR)
         except OSError as error:
             reports.give_up(error)
-        self._report("start")
+        self._report("start", script=os.path.basename(sys.argv[0]) if sys.argv else None)
         self._watch_job()
         threading.Thread(target=self._serve, name="moonpool fit", daemon=True).start()
 
@@ -176,9 +156,7 @@ class Probe:
         more["world_size"] = self._world_size = _world_size() or self._world_size
         more["local_ranks"] = reports.number_in("MOONPOOL_FIT_RANKS") or reports.number_in("LOCAL_WORLD_SIZE")
         more["settings"] = [f"{name}={os.environ[name]}" for name in abi.SETTINGS_VARIABLES if name in os.environ]
-        more["overhead"] = _overhead()
-        more["added_peaks"] = [_driver().fake_cuda_added_peak(d) for d in range(torch.cuda.device_count())]
-        send(event, rank=self._rank, **self._read(), **more)
+        send(event, rank=self._rank, **self._read(), **cards.readings(), **more)
 
     def _save(self, name: str) -> None:
         self._session.census.take()
@@ -261,5 +239,6 @@ def install() -> None:
         if not session.core.started and os.getpid() == pid and hasattr(sys, "last_value") and sys.argv[:1] != ["-c"]:
             send("crash", **_described(sys.last_value))
 
+    cards.watch()
     session.on_start.append(on_start)
     atexit.register(at_exit)
