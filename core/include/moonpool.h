@@ -321,6 +321,9 @@ int moonpool_get_counters(moonpool *, int device, moonpool_stats *stats);
 int moonpool_reset_peak_stats(moonpool *, int device);
 int moonpool_reset_accumulated_stats(moonpool *, int device);
 
+/* The most active bytes since the last call. It changes no statistic, and no reset of those changes it. */
+int moonpool_take_peak(moonpool *, int device, size_t *out);
+
 /* The freed bytes that wait for work on `stream`. A block that waits for two streams counts for both. */
 int moonpool_pending_bytes(moonpool *, int device, void *stream, size_t *out);
 

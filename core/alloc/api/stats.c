@@ -70,6 +70,15 @@ int moonpool_reset_peak_stats(moonpool *allocator, int ordinal) {
   return MOONPOOL_OK;
 }
 
+int moonpool_take_peak(moonpool *allocator, int ordinal, size_t *out) {
+  MP_OPEN(allocator, ordinal);
+  if (!out) return MP_MISUSE("moonpool_take_peak needs somewhere to put the number");
+  mp_lock(&device->cache);
+  *out = mp_take_peak(&device->cache.ledger);
+  mp_unlock(&device->cache);
+  return MOONPOOL_OK;
+}
+
 int moonpool_reset_accumulated_stats(moonpool *allocator, int ordinal) {
   MP_OPEN(allocator, ordinal);
   mp_lock(&device->cache);

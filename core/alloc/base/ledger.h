@@ -26,7 +26,8 @@ typedef struct {
   mp_counts counts;
   size_t stitched_bytes, borrows;  /* ever */
   size_t peak_live;                /* up to the last step */
-  size_t step_peak, tick_peak;     /* up to when the other of the two last reset the gauge that they share */
+  size_t step_peak, tick_peak;     /* up to when the gauge that they share was last reset */
+  size_t taken_peak;               /* likewise, for moonpool_take_peak */
   size_t host_limit, policy_limit; /* SIZE_MAX for none */
   size_t host_bytes, asleep_bytes; /* what is reserved, but not on the device */
   size_t peak_host_live;
@@ -51,6 +52,9 @@ void mp_begin_step(mp_ledger *ledger);
 
 /* Gives the same since the last tick. */
 size_t mp_begin_tick(mp_ledger *ledger);
+
+/* Gives the same since it was last called. */
+size_t mp_take_peak(mp_ledger *ledger);
 
 /* Fails if the context is lost. */
 int mp_require_context(const mp_ledger *ledger);

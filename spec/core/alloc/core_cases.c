@@ -123,6 +123,19 @@ CASE("the counters are the statistics without the largest free block") {
   close_bed(bed);
 }
 
+CASE("a peak that is taken begins again, whatever steps and resets came between") {
+  testbed bed = open_bed((mp_fake_options){0}, NULL);
+  size_t first, second;
+  must_alloc(bed.allocator, 0, 20 * MIB, NULL);
+  OK(moonpool_free(bed.allocator, must_alloc(bed.allocator, 0, 40 * MIB, NULL)));
+  OK(moonpool_step(bed.allocator));
+  OK(moonpool_reset_peak_stats(bed.allocator, 0));
+  OK(moonpool_take_peak(bed.allocator, 0, &first));
+  OK(moonpool_take_peak(bed.allocator, 0, &second));
+  EXPECT(first == 60 * MIB && second == 20 * MIB && stats_of(bed.allocator, 0).max_live_bytes == 60 * MIB);
+  close_bed(bed);
+}
+
 CASE("a cache hit on a known size calls neither the driver nor the policy") {
   testbed bed = open_bed((mp_fake_options){0}, "pytorch:roundup_power2_divisions=4");
   char before[1024], after[1024];
