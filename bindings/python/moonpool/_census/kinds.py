@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
+from moonpool._census import deepspeed
+
 
 class Kind(enum.Enum):
     """moonpool.h has a constant for each name."""
@@ -228,6 +230,9 @@ def holdings(with_expected: bool) -> list[Holding]:
     search, all_modules, optimizers = _Search(), modules(), _alive(_optimizers)
     unreadable = contextlib.suppress(Exception)
     with torch._C.DisableTorchFunction():
+        with unreadable:
+            for kind, value, owner in deepspeed.held(all_modules):
+                search.add(Kind[kind], value, owner)
         owners = _owners(all_modules)
         for module in all_modules:
             with unreadable:
