@@ -20,4 +20,11 @@ size_t fake_cuda_violations(char *first, size_t room);
  * set access. All are 0 before CUDA starts. Returns 0, or 1 if there is no such device. */
 int fake_cuda_reading(int device, uint64_t *used_bytes, uint64_t *peak_bytes, uint64_t *driver_calls);
 
+/* Gives the roster of a communicator of two ranks that this thread may make, until it is called with NULL. PyTorch
+ * makes one for a send, with the configuration of the whole group. nccl/roster.c has the form. */
+void fake_cuda_name_pair(const char *roster);
+
+/* `hear` is told of a played rank, by its number in the job, whose integers are awaited and cannot be made up. */
+void fake_cuda_on_need(void (*hear)(int rank));
+
 #pragma GCC visibility pop

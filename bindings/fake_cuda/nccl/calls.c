@@ -14,6 +14,7 @@ void release_communicator(communicator *self) {
   if (--self->references) return;
   refund_communicator(self);
   mesh_close(self->mesh);
+  for (int age = 0; age < KEPT_BROADCASTS; age++) free(self->broadcasts[age]);
   free(self);
 }
 
@@ -32,6 +33,7 @@ nccl_result end_group(nccl_result failure) {
   for (size_t i = 0; !result && i < count; i++) result = charge_connections(&calls[i]);
   for (size_t i = 0; !result && i < count; i++) result = post(&calls[i]);
   for (size_t i = 0; !result && i < count; i++) result = collect(&calls[i]);
+  for (size_t i = 0; !result && i < count; i++) result = play_sender(&calls[i], calls, count);
   for (size_t i = 0; i < count; i++) release_communicator(calls[i].communicator);
   free(calls);
   return result;

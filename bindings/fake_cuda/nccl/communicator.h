@@ -23,14 +23,34 @@ enum {
 };
 enum { SUM, PRODUCT, MAXIMUM, MINIMUM, AVERAGE, SCALED_SUM, REDUCTION_COUNT };
 
+/* The beginning of ncclConfig_t. */
 typedef struct {
-  mesh *mesh;
+  size_t size;
+  unsigned magic, version;
+  int blocking, cluster_size, least_blocks, most_blocks;
+  const char *net_name;
+} nccl_config;
+
+/* A rank of a communicator. One that is played has no process, and does as one that runs. */
+typedef struct {
+  int in_job; /* its number among all ranks, if the host has said */
+  int link;   /* its number in the mesh, or that of its stand-in */
+  bool is_played;
+  bool is_sent_to, is_received_from;
+} member;
+
+enum { KEPT_BROADCASTS = 8 };
+
+typedef struct {
+  mesh *mesh; /* of the ranks that run */
   uint64_t id, splits;
-  int rank, size, device;
-  int ordinal;           /* of the device, among all that are installed */
+  int rank, size, links, device;
+  int ordinal;           /* of the device, among those of all machines */
   atomic_int references; /* the job's, and one for each call that has not ended: another thread may abort */
   size_t charged_bytes;
-  uint64_t sends_to, receives_from; /* a bit for each peer that it has connected to */
+  int connections;
+  message *broadcasts[KEPT_BROADCASTS]; /* the latest first, if any rank is played */
+  member members[];
 } communicator;
 
 typedef enum {
@@ -79,6 +99,22 @@ nccl_result check_nccl_call(const nccl_call *call);
 nccl_result post(const nccl_call *call);
 nccl_result collect(const nccl_call *call);
 
+/* ---- played.c ---- */
+
+/* Takes the message of a root that runs, if it returns true. */
+bool keep_broadcast(communicator *self, message *sent);
+void play_root(const nccl_call *call);
+/* Does nothing unless the call receives from a played rank. The rest of its group has been collected. */
+nccl_result play_sender(const nccl_call *call, const nccl_call *group, size_t count);
+
+/* ---- roster.c ---- */
+
+/* NULL if the host has given none, so that all ranks run. A `size` of 0 is not yet known. */
+const char *roster_in(const nccl_config *config, int size);
+int roster_size(const char *roster);
+/* Returns how many of them run. */
+int read_roster(const char *roster, member *members, int size);
+
 /* ---- overhead.c ---- */
 
 nccl_result charge_communicator(communicator *self);
@@ -92,3 +128,14 @@ size_t size_of_type(int type);
 bool can_reduce(const signature *how);
 /* Folds the items of rank `source`, of `ranks`, into `total`, which begins as zeros. */
 void reduce(const signature *how, void *total, const void *items, int source, int ranks);
+
+/* Integers decide shapes, so they move at any size. Every rank can tell this from the call alone. */
+static inline bool may_move_bytes(const nccl_call *call) {
+  return backed || call->signature.count * size_of_type(call->signature.type) <= SMALL_BYTES ||
+         call->signature.type < FLOAT16;
+}
+
+static inline stream_state *capturing_stream(const nccl_call *call) {
+  stream_state *stream = state_of(call->stream);
+  return stream && stream->capture ? stream : NULL;
+}

@@ -20,28 +20,46 @@ EXPORT(ncclGetUniqueId, unique_id *out) {
                                                    : NCCL_OK;
 }
 
-static nccl_result join(communicator **out, uint64_t id, int rank, int size, int device) {
-  *out = NULL;
+static int machine(void) {
+  const char *text = getenv("MOONPOOL_FAKE_MACHINE");
+  return text ? (int)(strtoul(text, NULL, 10) % (INT32_MAX / MP_MAX_DEVICES)) : 0;
+}
+
+static nccl_result check_place(int rank, int size, int device, const char *roster) {
   if (rank < 0 || rank >= size) return nccl_fail(INVALID_ARGUMENT, "there is no rank %d of %d", rank, size);
-  if (ensure_started() || check_device(__func__, device))
-    return nccl_fail(CUDA_FAILED, "there is no device %d", device);
-  if (size > installed_devices()) {
+  if (ensure_started() || check_device("join", device)) return nccl_fail(CUDA_FAILED, "there is no device %d", device);
+  if (roster && roster_size(roster) != size)
+    return nccl_fail(INVALID_USAGE, "a communicator of %d ranks has a roster of %d", size, roster_size(roster));
+  if (!roster && size > installed_devices()) {
     return nccl_fail(INVALID_USAGE,
-                     "%d ranks need as many fake GPUs on one machine, as in --fake %dx80GiB; there are %d", size, size,
-                     installed_devices());
+                     "%d ranks need as many fake GPUs on one machine, as in --fake %dx80GiB; there are %d. "
+                     "For several machines, see fit --nnodes",
+                     size, size, installed_devices());
   }
   if (make_context(device))
     return nccl_fail(CUDA_FAILED, "Cuda failure 2 'out of memory': device %d has no room for a context", device);
-  communicator *made = malloc(sizeof *made);
-  mesh *links = made ? mesh_open(id, rank, size) : NULL;
-  if (!links) {
-    nccl_fail(SYSTEM_ERROR, "rank %d cannot join: %s", rank, strerror(errno));
-    free(made);
-    return SYSTEM_ERROR;
+  return NCCL_OK;
+}
+
+static nccl_result join(communicator **out, uint64_t id, int rank, int size, int device, const char *roster) {
+  *out = NULL;
+  nccl_result result = check_place(rank, size, device, roster);
+  if (result) return result;
+  communicator *made = malloc(sizeof *made + (size_t)size * sizeof *made->members);
+  if (!made) return nccl_fail(SYSTEM_ERROR, "the host is out of memory");
+  *made = (communicator){.id = id, .rank = rank, .size = size, .device = device, .references = 1};
+  made->ordinal = machine() * MP_MAX_DEVICES + installed_ordinal(device);
+  made->links = read_roster(roster, made->members, size);
+  if (made->members[rank].is_played) {
+    result = nccl_fail(INVALID_USAGE, "rank %d cannot join, since it is played", rank);
+  } else if (!(made->mesh = mesh_open(id, made->members[rank].link, made->links))) {
+    result = nccl_fail(SYSTEM_ERROR, "rank %d cannot join: %s", rank, strerror(errno));
   }
-  *made = (communicator){
-      links, id, .rank = rank, .size = size, .device = device, .ordinal = installed_ordinal(device), .references = 1};
-  nccl_result result = issue((nccl_call){{1, JOIN, INT32}, made, (uintptr_t)&made->ordinal});
+  if (result) {
+    free(made);
+    return result;
+  }
+  result = issue((nccl_call){{1, JOIN, INT32}, made, (uintptr_t)&made->ordinal});
   if (!result) result = charge_communicator(made); /* only now, so that no peer waits for a rank that has failed */
   if (result) {
     release_communicator(made);
@@ -51,17 +69,18 @@ static nccl_result join(communicator **out, uint64_t id, int rank, int size, int
   return result;
 }
 
-EXPORT(ncclCommInitRank, communicator **out, int size, unique_id id, int rank) {
-  return join(out, id.words[0], rank, size, current_device());
-}
-
 /* A communicator that was asked not to block may still have finished when a call returns. */
-EXPORT(ncclCommInitRankConfig, communicator **out, int size, unique_id id, int rank) {
-  return export_ncclCommInitRank(out, size, id, rank);
+EXPORT(ncclCommInitRankConfig, communicator **out, int size, unique_id id, int rank, const nccl_config *config) {
+  return join(out, id.words[0], rank, size, current_device(), roster_in(config, size));
 }
 
-EXPORT(ncclCommInitRankScalable, communicator **out, int size, int rank, int id_count, const unique_id *ids) {
-  return id_count > 0 ? export_ncclCommInitRank(out, size, ids[0], rank)
+EXPORT(ncclCommInitRank, communicator **out, int size, unique_id id, int rank) {
+  return export_ncclCommInitRankConfig(out, size, id, rank, NULL);
+}
+
+EXPORT(ncclCommInitRankScalable, communicator **out, int size, int rank, int id_count, const unique_id *ids,
+       const nccl_config *config) {
+  return id_count > 0 ? export_ncclCommInitRankConfig(out, size, ids[0], rank, config)
                       : (int)nccl_fail(INVALID_ARGUMENT, "ncclCommInitRankScalable: there is no id");
 }
 
@@ -70,28 +89,41 @@ EXPORT(ncclCommInitAll, communicator **out, int size, const int *devices) {
   nccl_result result = export_ncclGetUniqueId(&id);
   start_group();
   for (int rank = 0; !result && rank < size; rank++)
-    result = join(&out[rank], id.words[0], rank, size, devices ? devices[rank] : rank);
+    result = join(&out[rank], id.words[0], rank, size, devices ? devices[rank] : rank, NULL);
   return end_group(result);
 }
 
-/* Ranks of one color are ordered by key, and then as they were. */
-EXPORT(ncclCommSplit, communicator *parent, int color, int key, communicator **out) {
-  if (in_group()) return fail_unimplemented("ncclCommSplit in a group");
-  struct {
-    int color, key;
-  } own = {color, key}, all[MP_MAX_DEVICES];
-  *out = NULL;
-  nccl_result result = issue((nccl_call){{2, SPLIT, INT32}, parent, (uintptr_t)&own, (uintptr_t)all});
-  if (result) return result;
-  uint64_t id = (parent->id + ++parent->splits) * MP_GOLDEN_RATIO;
-  if (color == NO_COLOR) return NCCL_OK;
+typedef struct {
+  int color, key;
+} choice;
+
+/* Ranks of one color are ordered by key, and then as they were. Played ranks choose nothing, so with a roster the key
+ * has to be the new rank, as PyTorch's is. */
+static nccl_result join_color(const communicator *parent, const choice *all, const char *roster, communicator **out) {
+  choice own = all[parent->rank];
+  uint64_t id = ((parent->id + parent->splits) * MP_GOLDEN_RATIO + (uint32_t)own.color) * MP_GOLDEN_RATIO;
+  if (roster) return join(out, id, own.key, roster_size(roster), parent->device, roster);
+  if (parent->links < parent->size) return fail_unimplemented("ncclCommSplit of played ranks");
   int rank = 0, size = 0;
   for (int peer = 0; peer < parent->size; peer++) {
-    if (all[peer].color != color) continue;
+    if (all[peer].color != own.color) continue;
     size++;
-    rank += all[peer].key < key || (all[peer].key == key && peer < parent->rank);
+    rank += all[peer].key < own.key || (all[peer].key == own.key && peer < parent->rank);
   }
-  return join(out, (id + (uint32_t)color) * MP_GOLDEN_RATIO, rank, size, parent->device);
+  return join(out, id, rank, size, parent->device, NULL);
+}
+
+EXPORT(ncclCommSplit, communicator *parent, int color, int key, communicator **out, const nccl_config *config) {
+  if (in_group()) return fail_unimplemented("ncclCommSplit in a group");
+  *out = NULL;
+  if (!parent) return nccl_fail(INVALID_ARGUMENT, "ncclCommSplit: the communicator is NULL");
+  choice own = {color, key}, *all = calloc((size_t)parent->size, sizeof *all);
+  if (!all) return nccl_fail(SYSTEM_ERROR, "the host is out of memory");
+  nccl_result result = issue((nccl_call){{2, SPLIT, INT32}, parent, (uintptr_t)&own, (uintptr_t)all});
+  parent->splits += !result;
+  if (!result && color != NO_COLOR) result = join_color(parent, all, roster_in(config, 0), out);
+  free(all);
+  return result;
 }
 
 /* A forked child shares its parent's sockets, and must leave them alone. */

@@ -31,6 +31,7 @@ static const pattern patterns[] = {
 static const pattern *pattern_of(const nccl_call *call) { return &patterns[call->signature.kind]; }
 static size_t part_size(const nccl_call *call) { return call->signature.count * size_of_type(call->signature.type); }
 static bool is_root(const nccl_call *call) { return call->communicator->rank == call->signature.root; }
+static bool is_played(const nccl_call *call, int peer) { return call->communicator->members[peer].is_played; }
 static bool is_on_host(const nccl_call *call) { return call->signature.kind == JOIN || call->signature.kind == SPLIT; }
 
 static size_t input_size(const nccl_call *call) {
@@ -41,11 +42,6 @@ static size_t input_size(const nccl_call *call) {
 static size_t output_size(const nccl_call *call) {
   if (call->signature.kind == SEND || (pattern_of(call)->to_root && !is_root(call))) return 0;
   return part_size(call) * (size_t)(pattern_of(call)->joins ? call->communicator->size : 1);
-}
-
-static stream_state *capturing_stream(const nccl_call *call) {
-  stream_state *stream = state_of(call->stream);
-  return stream && stream->capture ? stream : NULL;
 }
 
 static nccl_result check_buffer(const nccl_call *call, uintptr_t address, size_t size) {
@@ -83,25 +79,22 @@ static nccl_result peer_left(const nccl_call *call, int peer) {
 
 static nccl_result no_host_memory(void) { return nccl_fail(SYSTEM_ERROR, "the host is out of memory"); }
 
-/* Integers decide shapes, so they move at any size. Every rank can tell this from the call alone. */
-static bool may_move_bytes(const nccl_call *call) {
-  return backed || part_size(call) <= SMALL_BYTES || call->signature.type < FLOAT16;
-}
-
 static nccl_result send_part(const nccl_call *call, int peer, channel on, bool is_needed) {
+  if (is_played(call, peer)) return NCCL_OK;
   size_t size = part_size(call);
   int type = call->signature.type;
   uintptr_t part = call->input + (pattern_of(call)->splits ? (size_t)peer * size : 0);
   envelope head = {call->signature, .channel = on};
   if (is_needed && size) head.basis = load_bytes(part, NULL, size, type);
-  /* Weights travel as plain bytes too. */
-  bool is_filler =
-      size > SMALL_BYTES && type <= UINT8 && (head.basis == FAKE_CUDA_WEIGHTS || head.basis >= FAKE_CUDA_SIZE);
+  /* Weights travel as plain bytes too. Their small shards add up to much over many played ranks. */
+  size_t copies = (size_t)(call->communicator->size - call->communicator->links) / MP_MAX_DEVICES + 1;
+  bool is_filler = size * copies > SMALL_BYTES && (type <= UINT8 || type >= FLOAT16) &&
+                   (head.basis == FAKE_CUDA_WEIGHTS || head.basis >= FAKE_CUDA_SIZE) && !backed;
   if (is_needed && may_move_bytes(call) && !is_filler) head.size = size;
   void *bytes = malloc(head.size + 1);
   if (!bytes) return no_host_memory();
   if (head.size) head.basis = load_bytes(part, bytes, size, type);
-  bool sent = mesh_send(call->communicator->mesh, peer, head, bytes);
+  bool sent = mesh_send(call->communicator->mesh, call->communicator->members[peer].link, head, bytes);
   free(bytes);
   return sent ? NCCL_OK : peer_left(call, peer);
 }
@@ -126,7 +119,8 @@ nccl_result post(const nccl_call *call) {
 
 /* On a GPU, ranks that disagree hang or corrupt memory. */
 static nccl_result receive_part(const nccl_call *call, int peer, signature expected, message **out) {
-  *out = mesh_receive(call->communicator->mesh, peer, expected.kind == SEND ? POINT_TO_POINT : COLLECTIVE);
+  int link = call->communicator->members[peer].link;
+  *out = mesh_receive(call->communicator->mesh, link, expected.kind == SEND ? POINT_TO_POINT : COLLECTIVE);
   if (!*out) return peer_left(call, peer);
   const signature *theirs = &(*out)->envelope.signature;
   if (!memcmp(theirs, &expected, sizeof expected)) return NCCL_OK;
@@ -148,6 +142,7 @@ static void store_output(const nccl_call *call, const void *bytes, int64_t basis
 
 /* It waits only if bytes may come, so that a pipeline may post its receives early. */
 static nccl_result collect_from_peer(const nccl_call *call) {
+  if (is_played(call, call->signature.root)) return NCCL_OK;
   if (!may_move_bytes(call)) {
     store_output(call, NULL, FAKE_CUDA_WEIGHTS);
     return NCCL_OK;
@@ -177,7 +172,7 @@ typedef struct {
 static nccl_result add_part(const nccl_call *call, int peer, const message *part, gathering *output) {
   const pattern *how = pattern_of(call);
   size_t size = output_size(call);
-  if (!size || (how->from_root && peer != call->signature.root)) return NCCL_OK;
+  if (how->from_root && peer != call->signature.root) return NCCL_OK;
   if (part->envelope.basis > output->basis) output->basis = part->envelope.basis;
   if (!part->envelope.size || (how->reduces && !can_reduce(&call->signature))) output->is_incomplete = true;
   if (output->is_incomplete) return NCCL_OK;
@@ -190,25 +185,48 @@ static nccl_result add_part(const nccl_call *call, int peer, const message *part
   return NCCL_OK;
 }
 
-static nccl_result collect_from_all(const nccl_call *call) {
+/* `parts` has one for each rank that runs, which counts for those that it stands in for too. */
+static nccl_result combine(const nccl_call *call, message *const *parts) {
+  const communicator *self = call->communicator;
   gathering output = {0};
   nccl_result result = NCCL_OK;
-  for (int peer = 0; !result && peer < call->communicator->size; peer++) {
-    message *part;
-    result = receive_part(call, peer, call->signature, &part);
-    if (!result && call->signature.kind == JOIN) {
-      if (part->envelope.size) result = check_distinct_device(call, peer, part);
-    } else if (!result) {
-      result = add_part(call, peer, part, &output);
-    }
-    free(part);
+  for (int peer = 0; !result && peer < self->size; peer++)
+    result = add_part(call, peer, parts[self->members[peer].link], &output);
+  if (!result) store_output(call, output.is_incomplete ? NULL : output.bytes, output.basis);
+  free(output.bytes);
+  return result;
+}
+
+static nccl_result use_parts(const nccl_call *call, message **parts) {
+  communicator *self = call->communicator;
+  const member *root = &self->members[call->signature.root];
+  bool is_broadcast = call->signature.kind == BROADCAST;
+  if (call->signature.kind == JOIN || !output_size(call)) return NCCL_OK;
+  if (pattern_of(call)->from_root && root->is_played) {
+    play_root(call);
+    return NCCL_OK;
   }
   /* A broadcast leaves its root's buffer as it is. */
-  bool is_source =
-      pattern_of(call)->from_root && !pattern_of(call)->splits && is_root(call) && call->input == call->output;
-  if (!result && call->signature.kind != JOIN && !is_source)
-    store_output(call, output.is_incomplete ? NULL : output.bytes, output.basis);
-  free(output.bytes);
+  nccl_result result = is_broadcast && is_root(call) && call->input == call->output ? NCCL_OK : combine(call, parts);
+  if (is_broadcast && self->links < self->size && keep_broadcast(self, parts[root->link])) parts[root->link] = NULL;
+  return result;
+}
+
+static nccl_result collect_from_all(const nccl_call *call) {
+  const communicator *self = call->communicator;
+  message **parts = (message **)calloc((size_t)self->links, sizeof *parts);
+  if (!parts) return no_host_memory();
+  nccl_result result = NCCL_OK;
+  for (int peer = 0; !result && peer < self->size; peer++) {
+    if (is_played(call, peer)) continue;
+    message **part = &parts[self->members[peer].link];
+    result = receive_part(call, peer, call->signature, part);
+    if (!result && call->signature.kind == JOIN && (*part)->envelope.size)
+      result = check_distinct_device(call, peer, *part);
+  }
+  if (!result) result = use_parts(call, parts);
+  for (int link = 0; link < self->links; link++) free(parts[link]);
+  free((void *)parts);
   return result;
 }
 

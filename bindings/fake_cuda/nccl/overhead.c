@@ -30,30 +30,32 @@ nccl_result charge_communicator(communicator *self) {
   return NCCL_OK;
 }
 
-static size_t bytes_of_connections(uint64_t sends, uint64_t receives) {
-  size_t count = (size_t)__builtin_popcountll(sends) + (size_t)__builtin_popcountll(receives);
-  return mp_min(count, MOST_CONNECTIONS) * connection_bytes;
+static nccl_result connect_once(communicator *self, bool *is_connected) {
+  if (*is_connected) return NCCL_OK;
+  size_t bytes = self->connections < MOST_CONNECTIONS ? connection_bytes : 0;
+  nccl_result result = take(self->device, bytes);
+  if (result) return result;
+  *is_connected = true;
+  self->connections++;
+  self->charged_bytes += bytes;
+  return NCCL_OK;
 }
 
 nccl_result charge_connections(const nccl_call *call) {
   communicator *self = call->communicator;
   call_kind kind = (call_kind)call->signature.kind;
-  uint64_t others = (UINT64_MAX >> (64 - self->size)) & ~(1ULL << self->rank);
-  uint64_t root = (1ULL << call->signature.root) & others, from_root = root ? 0 : others;
-  uint64_t sends = kind == ALL_TO_ALL ? others : kind == SEND || kind == GATHER ? root : 0;
-  uint64_t receives = kind == ALL_TO_ALL ? others : kind == RECEIVE || kind == SCATTER ? root : 0;
-  if (kind == SCATTER) sends = from_root;
-  if (kind == GATHER) receives = from_root;
+  int root = call->signature.root;
+  bool is_hub = self->rank == root && (kind == GATHER || kind == SCATTER), to_all = is_hub || kind == ALL_TO_ALL;
+  bool sends = kind == ALL_TO_ALL || kind == SEND || kind == (is_hub ? SCATTER : GATHER);
+  bool receives = kind == ALL_TO_ALL || kind == RECEIVE || kind == (is_hub ? GATHER : SCATTER);
+  nccl_result result = NCCL_OK;
   LISTS_LOCKED();
-  sends |= self->sends_to;
-  receives |= self->receives_from;
-  size_t bytes = bytes_of_connections(sends, receives) - bytes_of_connections(self->sends_to, self->receives_from);
-  nccl_result result = take(self->device, bytes);
-  if (result) return result;
-  self->sends_to = sends;
-  self->receives_from = receives;
-  self->charged_bytes += bytes;
-  return NCCL_OK;
+  for (int peer = to_all ? 0 : root; !result && peer < (to_all ? self->size : root + 1); peer++) {
+    if (peer == self->rank) continue;
+    if (sends) result = connect_once(self, &self->members[peer].is_sent_to);
+    if (receives && !result) result = connect_once(self, &self->members[peer].is_received_from);
+  }
+  return result;
 }
 
 void refund_communicator(const communicator *self) {

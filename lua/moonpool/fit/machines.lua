@@ -1,36 +1,298 @@
--- The machines of a job.
+-- Judges a job of many ranks, on any number of machines, by running a few. docs/fit-machines.md has the rules.
 
 local cards = require("moonpool.cards")
+local failure = require("moonpool.failure")
 local job = require("moonpool.fit.job")
+local json = require("moonpool.json")
+local ranks = require("moonpool.fit.ranks")
+local terminal = require("moonpool.terminal")
+
+local MOST_MACHINES, MOST_DEVICES, MOST_CHOSEN = 16384, 64, 256
 
 ---@class moonpool.FitMachines
 ---@field count integer
 ---@field devices integer On each.
+---@field given {machines: integer?, devices: integer?, ranks: integer[]|"all"|nil} In fit's own options.
+---@field plan moonpool.RankPlan? Unless it is a few ranks on one machine.
+---@field plans table<string, moonpool.RankPlan> By layout. Later runs begin with what earlier ones have learnt.
+---@field is_launcher boolean The command has none, so fit starts it as each rank.
+
+---What a run showed of the job's ranks.
+---@class moonpool.FitRanks
+---@field world_size integer
+---@field plan moonpool.RankPlan? As it was then.
+---@field unseen string? The kinds of rank of which none ran.
+---@field most_machines integer? Of an elastic job.
+
+---@class moonpool.Trial
+---@field ranks moonpool.FitRanks
+
+---@class moonpool.FitProcess
+---@field place moonpool.RankPlace?
+
+---@param word string
+---@return integer?
+---@return string?
+local function parse_machines(word)
+  local count = word:find("^%d+$") and tonumber(word)
+  if count and count >= 1 and count <= MOST_MACHINES then return count end
+  return nil, ('"%s" is not a whole number from 1 to %d'):format(word, MOST_MACHINES)
+end
+
+---@param word string
+---@return integer[]|"all"|nil
+---@return string?
+local function parse_ranks(word)
+  if word == "all" then return word end
+  local list = {}
+  for part in (word .. ","):gmatch("(.-),") do
+    if not part:find("^%d+$") or #part > 9 then
+      return nil, ('"%s" is not "all", nor a list of ranks such as 0,8,63'):format(word)
+    end
+    list[#list + 1] = tonumber(part)
+  end
+  return list
+end
 
 ---@type moonpool.FitTopic
-local machines = { FLAGS = {} }
+local machines = {
+  FLAGS = {
+    { name = "nnodes", value = "N", parse = parse_machines, help = "the job's machines, if its command does not say" },
+    { name = "ranks", value = "LIST", parse = parse_ranks, help = "the ranks to run, such as 0,8,63 or all" },
+  },
+}
+
+---@param layout moonpool.FitMachines
+---@param count integer
+---@param per_machine integer
+local function lay_out(layout, count, per_machine)
+  local key, chosen, world_size = ("%dx%d"):format(count, per_machine), layout.given.ranks, count * per_machine
+  if count > MOST_MACHINES or per_machine > MOST_DEVICES or world_size < 1 then
+    failure.raise("fit takes 1 to %d machines of 1 to %d ranks each", MOST_MACHINES, MOST_DEVICES)
+  end
+  if chosen == "all" and world_size > MOST_CHOSEN or type(chosen) == "table" and #chosen > MOST_CHOSEN then
+    failure.raise("--ranks: at most %d can run", MOST_CHOSEN)
+  end
+  if type(chosen) == "table" and math.max(unpack(chosen)) >= world_size then
+    failure.raise("--ranks: the job's last rank is %d", world_size - 1)
+  end
+  layout.plans[key] = layout.plans[key] or ranks.plan(count, per_machine, chosen)
+  layout.count, layout.plan = count, layout.plans[key]
+  local devices = layout.given.devices
+  layout.devices = devices ~= world_size and devices or per_machine -- A count may be that of the whole job.
+end
+
+---What the command seems to say spares a first start, in which its launcher would say it.
+---@param words string[]
+---@return boolean has_launcher
+---@return integer? machines
+---@return integer? per_machine
+local function read_command(words)
+  local command = " " .. table.concat(words, " ") .. " "
+
+  ---@param option string
+  ---@return integer?
+  local function number(option)
+    return tonumber(command:match((" %%-%%-%s[ =](%%d%%d?%%d?%%d?)[ :]"):format(option)) or "") --[[@as integer?]]
+  end
+
+  if command:find("[ /]accelerate launch ") then
+    local count, processes = number("num[-_]machines"), number("num[-_]processes")
+    return true, count, processes and math.floor(processes / (count or 1))
+  end
+  if command:find("[ /]deepspeed ") then return true, number("num_nodes"), number("num_gpus") end
+  if command:find("[ /]torchrun ") or command:find(" torch%.distributed%.%a+ ") then
+    return true, number("nnodes"), number("nproc[-_]per[-_]node")
+  end
+  return false
+end
 
 ---@param card moonpool.Cards
 ---@param words string[]
----@param _flags table
+---@param flags table
 ---@return moonpool.FitMachines
-function machines.of(card, words, _flags)
-  return { count = 1, devices = cards.count(card, words) }
+function machines.of(card, words, flags)
+  local has_launcher, count, per_machine = read_command(words)
+  ---@type moonpool.FitMachines
+  local layout = {
+    count = 1,
+    devices = cards.count(card, words),
+    given = { machines = flags.nnodes, devices = card.count, ranks = flags.ranks },
+    plans = {},
+    is_launcher = flags.nnodes ~= nil and not has_launcher,
+  }
+  count, per_machine = flags.nnodes or count or 1, per_machine or layout.is_launcher and layout.devices or 0
+  if per_machine > 0 and count > 0 and (layout.is_launcher or count > 1) then lay_out(layout, count, per_machine) end
+  return layout
 end
 
+---@param run moonpool.FitRun
+---@param event string
+---@return table[]
+local function reported(run, event)
+  local list = {}
+  for _, report in ipairs(run.others) do
+    list[#list + 1] = report.event == event and report or nil
+  end
+  return list
+end
+
+---@param run moonpool.FitRun
+---@param plan moonpool.RankPlan
+---@return integer[]
+local function of_other_kinds(run, plan)
+  local groups = {}
+  for at, report in ipairs(reported(run, "group")) do
+    groups[at] = report.group
+  end
+  return ranks.of_other_kinds(plan, groups)
+end
+
+---Follows a launcher that had no plan for its layout.
+---@param layout moonpool.FitMachines
+---@param run moonpool.FitRun
+---@param tried table<moonpool.RankPlan, boolean>
+---@return boolean is_changed
+local function follow_launchers(layout, run, tried)
+  local is_planned = layout.is_launcher
+  for _, launch in ipairs(reported(run, "launch")) do
+    if launch.outcome == "unplanned" then
+      lay_out(layout, launch.machines, launch.per_machine)
+      layout.is_launcher = false
+      if not tried[layout.plan] then
+        tried[layout.plan] = true
+        return true
+      end
+      run.fault = {
+        reason = run.label .. " launches jobs of different sizes",
+        advice = "Give fit one launcher's command at a time",
+      }
+      return false
+    end
+    is_planned = is_planned or launch.outcome == "planned"
+  end
+  if not is_planned then
+    layout.count, layout.plan = 1, nil
+  end
+  return false
+end
+
+---@param plan moonpool.RankPlan
+---@param run moonpool.FitRun
+---@return string? why It has added ranks for that reason.
+local function follow_ranks(plan, run)
+  if plan.is_fixed or ranks.all_run(plan) then return nil end
+  local needs = reported(run, "need")
+  if not needs[1] then
+    local others = of_other_kinds(run, plan)
+    return others[1] and ranks.add(plan, others) and ("rank %d is in other groups"):format(others[1]) or nil
+  end
+  local why = ("rank %d needs rank %d"):format(needs[1].rank, needs[1].peer)
+  if ranks.widen(plan, needs) then return why end
+  run.fault = {
+    reason = ("%s would take more than %d ranks to run, since %s"):format(run.label, ranks.MOST, why),
+    advice = "--ranks runs those that you choose",
+    shown = "",
+  }
+end
+
+---Starts again for as long as a run shows that it had the wrong ranks.
 ---@param what moonpool.FitJob
 ---@param capacity_bytes integer
 ---@param label string
 ---@return moonpool.FitRun
 function machines.run(what, capacity_bytes, label)
-  return job.run(what, capacity_bytes, label)
+  local layout, tried = {}, {}
+  for key, value in pairs(what.machines) do
+    layout[key] = value -- With --largest, another trial may have another.
+  end
+  ---@cast layout moonpool.FitMachines
+  what.machines = layout
+  while true do
+    what.devices = layout.devices
+    local run = job.run(what, capacity_bytes, label)
+    local refusal = reported(run, "refused")[1]
+    local is_changed = not refusal and follow_launchers(layout, run, tried)
+    local why = not refusal and not is_changed and layout.plan and follow_ranks(layout.plan, run)
+    if refusal then
+      run.fault = {
+        reason = ("%s ran %s, which would reach other hosts"):format(label, refusal.program),
+        advice = "Give fit --nnodes N, and a script for srun or the command of one rank",
+      }
+    end
+    if not is_changed and not why then
+      local places = layout.plan and ranks.places(layout.plan) or {}
+      for _, process in ipairs(run.processes) do
+        process.place = places[process.last.rank]
+      end
+      return run
+    end
+    if why then terminal.say(("%s; starting again with %s"):format(why, ranks.named(layout.plan.running))) end
+    run:close()
+  end
 end
 
 ---Which machine a process is on, and how many ranks of that machine it stands for, itself among them.
----@param _process moonpool.FitProcess
----@return {machine: integer, stands_for: integer}
-function machines.place_of(_process)
-  return { machine = 0, stands_for = 1 }
+---@param process moonpool.FitProcess
+---@return moonpool.RankPlace
+function machines.place_of(process)
+  return process.place or { machine = process.last.machine or 0, stands_for = 1 }
+end
+
+---@param plan moonpool.RankPlan
+---@param run moonpool.FitRun
+---@return string?
+local function unseen_kinds(plan, run)
+  local kinds, has_second = {}, plan.per_machine == 1
+  for _, need in ipairs(reported(run, "need")) do
+    kinds[1] = kinds[1] or ("rank %d, which exchanges data with rank %d"):format(need.peer, need.rank)
+  end
+  local other = of_other_kinds(run, plan)[1]
+  kinds[#kinds + 1] = other and ("rank %d, which is in other groups"):format(other)
+  for _, rank in ipairs(plan.running) do
+    has_second = has_second or rank % plan.per_machine > 0
+  end
+  kinds[#kinds + 1] = not has_second and "any rank but a machine's first" or nil
+  return kinds[1] and table.concat(kinds, ", or ")
+end
+
+function machines.gather(trial, run)
+  local plan, elastic, world_size = trial.what.machines.plan, reported(run, "elastic")[1], 1
+  for _, process in ipairs(run.processes) do
+    world_size = math.max(world_size, process.last.world_size or 1)
+  end
+  trial.ranks = {
+    world_size = plan and ranks.world_size(plan) or world_size,
+    plan = plan and setmetatable({ running = plan.running }, { __index = plan }),
+    unseen = plan and unseen_kinds(plan, run),
+    most_machines = elastic and not trial.what.machines.given.machines and elastic.most_machines or nil,
+  }
+end
+
+function machines.clause(trial)
+  local plan, unseen = trial.ranks.plan, trial.ranks.unseen
+  if not plan or ranks.all_run(plan) then return nil end
+  return (", judged by %s%s"):format(ranks.named(plan.running), unseen and " without seeing " .. unseen or "")
+end
+
+function machines.notes(trial)
+  local plan, list = trial.ranks.plan, {}
+  if trial.ranks.most_machines then
+    list[1] = ("It may have up to %d machines, and was judged on its fewest."):format(trial.ranks.most_machines)
+  end
+  if plan and not ranks.all_run(plan) and not plan.is_fixed then
+    local played =
+      "The other %d ranks were played as these. If one has larger batches or work of its own, run it with %s."
+    list[#list + 1] = played:format(ranks.world_size(plan) - #plan.running, "--ranks")
+  end
+  return list
+end
+
+function machines.add_json(trial, object)
+  local seen = trial.ranks
+  object.world_size, object.machines = seen.world_size, seen.plan and seen.plan.machines or 1
+  object.ranks_run = (seen.plan or ranks.plan(1, seen.world_size, "all")).running
+  object.ranks_unseen = seen.unseen or json.null
 end
 
 return machines

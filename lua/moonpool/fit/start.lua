@@ -1,8 +1,11 @@
 -- Starts a job on fake GPUs, with what its processes need to report to `fit`.
 
 local cards = require("moonpool.cards")
+local cluster = require("moonpool.fit.cluster")
 local failure = require("moonpool.failure")
+local json = require("moonpool.json")
 local native = require("moonpool.native")
+local ranks = require("moonpool.fit.ranks")
 
 local start = {}
 
@@ -21,6 +24,31 @@ function start.context_bytes(what)
   return what.overhead_bytes or cards.model(what.card).context_bytes
 end
 
+---What _fake/roster.py and _fake/launchers.py read.
+---@param layout moonpool.FitMachines
+---@param variables table<string, string>
+local function add_machines(layout, variables)
+  local plan, given = layout.plan, layout.given
+  variables.MOONPOOL_FIT_FEW = tostring(given.ranks and 0 or math.min(layout.devices, ranks.FEW))
+  if given.machines then
+    variables.MOONPOOL_FIT_MACHINES, variables.SLURM_GPUS_ON_NODE = tostring(given.machines), tostring(layout.devices)
+    for name, value in pairs(cluster.slurm_variables(given.machines, 1, 0)) do
+      variables[name] = tostring(value)
+    end
+  end
+  if not plan then return end
+  local places = {}
+  for rank, place in pairs(ranks.places(plan)) do
+    places[#places + 1] = { rank, place.machine }
+  end
+  variables.MOONPOOL_FIT_PLAN = json.indented({
+    machines = plan.machines,
+    per_machine = plan.per_machine,
+    places = places,
+    is_fixed = plan.is_fixed,
+  })
+end
+
 ---@param what moonpool.FitJob
 ---@param capacity_bytes integer
 ---@param folder string The run's.
@@ -30,7 +58,6 @@ function start.job(what, capacity_bytes, folder)
   local words = { native.program_path(), "run", "--policy=default", fake }
   words[#words + 1] = what.writes and "--write" or nil
   words[#words + 1] = "--"
-  table.move(what.words, 1, #what.words, #words + 1, words)
   local variables = {
     MOONPOOL_FAKE_CONTEXT_BYTES = ("%.0f"):format(start.context_bytes(what)),
     MOONPOOL_FAKE_KERNEL_BYTES = "0", -- The context has allowed for them.
@@ -41,6 +68,11 @@ function start.job(what, capacity_bytes, folder)
     MOONPOOL_OUT = "none",
     MOONPOOL_SOCKETS = "none",
   }
+  local command, layout = { unpack(what.words) }, what.machines
+  add_machines(layout, variables)
+  cluster.guard(folder, command, variables)
+  if layout.is_launcher and layout.plan then command = cluster.as_each_rank(layout.plan, command) end
+  table.move(command, 1, #command, #words + 1, words)
   local kept, cause = native.start_job(words, variables, folder)
   if not kept then return failure.raise("cannot start the job: %s", cause) end
   return kept

@@ -1,8 +1,14 @@
 """What `run --fake` starts each Python with. The rules of _runtime/imports.py hold here too."""
 
+import importlib
+import os
 import sys
 
 from moonpool._runtime.imports import after
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def _after_torch(_: object) -> None:
@@ -20,9 +26,50 @@ def _take_offline(name: str, function: str) -> None:
     after(name, patch)
 
 
+def _keep_job_on_this_machine(torch: "Any") -> None:
+    if torch.distributed.is_available():
+        from moonpool._fake import stores
+
+        stores.keep_private()
+        if "MOONPOOL_FIT_RANK" in os.environ:
+            from moonpool._fake import played
+
+            played.install()
+
+
+def _replace_torchrun(api: object) -> None:
+    from moonpool._fake import launchers
+
+    launchers.replace_torchrun(api)
+
+
+def _replace_deepspeed(runner: object) -> None:
+    from moonpool._fake import launchers
+
+    launchers.replace_deepspeed(runner)
+
+
+def _run_deepspeed_as_module(_: object) -> None:
+    """With -m, Python would run a second copy of its launcher."""
+    name = "deepspeed.launcher.runner"
+    if sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] == name:
+        sys.exit(importlib.import_module(name).main())
+
+
+def _leave_ports_alone(launch: "Any") -> None:
+    """Accelerate tries the master's port by connecting to it."""
+    launch.is_port_in_use = lambda *_: False
+
+
 if sys.version_info >= (3, 10):  # noqa: UP036
     after("torch", _after_torch)
     _take_offline("huggingface_hub.hf_api", "skip_uploads")
     _take_offline("huggingface_hub.utils._http", "refuse_changes")
     _take_offline("wandb", "disable_wandb")
     _take_offline("mlflow.tracking._tracking_service.utils", "keep_mlflow_local")
+    if "MOONPOOL_FIT_FOLDER" in os.environ:
+        after("torch", _keep_job_on_this_machine)
+        after("torch.distributed.launcher.api", _replace_torchrun)
+        after("deepspeed.launcher.runner", _replace_deepspeed)
+        after("deepspeed", _run_deepspeed_as_module)
+        after("accelerate.utils.launch", _leave_ports_alone)
