@@ -91,6 +91,7 @@ cards.LIMITS = {
 ---@field bytes integer Of each.
 ---@field count integer? If it was given.
 ---@field name string? A model's key.
+---@field label string? As it was written in a list.
 
 ---@param text string A name, a size, or NAME:SIZE.
 ---@return moonpool.Cards?
@@ -128,6 +129,19 @@ function cards.parse(text)
   local found, problem = one_card(each or text)
   if found then found.count = count end
   return found, problem
+end
+
+---@param text string With commas between the cards.
+---@return moonpool.Cards[]?
+---@return string? problem
+function cards.parse_list(text)
+  local list = {}
+  for word in (text .. ","):gmatch("%s*(.-)%s*,") do
+    local found, problem = cards.parse(word)
+    if not found then return nil, problem end
+    found.label, list[#list + 1] = word, found
+  end
+  return list
 end
 
 ---As many as were asked for, or else one for each rank that torchrun or Accelerate is told to start.

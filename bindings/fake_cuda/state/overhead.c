@@ -154,10 +154,6 @@ void fake_cuda_note_size_read(void) {
   mkdir(path, 0700);
 }
 
-uint64_t fake_cuda_added_peak(int device) {
-  return is_running(device) ? mp_fake_read(gpu, device).added_peak_bytes : 0;
-}
-
 int fake_cuda_overhead(int device, int index, const char **name, uint64_t *bytes, uint64_t *bytes_at_peak,
                        uint64_t *refusals) {
   if (!is_running(device)) return 1;

@@ -33,6 +33,5 @@ int fake_cuda_peaks(int device, uint64_t *added_bytes, uint64_t *own_bytes, uint
 
 /* Tells `fit` that the job has asked how large its card is, and so may act otherwise on another. */
 void fake_cuda_note_size_read(void);
-uint64_t fake_cuda_added_peak(int device);
 
 #pragma GCC visibility pop

@@ -10,6 +10,12 @@ local overhead = {}
 ---@field bytes_at_peak integer When the device's parts together were highest.
 ---@field refusals integer
 
+---@class moonpool.DevicePeaks
+---@field card integer The device's place among its machine's.
+---@field added_peak_bytes integer How far the overhead has raised the process's peak there.
+---@field peak_bytes integer Of all that the process held there.
+---@field card_peak_bytes integer Of all processes together, at the times when this one grew.
+
 ---@class moonpool.Overhead
 ---@field device integer
 ---@field parts moonpool.OverheadPart[] In the order of their first use.
@@ -32,7 +38,7 @@ function overhead.of(report, device)
     peak_bytes - returned_bytes,
     math.min(
       peak_bytes,
-      report.added_peaks and report.added_peaks[device + 1] or report.devices[device + 1].added_peak_bytes
+      report.devices[device + 1].added_peak_bytes
     )
   )
   return { device = device, parts = parts, peak_bytes = peak_bytes, bytes = bytes }

@@ -2,12 +2,13 @@
 
 local grid = require("moonpool.grid")
 local guesses = require("moonpool.fit.guesses")
-local held_bytes = require("moonpool.fit.trial").held_bytes
 local json = require("moonpool.json")
 local live_kinds = require("moonpool.why.kinds")
+local sharing = require("moonpool.fit.sharing")
 local size = require("moonpool.size")
 local spill_policy = require("moonpool.why.spill").policy
 local text = require("moonpool.text")
+local users = require("moonpool.fit.users")
 local TOPICS = require("moonpool.fit.topics")
 
 local present = {}
@@ -16,23 +17,24 @@ local EXPANDABLE = "pytorch:expandable_segments=true"
 
 ---@class moonpool.FitAnswer
 ---@field trial moonpool.Trial With --largest, that of the largest number, or else of the lowest.
----@field card moonpool.Cards
----@field devices integer
----@field is_overhead_given boolean
 ---@field range {low: integer, high: integer}?
 ---@field largest table<string, integer> By policy.
 
 ---@param trial moonpool.Trial
 ---@return string?
 local function worst(trial)
-  local first, last = trial.users[1], trial.users[#trial.users]
-  if first == last then return nil end
-  local name = first.process.last.rank and first.process ~= last.process and "Rank " .. first.process.last.rank
+  local first, count = trial.users[1], 0
+  for _, user in ipairs(trial.users) do
+    count = count + (users.is_principal(user) and 1 or 0)
+  end
+  if count < 2 then return nil end
+  local last = trial.users[count]
+  local name = first.process ~= last.process and sharing.name_of(first.process):gsub("^%l", string.upper)
     or "Device " .. first.demand.device
   local sentence = "%s is the worst of %d, and is shown; the lowest peak is %s less."
-  local spread = held_bytes(first) - held_bytes(last)
-  if spread == 0 then return ("All %d GPUs have the same peak."):format(#trial.users) end
-  return sentence:format(name, #trial.users, size.format(spread))
+  local spread = users.held_bytes(first) - users.held_bytes(last)
+  if spread == 0 then return ("All %d GPUs have the same peak."):format(count) end
+  return sentence:format(name, count, size.format(spread))
 end
 
 ---@param trial moonpool.Trial
@@ -43,10 +45,10 @@ local function is_need_elsewhere(trial)
 end
 
 ---What this job in particular leaves in doubt.
----@param answer moonpool.FitAnswer
+---@param trial moonpool.Trial
 ---@return string[]
-local function notes(answer)
-  local trial, list, seen = answer.trial, {}, { ooms = 0 }
+function present.notes(trial)
+  local list, seen = {}, { ooms = 0 }
 
   ---@param condition any
   ---@param format string
@@ -116,13 +118,22 @@ local function notes(answer)
   return list
 end
 
+---@param trial moonpool.Trial
+---@return string clauses What qualifies the verdict.
+function present.clauses(trial)
+  local clauses = ""
+  for _, topic in ipairs(TOPICS) do
+    clauses = clauses .. (topic.clause and topic.clause(trial) or "")
+  end
+  return clauses
+end
+
 ---@param answer moonpool.FitAnswer
 ---@return string
-local function headline(answer)
+function present.headline(answer)
   local trial, range, largest = answer.trial, answer.range, answer.largest.default
-  local card = answer.card.name and ("%s (%s)"):format(answer.card.name, size.format(answer.card.bytes))
-    or size.format(answer.card.bytes)
-  local count = answer.devices * (answer.trial.what.machines.count or 1)
+  local name, count = trial.what.card.name, trial.what.devices * trial.what.machines.count
+  local card = name and ("%s (%s)"):format(name, size.format(trial.card_bytes)) or size.format(trial.card_bytes)
   card = count > 1 and ("%d x %s"):format(count, card) or card
   local verdict = ("It %s on %s"):format(trial:fits("default") and "fits" or "does not fit", card)
   if range and largest then
@@ -131,29 +142,29 @@ local function headline(answer)
   elseif range then
     verdict = ("Not even %.0f fits on %s"):format(range.low, card)
   end
-  for _, topic in ipairs(TOPICS) do
-    verdict = verdict .. (topic.clause and topic.clause(trial) or "")
-  end
-  return verdict .. "."
+  return verdict .. present.clauses(trial) .. "."
+end
+
+---@param trial moonpool.Trial
+---@param policy string
+---@return string need
+---@return string verdict
+function present.verdict(trial, policy)
+  local bytes = trial:need(policy)
+  local margin = size.format(math.abs(trial.card_bytes - bytes))
+  if trial.exceeds_bytes or trial:depends_on_card() then return "at least " .. size.format(bytes), "does not fit" end
+  if trial:fits(policy) then return size.format(bytes), ("fits, with %s to spare"):format(margin) end
+  return size.format(bytes), bytes > trial.card_bytes and margin .. " short" or "fits so far"
 end
 
 ---@param answer moonpool.FitAnswer
 ---@return string[][]
 local function verdict_rows(answer)
-  local trial, rows = answer.trial, { { "allocator", "needs", "verdict", answer.range and "largest" } }
+  local rows = { { "allocator", "needs", "verdict", answer.range and "largest" } }
   for index, policy in ipairs({ "default", "pytorch" }) do
-    local bytes, largest = trial:need(policy), answer.largest[policy]
-    local margin = size.format(math.abs(answer.card.bytes - bytes))
-    local verdict = trial:fits(policy) and ("fits, with %s to spare"):format(margin)
-      or bytes > answer.card.bytes and margin .. " short"
-      or "fits so far"
-    local is_bound = trial.exceeds_bytes or trial:depends_on_card()
-    rows[#rows + 1] = {
-      index == 1 and "moonpool" or "PyTorch's own",
-      (is_bound and "at least " or "") .. size.format(bytes),
-      is_bound and "does not fit" or verdict,
-      answer.range and (largest and ("%.0f"):format(largest) or "none"),
-    }
+    local largest, need, verdict = answer.largest[policy], present.verdict(answer.trial, policy)
+    local number = answer.range and (largest and ("%.0f"):format(largest) or "none")
+    rows[#rows + 1] = { index == 1 and "moonpool" or "PyTorch's own", need, verdict, number }
   end
   return rows
 end
@@ -175,16 +186,18 @@ local function kind_rows(answer)
   if not rows[2] then rows[2] = { "live", size.format(trial:peak_live() - pending) } end
   if pending > 0 then rows[#rows + 1] = { "pending on other streams", size.format(pending) } end
   if not trial:depends_on_card() and not is_need_elsewhere(trial) then
-    local lost = trial:need("default") - held_bytes(trial.users[1])
+    local lost = trial:need("default") - users.held_bytes(trial.users[1])
     rows[#rows + 1] = { "lost in moonpool", size.format(math.max(0, lost)) }
   end
-  local context = answer.is_overhead_given and "--overhead" or "CUDA context"
+  local context = trial.what.overhead_bytes and "--overhead" or "CUDA context"
   for _, part in ipairs(trial:overhead().parts) do
     rows[#rows + 1] =
       { part.name == "context" and context or text.one_line(part.name), size.format(part.bytes_at_peak) }
   end
   local apart = trial:overhead().peak_bytes - trial:overhead().bytes
   if apart > 0 then rows[#rows + 1] = { "of those, held at other times", size.format(-apart) } end
+  local others_bytes = sharing.others_bytes(trial.users[1], "default")
+  if others_bytes > 0 then rows[#rows + 1] = { "other processes", size.format(others_bytes) } end
   return rows
 end
 
@@ -193,7 +206,7 @@ end
 ---@return string[] lines
 function present.text(answer, width)
   local trial = answer.trial
-  local opening = { headline(answer) }
+  local opening = { present.headline(answer) }
   for _, topic in ipairs(TOPICS) do
     opening[#opening + 1] = topic.opening and topic.opening(trial) or nil
   end
@@ -205,7 +218,7 @@ function present.text(answer, width)
     local section = topic.section and topic.section(trial, width)
     lines[#lines + 1] = section and "\n" .. section or nil
   end
-  for at, note in ipairs(notes(answer)) do
+  for at, note in ipairs(present.notes(trial)) do
     lines[#lines + 1] = (at == 1 and "\n" or "") .. grid.wrap(text.one_line(note), "", width)
   end
   return lines
@@ -223,9 +236,10 @@ function present.json(answer)
     return { fits = trial:fits(policy), needed_bytes = trial:need(policy), largest = largest }
   end
 
-  local object, remarks = verdict("default"), notes(answer)
+  local object, remarks = verdict("default"), present.notes(trial)
   object.pytorch, object.notes = verdict("pytorch"), remarks
-  object.card_bytes, object.overhead_bytes = answer.card.bytes, trial:overhead().bytes
+  object.card_bytes, object.overhead_bytes = trial.card_bytes, trial:overhead().bytes
+  object.cards = { { card = trial.what.card.label, fits = object.fits, needed_bytes = object.needed_bytes } }
   object.overhead = {}
   for _, part in ipairs(trial:overhead().parts) do
     object.overhead[#object.overhead + 1] = { name = part.name, bytes = part.bytes_at_peak }

@@ -12,5 +12,7 @@
 return {
   require("moonpool.fit.coverage"),
   require("moonpool.fit.machines"),
+  require("moonpool.fit.sharing").topic,
   require("moonpool.fit.changes"),
+  require("moonpool.fit.plot").topic,
 }

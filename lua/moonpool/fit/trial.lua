@@ -1,7 +1,6 @@
 -- Judges one command on one card: moonpool's verdict by running it there, and needs and PyTorch's verdict by replay.
 
 local coverage = require("moonpool.fit.coverage")
-local demand_of = require("moonpool.replay.demand").of
 local failure = require("moonpool.failure")
 local files = require("moonpool.files")
 local guesses = require("moonpool.fit.guesses")
@@ -11,24 +10,13 @@ local output = require("moonpool.fit.output")
 local overhead = require("moonpool.fit.overhead")
 local replay = require("moonpool.replay")
 local reports = require("moonpool.fit.reports")
+local sharing = require("moonpool.fit.sharing")
 local size = require("moonpool.size")
-local snapshot = require("moonpool.snapshot")
 local terminal = require("moonpool.terminal")
+local users = require("moonpool.fit.users")
 local TOPICS = require("moonpool.fit.topics")
 
 local trial = {}
-
----Rounding makes the bytes of blocks more than those that were asked for, but not by this much.
-local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
-
----One device of one process.
----@class moonpool.FitUser
----@field process moonpool.FitProcess
----@field demand moonpool.Demand The part of its trace that has the peak.
----@field demands moonpool.Demand[] All the parts that were kept.
----@field overhead moonpool.Overhead
----@field path string The snapshot with the peak.
----@field is_whole boolean The trace begins with the job's first allocation.
 
 ---@class moonpool.Trial
 ---@field what moonpool.FitJob
@@ -38,7 +26,8 @@ local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
 ---@field highest_overhead moonpool.Overhead Of any device, even one that the allocator does not use.
 ---@field exceeds_bytes integer? It ran out on a card of this size, and its need is unknown.
 ---@field rerun_fault moonpool.FitFault? Why a larger card did not show it.
----@field users moonpool.FitUser[] The one with the highest live peak and overhead is first.
+---@field users moonpool.FitUser[] The largest on the fullest card is first.
+---@field holds_for_any_size boolean The job neither asked for its card's size nor was refused memory.
 ---@field steps integer
 ---@field was_stopped boolean
 ---@field lacking string[]
@@ -49,71 +38,6 @@ local MOST_ROUNDING, MOST_ROUNDING_BYTES = 1.1, 256 * size.MiB
 ---@field spill integer|false? Once found.
 local Trial = {}
 Trial.__index = Trial
-
----@param user moonpool.FitUser
----@return integer bytes Its live peak and its overhead.
-function trial.held_bytes(user)
-  return user.demand.peak_live + user.overhead.bytes + coverage.projected_bytes(user)
-end
-
----@param run moonpool.FitRun
----@param process moonpool.FitProcess
----@param snap moonpool.Snapshot Its last.
----@param device integer
----@return moonpool.FitUser
----@return moonpool.FitFault?
-local function user_of(run, process, snap, device)
-  local stem, latest, own = ("%s/%d"):format(run.folder, process.pid), demand_of(snap, device), snap.own[device]
-  ---@type moonpool.FitUser
-  local user = {
-    process = process,
-    demand = latest,
-    demands = { latest },
-    overhead = overhead.of(process.last, device),
-    path = stem .. ".last",
-    is_whole = own.dropped_events == 0,
-  }
-  if user.is_whole then return user end
-  local path = stem .. ".peak" .. device
-  user.demands[2] = files.exists(path) and demand_of(snapshot.open(path), device) or nil
-  if user.demands[2] and user.demands[2].peak_live >= latest.peak_live then
-    user.demand, user.path = user.demands[2], path
-  end
-  local is_lost = not user.demand.sleeps and own.peak_live > user.demand.peak_live * MOST_ROUNDING + MOST_ROUNDING_BYTES
-  local reason = ("the trace of %s no longer held its peak of %s"):format(run.label, size.format(own.peak_live))
-  return user, is_lost and { reason = reason } or nil
-end
-
----@param run moonpool.FitRun
----@return moonpool.FitUser[]
----@return moonpool.FitFault?
-local function users_of(run)
-  local users, fault = {}, nil
-  for _, process in ipairs(run.processes) do
-    local snap = process.has_ended and snapshot.open(("%s/%d.last"):format(run.folder, process.pid))
-    for _, device in ipairs(snap and snap:devices() or {}) do
-      ---@cast snap moonpool.Snapshot
-      if snap:trace(device):column("action")[1] ~= "snapshot" or snap:segments_of(device)[1] then
-        local user, loss = user_of(run, process, snap, device)
-        users[#users + 1], fault = user, fault or loss
-      end
-    end
-  end
-  table.sort(users, function(a, b)
-    local a_rank, b_rank = a.process.last.rank or -1, b.process.last.rank or -1
-    if trial.held_bytes(a) ~= trial.held_bytes(b) then return trial.held_bytes(a) > trial.held_bytes(b) end
-    if a_rank ~= b_rank then return a_rank < b_rank end
-    return a.demand.device < b.demand.device
-  end)
-  for _, process in ipairs(run.processes) do
-    if not process.has_ended and (not users[1] or process.last.peak > users[1].demand.peak_live) then
-      fault =
-        { reason = ("process %d of %s was killed before it could leave its figures"):format(process.pid, run.label) }
-    end
-  end
-  local nothing = { reason = run.label .. " allocated nothing on a GPU through PyTorch" }
-  return users, fault or not users[1] and nothing or nil
-end
 
 ---@param fault moonpool.FitFault
 ---@return any never
@@ -151,16 +75,21 @@ local function see(what, capacity_bytes, label)
     changes = reports.changes(run.folder),
     kinds = {},
     needs = {},
+    holds_for_any_size = false,
   }, Trial)
   local fault = run:find_fault()
   if not fault and not self.exceeds_bytes then
-    self.users, fault = users_of(run)
+    self.users, fault = users.of(run)
     fault = fault or guesses.fault(run.guesses)
   end
   local worst = not fault and self.users[1]
   if worst then
     local step_path = ("%s/%d.step"):format(run.folder, worst.process.pid)
     self.kinds = kinds.of(files.exists(step_path) and step_path or nil, worst.path, worst.demand.device)
+  end
+  self.holds_for_any_size = worst and not self.refused and not files.exists(run.folder .. "/size-read") or false
+  for _, process in ipairs(run.processes) do
+    self.holds_for_any_size = self.holds_for_any_size and process.ooms == 0
   end
   for _, topic in ipairs(TOPICS) do
     if topic.gather then topic.gather(self, run) end
@@ -176,13 +105,21 @@ end
 ---memory was what it lacked.
 ---@param what moonpool.FitJob
 ---@param label string
----@param ample_first boolean? If so, a live peak above the card spares the other run.
+---@param hints {ample_first: boolean?, larger: moonpool.Trial?}
+---With `ample_first`, a live peak above the card spares the other run. `larger` was on a card that differs only in size,
+---and holds for any.
 ---@return moonpool.Trial
-function trial.run(what, label, ample_first)
-  local ample_bytes = math.max(size.TiB, 2 * what.card.bytes)
-  local ample = ample_first and see(what, ample_bytes, label) or nil
-  if ample and not ample.fault and (ample.is_surely_short or ample.trial:peak_live() > ample.trial:room_bytes()) then
-    return ample.trial
+function trial.run(what, label, hints)
+  local ample_bytes, ample = math.max(size.TiB, 2 * what.card.bytes), nil
+  if hints.larger then
+    local moved = hints.larger:on(what)
+    if moved.ran_out or moved:replays_in_room("default") then return moved end
+    moved.ran_out = true
+    ample = { trial = moved, is_surely_short = false }
+  elseif hints.ample_first then
+    ample = see(what, ample_bytes, label)
+    local is_above = ample.trial.holds_for_any_size and ample.trial:peak_live() > ample.trial:room_bytes()
+    if not ample.fault and (ample.is_surely_short or is_above) then return ample.trial end
   end
   local actual = see(what, what.card.bytes, label)
   if not actual.trial.ran_out then return actual.fault and give_no_verdict(actual.fault) or actual.trial end
@@ -197,6 +134,17 @@ function trial.run(what, label, ample_first)
   return actual.trial
 end
 
+---@param what moonpool.FitJob With a card that is no larger.
+---@return moonpool.Trial
+function Trial:on(what)
+  local moved = {}
+  for key, value in pairs(self) do
+    moved[key] = value
+  end
+  moved.what, moved.card_bytes, moved.needs, moved.spill = what, what.card.bytes, {}, nil
+  return setmetatable(moved, Trial)
+end
+
 ---@return integer
 function Trial:peak_live()
   return self.users[1] and self.users[1].demand.peak_live or 0
@@ -208,10 +156,11 @@ function Trial:overhead()
 end
 
 ---@param user moonpool.FitUser? By default, the first.
----@return integer bytes What the overhead leaves of the card.
-function Trial:room_bytes(user)
+---@param policy string? By default, moonpool's.
+---@return integer bytes What the overhead and other processes leave of the card.
+function Trial:room_bytes(user, policy)
   user = user or self.users[1]
-  return self.card_bytes - (user and user.overhead.bytes + coverage.projected_bytes(user) or self:overhead().bytes)
+  return self.card_bytes - (user and users.beside_bytes(user, policy or "default") or self:overhead().bytes)
 end
 
 ---@return integer? bytes The most host memory that a GPU needs to finish. Nil if the job fits, or a spill cannot help.
@@ -221,7 +170,7 @@ function Trial:spill_bytes()
     self.spill = can_help and not self.refused and self:peak_live() <= 2 * self:room_bytes() and 0
     for _, user in ipairs(self.users) do
       local options = { capacity = self:room_bytes(user), environment = user.process.last.settings }
-      local result = self.spill and replay.run(user.demand, "spill", options)
+      local result = self.spill and options.capacity > 0 and replay.run(user.demand, "spill", options)
       self.spill = result and result.completed and math.max(self.spill --[[@as integer]], result.peak_host_bytes)
     end
   end
@@ -244,7 +193,8 @@ function Trial:replays_in_room(policy)
     return false
   end
   for _, user in ipairs(self.users) do
-    local options = { capacity = self:room_bytes(user), environment = user.process.last.settings }
+    local options = { capacity = self:room_bytes(user, policy), environment = user.process.last.settings }
+    if options.capacity < user.demand.peak_live then return false end
     options.progress = terminal.progress("replaying under " .. policy)
     for _, demand in ipairs(user.demands) do
       if not replay.run(demand, policy, options).completed then return false end
@@ -263,11 +213,11 @@ end
 ---@return boolean
 function Trial:fits(policy)
   if self:leaks() then return false end
-  local is_projected = false
+  local is_all_run = true
   for _, user in ipairs(self.users) do
-    is_projected = is_projected or coverage.projected_bytes(user) > 0
+    is_all_run = is_all_run and coverage.projected_bytes(user) == 0 and not sharing.has_unrun_bytes(user)
   end
-  if policy == "default" and not is_projected then return not self.ran_out end
+  if policy == "default" and is_all_run then return not self.ran_out end
   return self:replays_in_room(policy) and not self:depends_on_card()
 end
 
@@ -280,7 +230,7 @@ function Trial:need(policy)
   if not self.needs[policy] then
     local most = self.highest_overhead.peak_bytes
     for _, user in ipairs(self.users) do
-      local beside_bytes = self.card_bytes - self:room_bytes(user)
+      local beside_bytes = users.beside_bytes(user, policy)
       for _, demand in ipairs(user.demands) do
         local options = { capacity = most - beside_bytes, environment = user.process.last.settings }
         if options.capacity < math.max(1, demand.peak_live) or not replay.run(demand, policy, options).completed then
