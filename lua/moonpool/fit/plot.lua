@@ -5,6 +5,7 @@ local files = require("moonpool.files")
 local grid = require("moonpool.grid")
 local kinds = require("moonpool.why.kinds")
 local markup = require("moonpool.report.markup")
+local sharing = require("moonpool.fit.sharing")
 local size = require("moonpool.size")
 local snapshot = require("moonpool.snapshot")
 local store = require("moonpool.store")
@@ -215,7 +216,7 @@ end
 function plot.write(path, trial, title)
   local found = gathered[trial.users[1]]
   if not found then return terminal.say("there is no plot, since no run showed the job's whole need") end
-  local outside_bytes = trial.card_bytes - trial:room_bytes()
+  local outside_bytes = trial:overhead().bytes + sharing.others_bytes(trial.users[1], "default")
   local data = { line = found.line, earlier = found.earlier, outside_bytes = outside_bytes, card_bytes = trial.card_bytes }
   plot.check(path)
   local written, problem = store.write(path, plot.svg(data, title), true)

@@ -1,0 +1,107 @@
+"""`moonpool fit` with several processes on a card, several cards, and a plot."""
+
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from jobs import MIB, MOONPOOL, TORCHRUN, command
+
+# Each process is forked before CUDA starts, so that PyTorch is imported once.
+PROCESSES = """
+import multiprocessing, sys, torch
+from multiprocessing import Event, Process
+multiprocessing.set_start_method("fork")
+def hold(mib, has_it, may_end, gives_back=False):
+    kept = torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+    if gives_back:
+        del kept
+        torch.cuda.empty_cache()
+    has_it.set()
+    may_end.wait()
+ready, done = Event(), Event()
+engine = Process(target=hold, args=(1200, ready, done, "turns" in sys.argv))
+engine.start()
+ready.wait()
+if "after" in sys.argv:
+    done.set(), engine.join()
+try:
+    kept = torch.empty(1600 << 20, dtype=torch.uint8, device="cuda")
+finally:
+    done.set(), engine.join()
+"""
+
+TRAIN = """
+import sys, torch
+from torch import nn
+open("runs", "a").write("x")
+model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False, device="cuda") for _ in range(8)))
+optimizer = torch.optim.AdamW(model.parameters())
+rows = torch.cuda.get_device_properties(0).total_memory >> 18 if "adapts" in sys.argv else 20 * 2048
+for step in range(5):
+    model(torch.empty(rows, 2048, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def fit(script, options, *arguments, cwd, status=0, through=()):
+    (cwd / "train.py").write_text(script)
+    words = MOONPOOL, "fit", *options.split(), "--", sys.executable, *through, "train.py", *arguments
+    return command(*words, cwd=cwd, status=status).stdout
+
+
+def test_processes_on_one_card_add_up(tmp_path):
+    answer = json.loads(fit(PROCESSES, "--card 2400MiB --overhead 100MiB --json", cwd=tmp_path, status=1))
+    assert answer["needed_bytes"] == answer["pytorch"]["needed_bytes"] == (1200 + 1600 + 2 * 100) * MIB
+    assert [process["bytes"] // MIB for process in answer["processes"]] == [1700, 1300]
+
+
+def test_processes_that_follow_each_other_do_not_add_up(tmp_path):
+    answer = json.loads(fit(PROCESSES, "--card 2400MiB --overhead 100MiB --json", "after", cwd=tmp_path))
+    assert answer["needed_bytes"] == 1700 * MIB and not answer["processes"]
+
+
+def test_a_verdict_that_rests_on_taking_turns_says_so(tmp_path):
+    printed = " ".join(fit(PROCESSES, "--card 2400MiB --overhead 100MiB", "turns", cwd=tmp_path).split())
+    assert "It fits on 2,400 MiB, as long as its processes take turns." in printed
+    assert "moonpool 1,800 MiB" in printed and "it needs 3,000 MiB" in printed
+
+
+def test_a_rank_that_strays_is_named_with_its_line(tmp_path):
+    script = """import os, torch
+pretrained = torch.empty(500 << 18, device="cuda")
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+torch.distributed.init_process_group("gloo")
+weights = torch.empty(100 << 18, device="cuda")
+torch.distributed.barrier()
+"""
+    through = *TORCHRUN, "--nproc-per-node=2"
+    answer = json.loads(fit(script, "--card 2GiB --overhead 20MiB --json", cwd=tmp_path, through=through))
+    assert answer["needed_bytes"] == (2 * 520 + 100) * MIB
+    assert any(
+        "Rank 1 strays onto card 0, which is rank 0's, with 520 MiB, mostly from train.py:2" in note
+        for note in answer["notes"]
+    )
+
+
+def test_cards_that_differ_only_in_size_share_two_runs(tmp_path):
+    options = "--card 1GiB,8GiB,2GiB,6GiB,3GiB --overhead 0 --write --json"
+    answer = json.loads(fit(TRAIN, options, cwd=tmp_path, status=1))
+    verdicts = [(card["card"], card["fits"]) for card in answer["cards"]]
+    assert verdicts == [("1GiB", False), ("8GiB", True), ("2GiB", False), ("6GiB", True), ("3GiB", False)]
+    for card in answer["cards"]:  # Weights and their state, and 160 MiB for each unit of batch.
+        assert card["needed_bytes"] / MIB == pytest.approx(384 + 20 * 160, rel=0.03)
+    assert answer["fits"] is False and (tmp_path / "runs").read_text() == "xx"
+
+
+def test_a_job_that_sizes_itself_by_its_card_is_run_on_each(tmp_path):
+    printed = fit(TRAIN, "--card 2GiB,32GiB --overhead 0", "adapts", cwd=tmp_path)
+    assert printed.startswith("It fits on 2GiB and 32GiB.")
+
+
+def test_the_plot_has_the_runs_kinds_and_phases(tmp_path):
+    script = TRAIN.replace("for step in", "import moonpool\nmoonpool.phase('<warm & up>')\nfor step in")
+    fit(script, "--card 8GiB --plot run.svg", cwd=tmp_path)
+    titles = {title.text for title in ElementTree.parse(tmp_path / "run.svg").findall(".//{*}title")}
+    assert {"parameters", "gradients", "optimiser state", "activations", "<warm & up>"} <= titles
