@@ -38,6 +38,15 @@ local function parse_steps(word)
 end
 
 ---@param word string
+---@return number?
+---@return string?
+local function parse_seconds(word)
+  local seconds = word:find("^[%d.]+$") and tonumber(word)
+  if seconds then return seconds end
+  return nil, ('"%s" is not a number of seconds'):format(word)
+end
+
+---@param word string
 ---@return integer?
 ---@return string?
 local function parse_overhead(word)
@@ -60,6 +69,7 @@ local function job_on(card, words, flags)
     overhead_bytes = flags.overhead,
     steps = flags.steps,
     writes = flags.write,
+    scan_s = flags.scan,
     plot = flags.plot,
   }
   if card.bytes - start.context_bytes(what) < 2 * size.MiB then
@@ -108,7 +118,12 @@ return {
   operands = { "COMMAND..." },
   takes_rest = true,
   flags = {
-    { name = "card", value = "CARD", parse = cards.parse_list, help = "such as 80GiB, h100 or 8xh100; l4,h100 compares two" },
+    {
+      name = "card",
+      value = "CARD",
+      parse = cards.parse_list,
+      help = "such as 80GiB, h100 or 8xh100; l4,h100 compares two",
+    },
     { name = "largest", value = "A..B", parse = parse_range, help = "find the highest number for {} in the command" },
     {
       name = "overhead",
@@ -116,7 +131,8 @@ return {
       parse = parse_overhead,
       help = "in place of what the CUDA context and NCCL take",
     },
-    { name = "steps", value = "N", parse = parse_steps, help = "watch N steps (until the peak has settled)" },
+    { name = "steps", value = "N", parse = parse_steps, help = "watch N steps as they come, and skip nothing" },
+    { name = "scan", value = "SECONDS", parse = parse_seconds, help = "look so long for the longest batch (30)" },
     { name = "plot", value = "FILE", help = "draw the run by phase and kind, as SVG" },
     { name = "write", help = "let the job write real files" },
     { name = "json", help = "print JSON" },

@@ -34,13 +34,7 @@ function overhead.of(report, device)
       returned_bytes = returned_bytes + (is_library and math.max(0, part.bytes_at_peak - part.bytes) or 0)
     end
   end
-  local bytes = math.max(
-    peak_bytes - returned_bytes,
-    math.min(
-      peak_bytes,
-      report.devices[device + 1].added_peak_bytes
-    )
-  )
+  local bytes = math.max(peak_bytes - returned_bytes, math.min(peak_bytes, report.devices[device + 1].added_peak_bytes))
   return { device = device, parts = parts, peak_bytes = peak_bytes, bytes = bytes }
 end
 

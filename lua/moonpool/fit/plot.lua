@@ -95,11 +95,18 @@ function Canvas:layers(columns, outside_bytes)
       heights[at], most = (below[at] or outside_bytes) + column[layer[1]], math.max(most, column[layer[1]])
     end
     below = heights
-    if most > 0 then table.insert(stacked, 1, { heights = heights, colour = layer[2], label = kinds.LABELS[layer[1]] }) end
+    if most > 0 then
+      table.insert(stacked, 1, { heights = heights, colour = layer[2], label = kinds.LABELS[layer[1]] })
+    end
   end
   for at, layer in ipairs(stacked) do
     self:area(self.left, LEFT + ACROSS, layer.heights, layer.colour, layer.label)
-    self:add('<rect x="%d" y="%d" width="12" height="12" fill="%s"/>', LEFT + ACROSS + 16, TOP + (at - 1) * LINE, layer.colour)
+    self:add(
+      '<rect x="%d" y="%d" width="12" height="12" fill="%s"/>',
+      LEFT + ACROSS + 16,
+      TOP + (at - 1) * LINE,
+      layer.colour
+    )
     self:text(LEFT + ACROSS + 34, TOP + (at - 1) * LINE + 11, layer.label)
   end
 end
@@ -109,7 +116,8 @@ function Canvas:phases_and_steps(line)
   for at, phase in ipairs(line.phases) do
     local from, to = self:x(phase.place), self:x(line.phases[at + 1] and line.phases[at + 1].place or 1)
     if phase.name ~= "" and to - from >= 1 then
-      local band = '<rect x="%.1f" y="%d" width="%.1f" height="20" fill="#e6ebf1" stroke="#fff"><title>%s</title></rect>'
+      local band =
+        '<rect x="%.1f" y="%d" width="%.1f" height="20" fill="#e6ebf1" stroke="#fff"><title>%s</title></rect>'
       self:add(band, from, TOP - 24, to - from, markup.escape(phase.name))
       if #phase.name * LETTER < to - from then self:text((from + to) / 2, TOP - 10, phase.name, "middle") end
     end
@@ -217,7 +225,8 @@ function plot.write(path, trial, title)
   local found = gathered[trial.users[1]]
   if not found then return terminal.say("there is no plot, since no run showed the job's whole need") end
   local outside_bytes = trial:overhead().bytes + sharing.others_bytes(trial.users[1], "default")
-  local data = { line = found.line, earlier = found.earlier, outside_bytes = outside_bytes, card_bytes = trial.card_bytes }
+  local data =
+    { line = found.line, earlier = found.earlier, outside_bytes = outside_bytes, card_bytes = trial.card_bytes }
   plot.check(path)
   local written, problem = store.write(path, plot.svg(data, title), true)
   if not written then failure.raise("%s", problem) end

@@ -72,7 +72,8 @@ end
 ---@param width integer?
 ---@return string[] lines
 function present_cards.text(answers, is_search, width)
-  local lines = { grid.wrap(headline(answers), "", width), "", grid.format(rows_of(answers, is_search), "lrrllr", width) }
+  local lines =
+    { grid.wrap(headline(answers), "", width), "", grid.format(rows_of(answers, is_search), "lrrllr", width) }
   local notes = grouped(answers, function(each)
     return each.answer and present.notes(each.answer.trial) or { each.reason .. "." }
   end)

@@ -162,7 +162,9 @@ function sharing.others_bytes(user, policy)
     for _, tenant in ipairs(shared.tenants) do
       local count = tenant.copies - (tenant.user == user and 1 or 0)
       bytes = bytes + (count > 0 and count * reserved_bytes(tenant, policy) or 0)
-      if policy ~= "default" and tenant.user and tenant.user.demand.sleeps then apart_bytes = math.min(0, apart_bytes) end
+      if policy ~= "default" and tenant.user and tenant.user.demand.sleeps then
+        apart_bytes = math.min(0, apart_bytes)
+      end
     end
     if not fullest or bytes - apart_bytes > most then
       most, fullest = math.max(0, bytes - apart_bytes), shared
