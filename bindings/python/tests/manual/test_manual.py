@@ -1,5 +1,6 @@
 """The manual's examples that need PyTorch. spec/manual_spec.lua runs the others."""
 
+import json
 import os
 import pickle
 import re
@@ -122,10 +123,10 @@ def test_each_way_to_start_a_job_works(tmp_path):
 
 def test_each_fit_example_gives_a_verdict(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
-    lines = {line for text in examples("sh") for line in text.splitlines() if line.startswith("moonpool fit")}
+    commands = [line for text in examples("sh") for line in text.replace("&&\n", "&&").splitlines()]
+    lines = {line for line in commands if line.startswith("moonpool fit")}
     assert lines
     for line in sorted(lines):
         path = f"{BUILD}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
-        assert (
-            " fits on " in command("sh", "-c", line.replace("per-node 8", "per-node 2"), cwd=tmp_path, PATH=path).stdout
-        )
+        printed = command("sh", "-c", line.replace("per-node 8", "per-node 2"), cwd=tmp_path, PATH=path).stdout
+        assert json.loads((tmp_path / "fit.json").read_text())["fits"] if ">fit.json" in line else " fits on " in printed
