@@ -46,7 +46,7 @@ class _Group:
 
     def all_reduce(self, backend: Any, tensors: Tensors, how: Any) -> None:
         options, weight, kinds = dist.AllreduceOptions(), self.stand_ins.count(self.rank), dist.ReduceOp
-        how = kinds.unbox(how)  # type: ignore[attr-defined]
+        how = kinds.RedOpType(how.op())
         options.reduceOp = kinds.SUM if how == kinds.AVG else how
         for tensor in tensors:
             if tensor.dtype != torch.bool and how in (kinds.SUM, kinds.AVG, kinds.PRODUCT):
