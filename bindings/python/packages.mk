@@ -1,6 +1,6 @@
 # The wheel, the bundle of checks for a GPU machine, and the benchmarks that need PyTorch.
 
-.PHONY: wheel gpu-bundle bench-torch bench-values bench-accuracy search print-cuda-home cuda-headers
+.PHONY: wheel gpu-bundle bench-torch bench-values bench-accuracy bench-machines search print-cuda-home cuda-headers
 
 JOBS ?= 200
 PIP := $(BUILD)/wheel/tools/bin/python -m pip
@@ -54,6 +54,9 @@ bench-torch: all $(TORCH_READY)
 
 bench-accuracy: all $(TORCH_READY)
 	@$(TORCH_PYTHON) -B spec/bench/accuracy/run.py $(BUILD) $(BENCH_FLAGS)
+
+bench-machines: all $(TORCH_READY)
+	@$(TORCH_PYTHON) -B spec/bench/machines/run.py $(BUILD) $(BENCH_FLAGS)
 
 search: all $(TORCH_READY)
 	@PYTHONPATH=$(abspath $(BUILD))/$(PYTHON_HOME) $(TORCH_PYTHON) -B spec/bench/search.py $(SEED) $(JOBS) $(BENCH_FLAGS)

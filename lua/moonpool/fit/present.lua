@@ -31,10 +31,10 @@ local function worst(trial)
   local last = trial.users[count]
   local name = first.process ~= last.process and sharing.name_of(first.process):gsub("^%l", string.upper)
     or "Device " .. first.demand.device
-  local sentence = "%s is the worst of %d, and is shown; the lowest peak is %s less."
+  local sentence = "%s is the worst, and is shown; the lowest peak is %s less."
   local spread = users.held_bytes(first) - users.held_bytes(last)
-  if spread == 0 then return ("All %d GPUs have the same peak."):format(count) end
-  return sentence:format(name, count, size.format(spread))
+  if spread == 0 then return ("The %d GPUs that were used have the same peak."):format(count) end
+  return sentence:format(name, size.format(spread))
 end
 
 ---@param trial moonpool.Trial
@@ -233,7 +233,13 @@ function present.json(answer)
   ---@return table
   local function verdict(policy)
     local largest = answer.range and (answer.largest[policy] or json.null)
-    return { fits = trial:fits(policy), needed_bytes = trial:need(policy), largest = largest }
+    local reserved_bytes = trial:reserved_bytes(policy) or json.null
+    return {
+      fits = trial:fits(policy),
+      needed_bytes = trial:need(policy),
+      reserved_bytes = reserved_bytes,
+      largest = largest,
+    }
   end
 
   local object, remarks = verdict("default"), present.notes(trial)

@@ -203,6 +203,15 @@ function Trial:replays_in_room(policy)
   return true
 end
 
+---@param policy string
+---@return integer? bytes The most that the first user would reserve on this card. Nil unless it fits.
+function Trial:reserved_bytes(policy)
+  local user = self:fits(policy) and self.users[1]
+  if not user then return nil end
+  local options = { capacity = self:room_bytes(user, policy), environment = user.process.last.settings }
+  return replay.run(user.demand, policy, options).peak_reserved_bytes
+end
+
 ---It ran out on the card and its trace does not, as when a job limits itself to a share of its card.
 ---@return boolean
 function Trial:depends_on_card()

@@ -129,4 +129,6 @@ def test_each_fit_example_gives_a_verdict(tmp_path):
     for line in sorted(lines):
         path = f"{BUILD}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
         printed = command("sh", "-c", line.replace("per-node 8", "per-node 2"), cwd=tmp_path, PATH=path).stdout
-        assert json.loads((tmp_path / "fit.json").read_text())["fits"] if ">fit.json" in line else " fits on " in printed
+        assert (
+            json.loads((tmp_path / "fit.json").read_text())["fits"] if ">fit.json" in line else " fits on " in printed
+        )
