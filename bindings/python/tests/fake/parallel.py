@@ -123,7 +123,9 @@ def collectives(group, device):
     assert total.item() == RANK * sum(everyone)
     dist.all_to_all_single(found, numbers(*[own] * WORLD), group=group)
     assert found.tolist() == everyone
-    dist.all_to_all_single(sent := numbers(*[0] * sum(everyone)), numbers(*[7] * own * WORLD), everyone, [own] * WORLD, group)
+    dist.all_to_all_single(
+        sent := numbers(*[0] * sum(everyone)), numbers(*[7] * own * WORLD), everyone, [own] * WORLD, group
+    )
     assert sent.tolist() == [7] * sum(everyone)
 
     dist.all_gather_object(found := [None] * WORLD, "x" * own, group)
@@ -143,7 +145,9 @@ def played():
     collectives(None, "cuda")
     collectives(gloo := dist.new_group(backend="gloo"), "cpu")
     dist.monitored_barrier(gloo)
-    nn.parallel.DistributedDataParallel(nn.Linear(8, 8).cuda(), process_group=gloo)(torch.ones(8).cuda()).sum().backward()
+    nn.parallel.DistributedDataParallel(nn.Linear(8, 8).cuda(), process_group=gloo)(
+        torch.ones(8).cuda()
+    ).sum().backward()
 
     rows = mesh_of(across=2, along=WORLD // 2)["along"].get_group()
     dist.all_reduce(count := torch.tensor([2], device="cuda"), group=rows)
