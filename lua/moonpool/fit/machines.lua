@@ -76,10 +76,10 @@ local function lay_out(layout, count, per_machine)
   if type(chosen) == "table" and math.max(unpack(chosen)) >= world_size then
     failure.raise("--ranks: the job's last rank is %d", world_size - 1)
   end
-  layout.plans[key] = layout.plans[key] or ranks.plan(count, per_machine, chosen)
-  layout.count, layout.plan = count, layout.plans[key]
   local devices = layout.given.devices
   layout.devices = devices ~= world_size and devices or per_machine -- A count may be that of the whole job.
+  layout.plans[key] = layout.plans[key] or ranks.plan(count, per_machine, chosen, layout.devices < per_machine)
+  layout.count, layout.plan = count, layout.plans[key]
 end
 
 ---What the command seems to say spares a first start, in which its launcher would say it.
@@ -272,7 +272,10 @@ end
 function machines.clause(trial)
   local plan, unseen = trial.ranks.plan, trial.ranks.unseen
   if not plan or ranks.all_run(plan) then return nil end
-  return (", judged by %s%s"):format(ranks.named(plan.running), unseen and " without seeing " .. unseen or "")
+  return ("; %s stood for the rest%s"):format(
+    ranks.named(plan.running),
+    unseen and ", and fit did not see " .. unseen or ""
+  )
 end
 
 function machines.notes(trial)
@@ -281,9 +284,7 @@ function machines.notes(trial)
     list[1] = ("It may have up to %d machines, and was judged on its fewest."):format(trial.ranks.most_machines)
   end
   if plan and not ranks.all_run(plan) and not plan.is_fixed then
-    local played =
-      "The other %d ranks were played as these. If one has larger batches or work of its own, run it with %s."
-    list[#list + 1] = played:format(ranks.world_size(plan) - #plan.running, "--ranks")
+    list[#list + 1] = "If another rank has work of its own, name it with --ranks."
   end
   return list
 end

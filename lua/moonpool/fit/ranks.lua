@@ -64,13 +64,14 @@ end
 ---@param machines integer
 ---@param per_machine integer
 ---@param chosen integer[]|"all"|nil
+---@param share_cards boolean? A machine has more ranks than cards, so all of one must run for their bytes to add up.
 ---@return moonpool.RankPlan
-function ranks.plan(machines, per_machine, chosen)
+function ranks.plan(machines, per_machine, chosen, share_cards)
   local world_size = machines * per_machine
   local are_few = world_size <= (machines == 1 and ranks.FEW or ranks.FEW / 2)
   local running = type(chosen) == "table" and union({ 0 }, chosen)
     or (chosen or are_few) and first(world_size)
-    or { 0, world_size - 1 }
+    or union(first(share_cards and per_machine or 1), { world_size - 1 })
   return { machines = machines, per_machine = per_machine, running = running, spine = { 0 }, is_fixed = chosen ~= nil }
 end
 

@@ -89,7 +89,7 @@ def test_ranks_of_another_group_are_run(tmp_path):
 def test_the_verdict_says_that_chosen_ranks_leave_a_kind_out(tmp_path):
     words = "--card=4xh100", "--nnodes=4", "--ranks=15", "--", sys.executable, JOB, "roles"
     verdict = " ".join(command(MOONPOOL, "fit", *words, cwd=tmp_path).stdout.split()).partition(". ")[0]
-    assert "16 x h100" in verdict and "ranks 0 and 15 without seeing rank 4" in verdict
+    assert "16 x h100" in verdict and "ranks 0 and 15 stood for the rest, and fit did not see rank 4" in verdict
 
 
 @pytest.mark.slow
