@@ -111,6 +111,9 @@ function ranks.widen(plan, needs)
       from_zero = { unpack(from_zero, 1, math.max(ranks.FEW, #plan.spine + STEP)) }
       line, is_narrow = plan.is_narrow and { need.peer } or {}, true
     end
+    for _, rank in ipairs(is_narrow and {} or from_zero) do
+      line[#line + 1] = ranks.world_size(plan) - 1 - rank -- The last rank's pipeline would ask next.
+    end
     added, spine = union(added, line), union(spine, from_zero)
   end
   local wanted = union(plan.running, added, spine)

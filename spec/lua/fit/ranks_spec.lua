@@ -3,6 +3,8 @@ local machines = require("moonpool.fit.machines")
 local ranks = require("moonpool.fit.ranks")
 local shell = require("spec.support.shell")
 
+local has_fake = require("moonpool.files").exists(shell.BUILD .. "/lib/moonpool/fake_cuda/libcuda.so.1")
+
 local function every(first, last, step)
   local list = {}
   for rank = first, last, step or 1 do
@@ -110,6 +112,7 @@ describe("the machines of a job under fit", function()
   end)
 
   it("each start the command as a rank, with Slurm's variables and torchrun's", function()
+    if not has_fake then return pending("needs cuda.h") end
     local said =
       "echo rank $RANK=$SLURM_PROCID of $WORLD_SIZE=$SLURM_NTASKS, $LOCAL_RANK=$SLURM_LOCALID on $SLURM_NODEID"
     local srun = "srun -N 3 --gres=gpu:4 --label --time 10 sh -c " .. shell.quote(said)
@@ -119,6 +122,7 @@ describe("the machines of a job under fit", function()
   end)
 
   it("are not reached by the programs that would start work on them", function()
+    if not has_fake then return pending("needs cuda.h") end
     local folder = shell.folder()
     for _, name in ipairs({ "srun", "sbatch", "ssh", "mpirun" }) do
       shell.must(
