@@ -12,7 +12,7 @@ local MOST_LINES = 6
 ---@field line integer
 
 ---@class moonpool.Guess
----@field decides "shape"|"branch"|"count"
+---@field decides "shape"|"branch"|"count"|"loop"|"exit" A loop was kept going, and an exit ended one.
 ---@field basis "weights"|"threshold"|"choice"|"size"|"kernel"
 ---@field own moonpool.SourceLine? The innermost line of the job's own code.
 ---@field public package moonpool.SourceLine? The innermost line of a package, if that is further in.
@@ -27,6 +27,8 @@ local RESTS_ON = {
   kernel = "the result of a kernel that the fake GPU cannot follow",
 }
 
+local LOOP =
+  "A loop that a guess at %s could have ended was taken to run to its limit. With real weights it may need less."
 local DOUBTS = { shape = " With real weights it may need more.", count = " If it sets a size, the need is wrong." }
 
 ---@param place moonpool.SourceLine
@@ -78,7 +80,7 @@ end
 function guesses.notes(list)
   local groups, by_kind = {}, {}
   for _, guess in ipairs(list) do
-    local kind = guess.decides .. RESTS_ON[guess.basis]
+    local kind = guess.decides .. (guess.decides == "loop" and "" or RESTS_ON[guess.basis])
     by_kind[kind] = by_kind[kind] or {}
     if not by_kind[kind][1] then groups[#groups + 1] = by_kind[kind] end
     table.insert(by_kind[kind], guess)
@@ -87,7 +89,8 @@ function guesses.notes(list)
   for at, group in ipairs(groups) do
     local first = group[1]
     local doubt = DOUBTS[first.decides] or ""
-    sentences[at] = ("A %s at %s rested on %s.%s"):format(first.decides, lines_of(group), RESTS_ON[first.basis], doubt)
+    sentences[at] = first.decides == "loop" and LOOP:format(lines_of(group))
+      or ("A %s at %s rested on %s.%s"):format(first.decides, lines_of(group), RESTS_ON[first.basis], doubt)
   end
   return sentences
 end
@@ -97,10 +100,28 @@ end
 ---@return moonpool.FitFault?
 function guesses.fault(list)
   for _, guess in ipairs(list) do
-    if guess.decides == "shape" and (guess.basis == "kernel" or guess.basis == "size") then
+    if guess.decides == "exit" then
+      return {
+        reason = ("the number of turns of a loop rested on a guess at %s"):format(line_of(guess)),
+        advice = "For a verdict, have the loop run for the most turns that you expect",
+      }
+    elseif guess.decides == "shape" and (guess.basis == "kernel" or guess.basis == "size") then
       return { reason = ("a shape at %s rested on %s"):format(line_of(guess), RESTS_ON[guess.basis]) }
     end
   end
+end
+
+---Whether a job that ran out may have done so only because a loop without a limit was kept going.
+---@param on_card moonpool.Guess[]
+---@param on_larger moonpool.Guess[] Those of a run that had the memory to go on.
+---@return boolean
+function guesses.may_have_overrun(on_card, on_larger)
+  for _, kept in ipairs(on_card) do
+    for _, ended in ipairs(on_larger) do
+      if kept.decides == "loop" and ended.decides == "exit" and line_of(kept) == line_of(ended) then return true end
+    end
+  end
+  return false
 end
 
 ---@param list moonpool.Guess[]

@@ -11,3 +11,23 @@ describe("the note on guesses", function()
     assert.equal(lines, note:match("^A shape at (.*) rested"))
   end)
 end)
+
+describe("a guess in a loop", function()
+  local function at(line, decides)
+    return { decides = decides, basis = "threshold", own = { filename = "train.py", line = line } }
+  end
+
+  it("leaves a verdict if the loop was kept going, and none if it ended the loop", function()
+    assert.is_nil(guesses.fault({ at(3, "branch"), at(3, "loop") }))
+    assert.matches(
+      "turns of a loop rested on a guess at train.py:4",
+      guesses.fault({ at(3, "loop"), at(4, "exit") }).reason
+    )
+  end)
+
+  it("puts an OOM in doubt only if the loop that found no limit was already being kept going", function()
+    assert.is_true(guesses.may_have_overrun({ at(3, "loop") }, { at(3, "loop"), at(3, "exit") }))
+    assert.is_false(guesses.may_have_overrun({ at(3, "branch") }, { at(3, "loop"), at(3, "exit") }))
+    assert.is_false(guesses.may_have_overrun({ at(3, "loop") }, { at(3, "loop"), at(9, "exit") }))
+  end)
+end)

@@ -2,34 +2,33 @@
 
 import atexit
 import ctypes
-import dis
 import functools
-import itertools
 import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable
-from types import CodeType, FrameType
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 
-from moonpool._fake import values
+from moonpool._fake import flow, loops, sources
 from moonpool._runtime import layout
 from moonpool._runtime.imports import after
 
 _PURPOSES = "shape", "branch", "value", "count"
-_BRANCH, _VALUE = 1, 2
+_SHAPE, _VALUE = 0, 2
+_WEIGHTS, _THRESHOLD, _CHOICE = 1, 2, 3
+_TYPES = None, bool, int, float  # of an answer that may be changed
 _BASES = "data", "weights", "threshold", "choice", "size", "kernel"  # as in the fake's values.h
-_Listener = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int)
+_Listener = ctypes.CFUNCTYPE(*[ctypes.c_int] * 5, ctypes.POINTER(ctypes.c_double))
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = str(layout.PACKAGE), sysconfig.get_path("stdlib"), "<frozen"
-# What these read decides only what is printed, or whether an argument is refused.
-_HARMLESS = _TORCH + "_tensor_str.py", _TORCH + "distributions", _TORCH + "testing"
-# What a job may ask of a tensor without looking at its values.
-_NOT_VALUES = "dtype", "device", "is_cuda", "requires_grad", "shape", "size", "ndim", "dim", "numel"
+# What these read decides only what is printed, whether an argument is refused, or what weights begin as.
+_HARMLESS = tuple(_TORCH + each for each in ("_tensor_str.py", "distributions", "testing", "nn/init.py"))
+_WRAPPERS = "_dynamo/eval_frame.py", "torch/_tensor.py"
 
 
 class Line(NamedTuple):
@@ -62,62 +61,93 @@ def _place_of(frame: FrameType | None) -> Place:
     return Place(None, package or in_torch)
 
 
-@functools.cache
-def _tests_result(code: CodeType, offset: int) -> bool:
-    """Whether the line goes on to a conditional jump or a range, or stores into a variable that a later line tests."""
-    starts = {start for start, line in dis.findlinestarts(code) if line}
-    lines: list[list[dis.Instruction]] = [[]]
-    for each, following in itertools.pairwise(dis.get_instructions(code)):
-        if each.offset in starts:
-            lines = [[]] if each.offset <= offset else [*lines, []]
-        if not (following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _NOT_VALUES):
-            lines[-1].append(each)
-    lines[0] = [each for each in lines[0] if each.offset > offset or each.argval == "range"]
+def _is_closed(filename: str) -> bool:
+    return filename.startswith((_TORCH, _OWN[0])) or (filename.startswith(_OWN) and not _is_package(filename))
 
-    def is_jump(each: dis.Instruction) -> bool:
-        return "JUMP" in each.opname and "IF" in each.opname and "NONE" not in each.opname
 
-    def condition(line: list[dis.Instruction]) -> list[dis.Instruction]:
-        """What comes after the last jump is only chosen, as `a` is in `a if b else c`. A type is no guess."""
-        if any(each.argval == "isinstance" for each in line):
-            return []
-        if any(each.argval == "range" for each in line):
-            return line
-        return list(itertools.dropwhile(lambda each: not is_jump(each), reversed(line)))
+class Read:
+    """A place in the job's code, with all its callers, at which the host reads guesses."""
 
-    def variables(line: list[dis.Instruction], verb: str) -> set[str]:
-        named = [each.argval for each in line if each.opname.startswith(verb) and "ATTR" not in each.opname]
-        return {
-            name for each in named for name in (each if isinstance(each, tuple) else [each]) if isinstance(name, str)
-        }
+    def __init__(self, frames: list[FrameType], number: int, purpose: int, basis: int, tell: loops.Tell) -> None:
+        self.number = number
+        self._codes = [each.f_code for each in frames]  # Their ids are its key.
+        self._spots: dict[int, sources.Spot | None] = {}
+        # What is made of a guessed shape is a tensor, which the observer follows from there.
+        is_shape = purpose == _SHAPE
+        unclear = flow.Unclear.SIZED if is_shape else flow.Unclear.VALUE
+        self.first = flow.Walk(_is_closed).through(self._with_spots(frames[:1] if is_shape else frames), unclear)
+        files = {way: frames[way.depth].f_code.co_filename for way in self.first.unclear}
+        if basis == _CHOICE:
+            self.first.unclear -= {way for way in files if _is_package(files[way]) and loops.is_search(way.loop)}
+        self.gate = loops.Gate(self.first, tell) if self.first.unclear else None
+        # PyTorch's own loops, such as a line search, compute with what they read, and fail on answers that disagree.
+        is_own = any(name.startswith(_TORCH) for name in files.values())
+        self.is_answer = bool((spot := self._spots.get(0)) and spot.is_answer and not is_own)
 
-    stored = variables(lines[0], "STORE_")
-    return bool(condition(lines[0])) or any(stored & variables(condition(line), "LOAD_") for line in lines[1:])
+    def _with_spots(self, frames: list[FrameType]) -> Iterator[tuple[FrameType, sources.Spot | None, bool]]:
+        for depth, frame in enumerate(frames):
+            if depth not in self._spots:
+                self._spots[depth] = sources.spot_of(frame)
+            name = frame.f_code.co_filename
+            yield frame, self._spots[depth], not depth or not (_is_package(name) or _is_closed(name))
+
+    def walk(self, frames: list[FrameType], number: flow.Known) -> flow.Findings:
+        return flow.Walk(_is_closed, self.first).through(self._with_spots(frames), number)
 
 
 class Watcher:
-    def __init__(self, report: Callable[[dict[str, object]], None]) -> None:
-        self._report = report
+    def __init__(self) -> None:
         self._numbers: dict[Place, int] = {}
         self._places: list[Place] = []
-        self._reported: set[tuple[int, int, int]] = set()
         self._lock = threading.Lock()
+        self.start(lambda _: None)
 
-    def on_read(self, purpose: int, basis: int, number: int) -> int:
-        if number < 0:
-            frame = sys._getframe().f_back
-            while frame and frame.f_code.co_filename.endswith(("_dynamo/eval_frame.py", "torch/_tensor.py")):
-                frame = frame.f_back
-            if frame and frame.f_code.co_filename.startswith(_HARMLESS):
+    def start(self, report: Callable[[dict[str, object]], None]) -> None:
+        self._report = report
+        self._reads: dict[tuple[int, ...], Read] = {}
+        self._reported: set[tuple[int, str, int]] = set()
+
+    def on_read(self, purpose: int, basis: int, number: int, kind: int, answer: Any) -> int:
+        if number >= 0:
+            self._tell(number, basis, _PURPOSES[purpose])
+            return number
+        frames, key, frame = [], [purpose, basis], sys._getframe().f_back
+        while frame and frame.f_code.co_filename.endswith(_WRAPPERS):
+            frame = frame.f_back
+        while frame:
+            frames.append(frame)
+            key += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        if not (read := self._reads.get(whole := tuple(key))):
+            if frames and frames[0].f_code.co_filename.startswith(_HARMLESS):
                 return -1
-            if purpose == _VALUE and frame and _tests_result(frame.f_code, frame.f_lasti):
-                purpose = _BRANCH
-            number = self._number_of(_place_of(frame))
-        if purpose != _VALUE and (key := (number, purpose, basis)) not in self._reported:
+            read = self._reads[whole] = self._first_read(frames, purpose, basis)
+        is_guard = _TYPES[kind] is bool and basis == _WEIGHTS
+        if read.gate and not is_guard and (purpose != _SHAPE or basis == _THRESHOLD):
+            if (of_type := _TYPES[kind]) and read.is_answer:
+                walk = functools.partial(read.walk, frames)
+                answer[0] = read.gate.answer(frames, of_type(answer[0]), basis == _CHOICE, walk)
+            else:
+                read.gate.watch(frames, read.first.unclear, basis == _CHOICE)
+        return read.number
+
+    def _first_read(self, frames: list[FrameType], purpose: int, basis: int) -> Read:
+        number = self._number_of(_place_of(frames[0] if frames else None))
+        read = Read(frames, number, purpose, basis, tell := functools.partial(self._tell, number, basis))
+        if purpose != _VALUE:
+            tell(_PURPOSES[purpose])
+        if _PURPOSES[purpose] in ("value", "count"):
+            for each in sorted(read.first.decides):
+                tell(each)
+        return read
+
+    def _tell(self, number: int, basis: int, decides: str) -> None:
+        if (key := (number, decides, basis)) not in self._reported:
             self._reported.add(key)
             lines = {name: line._asdict() for name, line in self._places[number]._asdict().items() if line}
-            self._report({"decides": _PURPOSES[purpose], "basis": _BASES[basis], **lines})
-        return number
+            # The backward pass has no line, and repeats what the forward pass has rested on.
+            if lines or not any(each[1:] == key[1:] for each in self._reported - {key}):
+                self._report({"decides": decides, "basis": _BASES[basis], **lines})
 
     def _number_of(self, place: Place) -> int:
         with self._lock:
@@ -127,17 +157,20 @@ class Watcher:
             return self._numbers[place]
 
 
+_watcher = Watcher()
 _listeners: list[object] = []  # The observer may be calling any of them.
+
+
+def listen_to(observer: ctypes.CDLL) -> None:
+    def listen(function: Callable[..., int]) -> None:
+        _listeners.append(_Listener(function))
+        observer.moonpool_values_listen(_listeners[-1])
+
+    listen(_watcher.on_read)
+    after("torch._dynamo.decorators", lambda module: listen(module.disable(_watcher.on_read)))  # It must not be traced.
+    atexit.register(observer.moonpool_values_listen, None)
 
 
 def watch(report: Callable[[dict[str, object]], None]) -> None:
     """Reports each line once for each kind of guess."""
-    watcher = Watcher(report)
-
-    def listen(function: Callable[[int, int, int], int]) -> None:
-        _listeners.append(_Listener(function))
-        values.observer().moonpool_values_listen(_listeners[-1])
-
-    listen(watcher.on_read)
-    after("torch._dynamo.decorators", lambda module: listen(module.disable(watcher.on_read)))  # It must not be traced.
-    atexit.register(values.observer().moonpool_values_listen, None)
+    _watcher.start(report)

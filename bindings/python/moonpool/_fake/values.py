@@ -11,6 +11,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from moonpool._fake import guesses, loops, stoppers
 from moonpool._runtime import compiler, layout
 from moonpool._runtime.errors import Error
 from moonpool._runtime.imports import after
@@ -67,11 +68,18 @@ def _follow_triton(jit: object) -> None:
     triton_kernels.install(jit)
 
 
+def _count_step(*_: object) -> None:
+    loops.steps += 1
+    observer().moonpool_values_step()
+
+
 def _start() -> None:
     if observer().moonpool_values_start(ctypes.c_size_t(_budget_bytes())):
         after("torch._inductor.compile_fx", _follow_inductor)
         after("triton.runtime.jit", _follow_triton)
-        register_optimizer_step_post_hook(_disable_dynamo(lambda *_: observer().moonpool_values_step()))
+        register_optimizer_step_post_hook(_disable_dynamo(_count_step))
+        guesses.listen_to(observer())
+        stoppers.install()
 
 
 @functools.cache

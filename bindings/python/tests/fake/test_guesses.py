@@ -28,7 +28,19 @@ for step in range(4):
     for _ in range(scores.argmax().item() // 500):  # branch choice
         pass
     scores[(scores[:, 0] > 0.5).cpu()]  # shape threshold
-    assert loss.isfinite()  # branch threshold
+    assert loss.isfinite()  # branch weights
+    rows = int(scores.argmax(-1).sum()) + 1  # shape choice
+    torch.empty(rows * 64, device="cuda")
+    chosen = scores.argmax(-1).cpu().numpy()  # shape choice
+    scores[chosen == 3].sum().backward(retain_graph=True)
+    likely = [each for each in scores[0].tolist() if each > 0.5]  # shape weights
+    torch.tensor(likely, device="cuda")
+    if scores.detach().cpu().numpy().mean() > 2:  # branch weights
+        pass
+    order = scores[:, 0].detach().cpu().numpy().argsort()
+    scores[order]
+    scores[scores.argmax(-1) == 2].sum().backward(retain_graph=True)  # shape choice
+    torch.zeros(len(torch.tensor([], dtype=int, device="cuda").tolist()), device="cuda")
     value = loss.item()  # branch weights
     if not math.isnan(value):
         loss.backward()
@@ -47,7 +59,9 @@ def test_only_the_lines_that_decide_something_by_a_guess_are_named(tmp_path):
     answer = json.loads(fit(JOB, tmp_path, "--json").stdout)
     marked = [(at + 1, *line.partition("# ")[2].split()) for at, line in enumerate(JOB.splitlines()) if "#" in line]
     assert [(each["own"]["line"], each["decides"], each["basis"]) for each in answer["guesses"]] == marked
-    assert answer["notes"][0].startswith("A shape at train.py:10, train.py:11 rested on a choice by the weights.")
+    assert answer["notes"][0].startswith(
+        "A shape at train.py:10, train.py:11, train.py:24, train.py:26, train.py:34 rested"
+    )
     assert "taken to be even" in answer["notes"][0]
 
 

@@ -50,6 +50,7 @@ def counted_up(ids):
 OF_DATA = [
     lambda ids: (ids > 3).long().cumsum(-1) - 1,
     lambda ids: ids.nonzero(),
+    lambda ids: torch.cat([ids.flatten().repeat(300), ids[1, 2:3]]).mode().values,
     lambda ids: torch.where(ids % 3 == 0),
     lambda ids: ids.unique(return_inverse=True, return_counts=True),
     lambda ids: (ids > 3).unique(),

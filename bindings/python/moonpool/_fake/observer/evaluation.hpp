@@ -140,6 +140,25 @@ class Evaluation {
     }
   }
 
+  // Whether data alone gives its integers, though some came from guesses: a text at its limit is finished, whatever its
+  // tokens are. It is asked after the call.
+  bool rests_on_data() const {
+    if (call_.basis != FAKE_CUDA_DATA || !pending_.corner.empty() || call_.op->is_random) return false;
+    bool are_all_data = true, is_forced = false;
+    for (size_t at = 0; at < tensors_.size(); at++) {
+      const Operand &operand = call_.operands[at];
+      const ValuePtr &value = pending_.before[at];
+      if (operand.is_written() && (operand.layout.is_float() || !operand.layout.is_whole)) return false;
+      if (!operand.is_read()) continue;
+      bool is_data = value && !value->is_guess();
+      are_all_data &= is_data;
+      if (!is_data || operand.is_written() || operand.layout.type != at::kBool) continue;
+      if (call_.op->is_and) is_forced |= !tensors_[at].any().item<bool>();
+      if (call_.op->is_or) is_forced |= call_.operands[0].layout.type == at::kBool && tensors_[at].all().item<bool>();
+    }
+    return are_all_data || is_forced;
+  }
+
  private:
   static bool fills_storage_alike(const at::Tensor &result, const Layout &layout) {
     return layout.is_whole && !layout.is_conjugate && !layout.is_negative && result.scalar_type() == layout.type &&
@@ -235,9 +254,11 @@ inline void settle(const ValuePtr &value) {
   if (!value || !value->pending) return;
   std::shared_ptr<Pending> pending = value->pending;
   Basis basis = FAKE_CUDA_DATA;
+  bool is_data = false;
   try {
     Evaluation evaluation(*pending);
     evaluation.keep(evaluation.call());
+    is_data = value->is_guess() && evaluation.rests_on_data();
   } catch (const OverBudget &) {
     basis = FAKE_CUDA_SIZE;
   } catch (const std::exception &) {
@@ -252,7 +273,7 @@ inline void settle(const ValuePtr &value) {
     if (!result) continue;
     if (has_failed) result->set_bytes({});
     if (!result->bytes) result->basis = std::max(result->basis, FAKE_CUDA_WEIGHTS);
-    result->basis = std::max(result->basis, basis);
+    result->basis = is_data && result->bytes ? FAKE_CUDA_DATA : std::max(result->basis, basis);
     result->pending = nullptr;
     result->depth = 0;
     result->cost = 0;

@@ -18,6 +18,7 @@ class Following : public Observation {
     if (role_ == Role::KERNEL || role_ == Role::COUNTED) record(op, arguments);
     if (role_ == Role::COUNTED) begin_counted(arguments);
     if (role_ == Role::KERNEL && op.is_dynamic) tell(Purpose::SHAPE, of_masks_on_host());
+    if (op.is_mode && role_ == Role::KERNEL) begin_mode();
     enter(1);
   }
 
@@ -63,7 +64,7 @@ class Following : public Observation {
     if (role_ == Role::KERNEL && !op_.is_dynamic) replies.fixed += change;
     if (!op_.is_aten) thread.in_custom += change;
     if (op_.is_aten && !op_.only_reads) replies.in_aten += change;
-    if (role_ == Role::COMPOSITE || role_ == Role::KERNEL) return;
+    if (role_ == Role::COMPOSITE || (role_ == Role::KERNEL && !op_.is_mode)) return;
     thread.is_muted = change > 0;
     replies.answer = change > 0 ? answer_ : at::Tensor();
     replies.is_later = change > 0 && host_copy_.defined();
@@ -138,7 +139,7 @@ class Following : public Observation {
       std::lock_guard locked(values_lock);
       host_guesses.note(read, basis);
     }
-    if (!replies.following) tell_of_value(read, basis);
+    if (!replies.following) tell_of_value(read, basis, false);
   }
 
   void begin_resize(const at::Tensor &tensor) {
@@ -154,12 +155,18 @@ class Following : public Observation {
     answer_ = read;
     if (replies.fixed) return;
     if (tensor.scalar_type() == at::kBool) {
-      tell(Purpose::BRANCH, basis);
+      ask(Purpose::BRANCH, basis, answer_);
     } else if (!replies.in_aten) {
-      tell_of_value(read, basis);
+      tell_of_value(answer_, basis, true);
     } else if (!is_real_number(tensor.scalar_type())) {
       tell(Purpose::SHAPE, basis);
     }
+  }
+
+  // The kernel for long rows searches on the device, and must hear that it has found what it looks for.
+  void begin_mode() {
+    Aside aside;
+    answer_ = at::full({4}, 1, at::kLong);
   }
 
   Basis of_masks_on_host() {
@@ -173,7 +180,8 @@ class Following : public Observation {
     answer_ = thread.next_compiled_read();
     if (answer_.defined() || is_capturing()) return;
     Basis basis = count(arguments);
-    tell(answer_.scalar_type() == at::kBool ? Purpose::BRANCH : Purpose::SHAPE, basis);
+    if (answer_.scalar_type() != at::kBool) return (void)tell(Purpose::SHAPE, basis);
+    ask(Purpose::BRANCH, basis == FAKE_CUDA_DATA ? basis : std::max(basis, FAKE_CUDA_THRESHOLD), answer_);
   }
 
   Basis count(c10::ArrayRef<const c10::IValue> arguments) {

@@ -1,11 +1,13 @@
 // Tells a listener when the host reads a guess, and what for. No lock may be held, since the listener is in Python.
 #pragma once
 
+#include <ATen/ops/_local_scalar_dense_native.h>
+
 #include <atomic>
 #include <deque>
 #include <numeric>
 
-#include "calls.hpp"
+#include "evaluation.hpp"
 
 namespace moonpool_values {
 
@@ -14,7 +16,9 @@ namespace moonpool_values {
 enum class Purpose : uint8_t { SHAPE, BRANCH, VALUE, COUNT };
 
 // It is given a place that it has returned before, or -1 for where the thread stands, and returns that place.
-using Listener = int (*)(int purpose, int basis, int place);
+// If the job reads one number, the listener may change it, so that a loop goes on.
+enum class Kind : uint8_t { NONE, BOOL, INTEGER, FLOAT };
+using Listener = int (*)(int purpose, int basis, int place, int kind, double *answer);
 inline std::atomic<Listener> listener;
 
 // Integers that the host has just read. If the next few operators take one as a size, a shape has rested on it.
@@ -29,16 +33,30 @@ inline thread_local bool has_recent_reads;  // It is quicker to ask.
 
 inline int tell(Purpose purpose, Basis basis, int place = -1) {
   Listener heard = listener;
-  return heard && basis != FAKE_CUDA_DATA ? heard(static_cast<int>(purpose), basis, place) : -1;
+  return heard && basis != FAKE_CUDA_DATA ? heard(static_cast<int>(purpose), basis, place, 0, nullptr) : -1;
+}
+
+// `answer` is one number on the CPU, which the job is about to get.
+inline int ask(Purpose purpose, Basis basis, at::Tensor &answer) {
+  Listener heard = listener;
+  if (!heard || basis == FAKE_CUDA_DATA || answer.is_complex()) return tell(purpose, basis);
+  Kind kind = answer.is_floating_point() ? Kind::FLOAT : answer.scalar_type() == at::kBool ? Kind::BOOL : Kind::INTEGER;
+  double given = at::native::_local_scalar_dense_cpu(answer).toDouble(), number = given;
+  int place = heard(static_cast<int>(purpose), basis, -1, static_cast<int>(kind), &number);
+  if (number == given || std::isnan(given)) return place;
+  Aside aside;
+  answer = at::full({1}, number, at::kDouble).to(answer.scalar_type());
+  return place;
 }
 
 // `read` is on the CPU. Some item of a long list, such as a text's tokens, equals a size by chance, so only its ends
 // and its sum are watched. Bytes are no sizes: they are how a storage of any type is saved.
-inline void tell_of_value(const at::Tensor &read, Basis basis) {
+inline void tell_of_value(at::Tensor &read, Basis basis, bool is_answer) {
   constexpr int OPERATORS_WATCHED = 64, MOST_READS = 8;
   bool is_integer = c10::isIntegralType(read.scalar_type(), false) && read.element_size() > 1;
   bool is_unknown = is_integer && basis >= FAKE_CUDA_SIZE;
-  int place = tell(is_unknown ? Purpose::COUNT : Purpose::VALUE, basis);
+  Purpose purpose = is_unknown ? Purpose::COUNT : Purpose::VALUE;
+  int place = is_answer ? ask(purpose, basis, read) : tell(purpose, basis);
   bool may_count = is_integer || (read.is_floating_point() && basis > FAKE_CUDA_WEIGHTS);
   if (place < 0 || !may_count || read.numel() > FEW_ITEMS) return;
   at::DisableRecordFunctionGuard unseen;

@@ -26,10 +26,8 @@ class Memory {
  public:
   // The slot that holds those bytes, if there is one.
   SlotPtr find(uintptr_t address, size_t size) {
-    auto after = slots_.upper_bound(address);
-    if (after == slots_.begin()) return nullptr;
-    const SlotPtr &slot = std::prev(after)->second;
-    return address + size <= slot->address + slot->size && (is_owned(*slot) || slot.use_count() > 1) ? slot : nullptr;
+    const SlotPtr *slot = last_from(address);
+    return slot && address + size <= (*slot)->address + (*slot)->size && is_alive(*slot) ? *slot : nullptr;
   }
 
   // Gives a tensor's slot, which is made if need be, and how the tensor lies in it.
@@ -40,10 +38,8 @@ class Memory {
     SlotPtr slot = address ? find(address, size) : nullptr;
     bool is_same = slot && slot->address == address && slot->size == size;
     if (is_same && !is_owned(*slot)) slot->owner = storage.getWeakStorageImpl();
-    if (!is_same && !(slot && is_owned(*slot) && (address - slot->address) % item == 0)) {
-      slot = std::make_shared<Slot>(Slot{address, size, storage.getWeakStorageImpl(), nullptr});
-      if (address && size) insert(slot);
-    }
+    if (!is_same && !(slot && is_owned(*slot) && (address - slot->address) % item == 0))
+      slot = make({address, size, storage.getWeakStorageImpl(), nullptr});
     layout.type = tensor.scalar_type();
     layout.sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
     layout.strides.assign(tensor.strides().begin(), tensor.strides().end());
@@ -64,7 +60,7 @@ class Memory {
   }
 
   void sweep() {
-    std::erase_if(slots_, [](const auto &entry) { return !is_owned(*entry.second) && entry.second.use_count() == 1; });
+    for (auto at = slots_.begin(); at != slots_.end();) at = is_alive(at->second) ? std::next(at) : erase(at);
     if (held_bytes > std::min(budget_bytes / 4, MOST_UNREAD_BYTES)) settle_small_results();
     slots_after_sweep_ = slots_.size();
     bytes_after_sweep_ = held_bytes;
@@ -72,6 +68,7 @@ class Memory {
 
  private:
   static constexpr size_t SLACK_SLOTS = 1024, SLACK_BYTES = 32 << 20, MOST_UNREAD_BYTES = 256 << 20;
+  static constexpr int RECENT_BITS = 14;
 
   // A small result that is kept, and not read, holds on to the batch that it comes from.
   void settle_small_results() {
@@ -91,13 +88,44 @@ class Memory {
     return !slot.owner.expired() && address_of(*slot.owner._unsafe_get_target()) == slot.address;
   }
 
-  void insert(const SlotPtr &slot) {
-    auto first = slots_.lower_bound(slot->address);
-    if (first != slots_.begin() && std::prev(first)->first + std::prev(first)->second->size > slot->address) --first;
-    slots_.emplace_hint(slots_.erase(first, slots_.lower_bound(slot->address + slot->size)), slot->address, slot);
+  static bool is_alive(const SlotPtr &slot) { return is_owned(*slot) || slot.use_count() > 1; }
+
+  using Slots = std::map<uintptr_t, SlotPtr>;
+
+  // Every step uses the same addresses, and a walk down the map misses the processor's caches.
+  Slots::value_type *&recent(uintptr_t address) { return recent_[address * 0x9E3779B97F4A7C15 >> (64 - RECENT_BITS)]; }
+
+  // The last slot that begins at or before the address.
+  const SlotPtr *last_from(uintptr_t address) {
+    Slots::value_type *&entry = recent(address);
+    if (entry && entry->first == address) return &entry->second;
+    auto after = slots_.upper_bound(address);
+    if (after == slots_.begin()) return nullptr;
+    if ((--after)->first == address) entry = &*after;
+    return &after->second;
   }
 
-  std::map<uintptr_t, SlotPtr> slots_;
+  Slots::iterator erase(Slots::iterator at) {
+    if (recent(at->first) == &*at) recent(at->first) = nullptr;
+    return slots_.erase(at);
+  }
+
+  // It takes the place of the slots that it overlaps.
+  SlotPtr make(Slot made) {
+    if (!made.address || !made.size) return std::make_shared<Slot>(std::move(made));
+    Slots::value_type *same = recent(made.address);
+    bool is_free = same && same->first == made.address && same->second->size == made.size && !is_alive(same->second);
+    auto slot = std::make_shared<Slot>(std::move(made));
+    if (is_free) return same->second = slot;
+    auto at = slots_.lower_bound(slot->address);
+    if (at != slots_.begin() && std::prev(at)->first + std::prev(at)->second->size > slot->address) --at;
+    while (at != slots_.end() && at->first < slot->address + slot->size) at = erase(at);
+    recent(slot->address) = &*slots_.emplace_hint(at, slot->address, slot);
+    return slot;
+  }
+
+  Slots slots_;
+  std::array<Slots::value_type *, 1 << RECENT_BITS> recent_{};
   size_t slots_after_sweep_ = 0, bytes_after_sweep_ = 0;
 };
 

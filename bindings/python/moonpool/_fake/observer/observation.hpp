@@ -119,4 +119,51 @@ class Skipping : public Observation {
   }
 };
 
+// For a product, a convolution or a batch norm with weights. Its results are stand-ins whatever it reads.
+class Layer : public Observation {
+ public:
+  static bool suits(const Operator &op, c10::ArrayRef<const c10::IValue> arguments) {
+    if (!op.is_layer || follows_meta) return false;
+    auto is_weight = [](const c10::IValue &each) { return each.isTensor() && each.toTensor().requires_grad(); };
+    return (!op.is_on_cpu || std::ranges::any_of(arguments, is_weight)) && !is_capturing();
+  }
+
+  Layer(const Operator &op, c10::ArrayRef<const c10::IValue> arguments) : results_(op.schema().returns().size()) {
+    if (!replies.following++) thread.unseen.notice();
+    replies.fixed++;
+    thread.is_muted = true;
+    std::lock_guard locked(values_lock);
+    for (size_t at = 0; at < arguments.size(); at++) {
+      if (!arguments[at].isTensor()) continue;
+      const at::Tensor &tensor = arguments[at].toTensor();
+      if (!tensor.defined() || !tensor.is_cuda()) continue;
+      SlotPtr slot = memory.find(reinterpret_cast<uintptr_t>(tensor.storage().data()), 1);
+      if (!slot || !slot->value) continue;
+      if (op.writes[at] && !slot->value->is_stand_in()) slot->value = stand_in(FAKE_CUDA_WEIGHTS);
+      if (tensor.requires_grad()) take_for_weights(*slot);
+    }
+  }
+
+  void end(c10::ArrayRef<c10::IValue> stack) override {
+    replies.following--;
+    replies.fixed--;
+    thread.is_muted = false;
+    thread.unseen.after_followed(nullptr);
+    if (std::uncaught_exceptions() > exceptions_ || stack.size() < results_) return;
+    std::lock_guard locked(values_lock);
+    Layout layout;
+    for (const c10::IValue &each : stack.slice(stack.size() - results_)) {
+      if (!each.isTensor() || !each.toTensor().defined() || !each.toTensor().is_cuda()) continue;
+      SlotPtr slot = memory.place(each.toTensor(), layout);
+      slot->value = stand_in(FAKE_CUDA_WEIGHTS, layout.is_whole ? layout.row() : 0);
+    }
+    allowance.trickle();
+    memory.sweep_if_due();
+  }
+
+ private:
+  size_t results_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
 }  // namespace moonpool_values

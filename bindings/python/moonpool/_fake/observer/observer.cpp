@@ -37,6 +37,7 @@ std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction &function) {
   if (op->role == Role::COMPOSITE && op->is_aten && !op->is_mutable && !(op->is_opaque_on_meta && follows_meta))
     return op->only_reads ? nullptr : std::make_unique<Passing>();
   if (Skipping::suits(*op, arguments)) return std::make_unique<Skipping>();
+  if (Layer::suits(*op, arguments)) return std::make_unique<Layer>(*op, arguments);
   return std::make_unique<Following>(*op, arguments);
 }
 
@@ -63,7 +64,7 @@ class Tape : public torch::CustomClassHolder {
 
   void play() {
     std::lock_guard locked(values_lock);
-    for (const Step &step : steps_) replay(step);
+    for (Step &step : steps_) replay(step);
   }
 
  private:

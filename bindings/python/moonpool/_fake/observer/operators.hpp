@@ -32,13 +32,14 @@ struct Operator {
   const Operator *each = nullptr;
   bool is_aten = false, is_mutable = false, only_reads = false;  // The third hands one value to the job.
   bool is_opaque_on_meta = false;  // There it may not call the operators that it does on a device.
-  bool is_foreach = false;
+  bool is_foreach = false, is_layer = false, is_mode = false;
   bool is_on_cpu = false, is_random = false;
   bool is_fill = false, ignores_self = false;     // The second overwrites its first argument without reading it.
   bool is_pointwise = false, is_dynamic = false;  // The second gives a shape that depends on values.
   bool is_extreme = false;                        // Repeating its input's items leaves its result as it is.
   bool is_product = false, is_heavy = false;      // The second takes more than linear time.
   bool is_loss = false, is_mean = false, is_sum = false, is_sampler = false, is_suppression = false;
+  bool is_equality = false, is_guard = false, is_and = false, is_or = false;
   int dim_argument = -1;
   int beta_argument = -1;  // of a product: what its first argument is multiplied by
   std::vector<size_t> size_arguments;
@@ -107,9 +108,16 @@ inline Operator describe(const c10::OperatorHandle &handle) {
                                   "dist", "cdist", "pdist", "cholesky", "solve", "geqrf", "ormqr", "lu_unpack", "fused",
                                   "transformer"}) ||
                 (has_one_of(name, {"linalg"}) && !has_one_of(name, {"norm", "cross"}));
+  op.is_layer = op.role == Role::KERNEL && !op.is_mutable && !op.is_dynamic &&
+                (op.is_product || is_batch_norm || has_one_of(name, {"convolution"}));
+  op.is_mode = name == "mode";
   op.is_loss = has_one_of(name, {"loss", "cross_entropy"}) && !has_one_of(name, {"backward"});
   op.is_mean = is_one_of(name, {"mean", "_foreach_norm"});
   op.is_sum = is_one_of(name, {"sum", "linalg_vector_norm"});
+  op.is_equality = is_one_of(name, {"eq", "ne"});
+  op.is_guard = is_one_of(name, {"isnan", "isinf", "isposinf", "isneginf"});
+  op.is_and = has_one_of(name, {"bitwise_and", "logical_and"});
+  op.is_or = has_one_of(name, {"bitwise_or", "logical_or"});
   op.is_sampler = name == "multinomial";
   op.is_suppression = name == "nms";
   op.dim_argument = schema.argumentIndexWithName("dim").value_or(-1);

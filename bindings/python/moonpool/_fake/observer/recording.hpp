@@ -2,7 +2,9 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/cuda/CUDAStream.h>
+#include <sys/mman.h>
 
 #include "steps.hpp"
 
@@ -31,9 +33,26 @@ inline void *current_stream() { return c10::cuda::getCurrentCUDAStream().stream(
 
 inline bool is_capturing() { return fake_cuda_is_capturing(current_stream()); }
 
-inline void replay(Step step) {
+inline void replay(Step &step) {
   step.note_values();
   apply(step);
+  step.before.clear();
+}
+
+// Weights that were loaded look like data, until they have gradients.
+inline void take_for_weights(Slot &slot) {
+  if (slot.value && slot.value->basis == FAKE_CUDA_SIZE) slot.value = stand_in(FAKE_CUDA_WEIGHTS, slot.value->row);
+}
+
+// Most of the cost of a large copy is in its page faults.
+inline at::Tensor copy_of(const at::Tensor &tensor) {
+  constexpr uintptr_t HUGE_PAGE = 2 << 20;
+  if (tensor.nbytes() < 2 * HUGE_PAGE) return tensor.clone();
+  at::Tensor made = at::empty_like(tensor);
+  auto *first = static_cast<char *>(made.mutable_data_ptr());
+  size_t skipped = -reinterpret_cast<uintptr_t>(first) % HUGE_PAGE;
+  madvise(first + skipped, (made.nbytes() - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+  return made.copy_(tensor);
 }
 
 // While it is set, the thread's steps are kept in it too.
@@ -93,9 +112,7 @@ class Recording {
       operand.use = use;
       operand.requires_grad = tensor.requires_grad();
       slot = memory.place(tensor, operand.layout);
-      // Weights that were loaded look like data, until they have gradients.
-      if (operand.requires_grad && slot->value && slot->value->basis == FAKE_CUDA_SIZE)
-        slot->value = stand_in(FAKE_CUDA_WEIGHTS, slot->value->row);
+      if (operand.requires_grad) take_for_weights(*slot);
       device_ = tensor.device();
       if (use == Operand::Use::OUT) outs_.emplace_back(step_.slots.size() - 1, tensor);
       return;
@@ -108,7 +125,7 @@ class Recording {
     } else if (is_worth_keeping(tensor)) {
       Aside aside;
       operand.use = Operand::Use::HOST;
-      operand.host = tensor.clone();
+      operand.host = copy_of(tensor);
       operand.charge = value_of(operand.host.storage(), basis, false);
     } else {
       call.guess = std::max(call.guess, tensor.requires_grad() ? FAKE_CUDA_WEIGHTS : FAKE_CUDA_SIZE);

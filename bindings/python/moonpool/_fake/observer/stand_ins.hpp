@@ -4,6 +4,7 @@
 // checkpoint's second pass with its first. They lie between 0 and 1, where logarithms and roots are finite.
 #pragma once
 
+#include <ATen/ScalarOps.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
@@ -59,7 +60,8 @@ inline at::Storage pattern_of(const Value *stand_in, const Layout &reader) {
   constexpr int64_t LONGEST_ROW = 4 * SMALL_ITEMS;
   static auto &patterns = *new std::map<std::pair<int64_t, at::ScalarType>, at::Storage>;
   if (!reader.is_float() || reader.type == at::kFloat4_e2m1fn_x2) return at::zeros({1}, reader.type).storage();
-  if (stand_in && stand_in->loss > 0) return at::full({1}, stand_in->loss, at::kDouble).to(reader.type).storage();
+  if (stand_in && stand_in->loss > 0)
+    return at::detail::scalar_tensor_static(stand_in->loss, reader.type, at::kCPU).storage();
   int64_t row = std::clamp<int64_t>(stand_in && stand_in->row ? stand_in->row : reader.row(), 1, LONGEST_ROW);
   if (auto found = patterns.find({row, reader.type}); found != patterns.end()) return found->second;
   if (patterns.size() == MOST_PATTERNS) patterns.clear();

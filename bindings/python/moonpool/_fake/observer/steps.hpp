@@ -120,6 +120,18 @@ class Decision {
     return is_total && (op_.is_mean || (op_.is_sum && largest_ > FEW_ITEMS && call_.dims(1) == ~0ULL));
   }
 
+  // Whether it asks if numbers are finite, which comes down to comparing them with themselves or with infinity.
+  bool is_guard() const {
+    if (!op_.is_equality) return op_.is_guard;
+    const c10::IValue &other = call_.arguments[1].plain;
+    return other.isDouble() ? std::isinf(other.toDouble()) : step_.slots[0] == step_.slots[1] && is_same_view();
+  }
+
+  bool is_same_view() const {
+    const Layout &left = call_.operands[0].layout, &right = call_.operands[1].layout;
+    return left.offset == right.offset && left.strides == right.strides;
+  }
+
   // A product of data is followed if it is small, or has as few terms in each sum as geometry and rotations have.
   bool is_light() const {
     constexpr int64_t FEW_TERMS = 16;
@@ -217,7 +229,7 @@ class Decision {
     auto made = std::make_shared<Value>();
     made->basis = basis_;
     bool compares = op_.is_pointwise || layout.type == at::kBool;
-    if (reads_stand_ins_ && !layout.is_float())
+    if (reads_stand_ins_ && !layout.is_float() && !is_guard())
       made->basis = std::max(basis_, compares ? FAKE_CUDA_THRESHOLD : FAKE_CUDA_CHOICE);
     made->pending = pending;
     made->repeats = !pending->corner.empty();

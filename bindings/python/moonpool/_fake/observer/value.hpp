@@ -91,6 +91,7 @@ inline Basis of_unknown_kernel(const Layout &layout) {
 }
 
 inline Basis basis_of(const ValuePtr &value, const Layout &layout) {
+  if (!layout.items && !layout.sizes.empty()) return FAKE_CUDA_DATA;  // All of an empty tensor is known.
   return value ? value->basis : of_unknown_kernel(layout);
 }
 
