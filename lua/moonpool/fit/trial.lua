@@ -129,7 +129,9 @@ function trial.run(what, label, hints)
   end
   ample.trial.refused = actual.trial.refused
   if not ample.fault then return ample.trial end
-  if actual.fault then give_no_verdict(ample.fault) end
+  if actual.fault or guesses.may_have_overrun(actual.trial.guesses, ample.trial.guesses) then
+    give_no_verdict(ample.fault)
+  end
   actual.trial.rerun_fault = ample.fault
   return actual.trial
 end
