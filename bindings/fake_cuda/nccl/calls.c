@@ -33,7 +33,7 @@ nccl_result end_group(nccl_result failure) {
   for (size_t i = 0; !result && i < count; i++) result = charge_connections(&calls[i]);
   for (size_t i = 0; !result && i < count; i++) result = post(&calls[i]);
   for (size_t i = 0; !result && i < count; i++) result = collect(&calls[i]);
-  for (size_t i = 0; !result && i < count; i++) result = play_sender(&calls[i], calls, count);
+  for (size_t i = 0; !result && i < count; i++) result = play_source(&calls[i], calls, count);
   for (size_t i = 0; i < count; i++) release_communicator(calls[i].communicator);
   free(calls);
   return result;

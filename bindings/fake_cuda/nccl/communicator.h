@@ -103,9 +103,8 @@ nccl_result collect(const nccl_call *call);
 
 /* Takes the message of a root that runs, if it returns true. */
 bool keep_broadcast(communicator *self, message *sent);
-void play_root(const nccl_call *call);
-/* Does nothing unless the call receives from a played rank. The rest of its group has been collected. */
-nccl_result play_sender(const nccl_call *call, const nccl_call *group, size_t count);
+/* Does nothing unless the call takes its bytes from one played rank. The rest of its group has been collected. */
+nccl_result play_source(const nccl_call *call, const nccl_call *group, size_t count);
 
 /* ---- roster.c ---- */
 

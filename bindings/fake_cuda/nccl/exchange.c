@@ -201,11 +201,8 @@ static nccl_result use_parts(const nccl_call *call, message **parts) {
   communicator *self = call->communicator;
   const member *root = &self->members[call->signature.root];
   bool is_broadcast = call->signature.kind == BROADCAST;
-  if (call->signature.kind == JOIN || !output_size(call)) return NCCL_OK;
-  if (pattern_of(call)->from_root && root->is_played) {
-    play_root(call);
+  if (call->signature.kind == JOIN || !output_size(call) || (pattern_of(call)->from_root && root->is_played))
     return NCCL_OK;
-  }
   /* A broadcast leaves its root's buffer as it is. */
   nccl_result result = is_broadcast && is_root(call) && call->input == call->output ? NCCL_OK : combine(call, parts);
   if (is_broadcast && self->links < self->size && keep_broadcast(self, parts[root->link])) parts[root->link] = NULL;

@@ -27,7 +27,7 @@ static bool begins_with_zeros(const nccl_call *call) {
 /* A buffer that this rank has filled holds what the peer would send. Of an empty one, only floats can be made up. */
 static void keep_own(const nccl_call *call) {
   const signature *what = &call->signature;
-  if (!what->count || ((is_integer(what) || size_of(what) <= SMALL_BYTES) && !begins_with_zeros(call))) return;
+  if ((is_integer(what) || size_of(what) <= SMALL_BYTES) && !begins_with_zeros(call)) return;
   if (!is_integer(what)) {
     store_bytes(call->output, NULL, size_of(what), what->type, FAKE_CUDA_WEIGHTS);
   } else if (on_need) {
@@ -45,20 +45,19 @@ bool keep_broadcast(communicator *self, message *sent) {
   return true;
 }
 
-/* Where each rank is the root in turn, a played one repeats the latest that ran, such as a length and then an object.
- */
-void play_root(const nccl_call *call) {
+/* Where each rank is the root in turn, a played one repeats the latest that ran: a length, say, and then an object. */
+static bool repeat_broadcast(const nccl_call *call) {
   const signature *what = &call->signature;
   for (int age = 0; what->kind == BROADCAST && age < KEPT_BROADCASTS; age++) {
     const message *sent = call->communicator->broadcasts[age];
     if (!sent || !are_alike(&sent->envelope.signature, what)) continue;
     store_bytes(call->output, sent->bytes, size_of(what), what->type, (fake_cuda_basis)sent->envelope.basis);
-    return;
+    return true;
   }
-  keep_own(call);
+  return false;
 }
 
-/* The bytes of a like call in the group: what the peer's stand-in sent us, what any rank did, or what we sent. */
+/* The bytes of a like call in the group: what came from the peer's stand-in, or from any rank, or what we sent. */
 static uintptr_t source_of(const nccl_call *call, const nccl_call *group, size_t count) {
   const member *members = call->communicator->members;
   uintptr_t received = 0, sent = 0;
@@ -66,20 +65,21 @@ static uintptr_t source_of(const nccl_call *call, const nccl_call *group, size_t
     if (other->communicator != call->communicator || !are_alike(&other->signature, &call->signature)) continue;
     const member *peer = &members[other->signature.root];
     if (other->signature.kind == SEND && !sent) sent = other->input;
-    if (other->signature.kind != RECEIVE || peer->is_played) continue;
+    if (other->signature.kind != call->signature.kind || peer->is_played) continue;
     if (peer->link == members[call->signature.root].link) return other->output;
     received = other->output;
   }
   return received ? received : sent;
 }
 
-nccl_result play_sender(const nccl_call *call, const nccl_call *group, size_t count) {
+nccl_result play_source(const nccl_call *call, const nccl_call *group, size_t count) {
   const signature *what = &call->signature;
-  if (what->kind != RECEIVE || !call->communicator->members[what->root].is_played || !what->count) return NCCL_OK;
-  if (capturing_stream(call)) return NCCL_OK;
+  bool has_one_source = what->kind == RECEIVE || what->kind == BROADCAST || what->kind == SCATTER;
+  if (!has_one_source || !call->communicator->members[what->root].is_played || !what->count || capturing_stream(call))
+    return NCCL_OK;
   uintptr_t source = may_move_bytes(call) ? source_of(call, group, count) : 0;
   if (!source) {
-    keep_own(call);
+    if (!repeat_broadcast(call)) keep_own(call);
     return NCCL_OK;
   }
   void *bytes = malloc(size_of(what));

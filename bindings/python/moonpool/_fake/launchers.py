@@ -69,7 +69,7 @@ def _launch(
         arguments[at] = tuple(macros.substitute(words, str(rank % per_machine)))
     if environments[0].get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         del store  # Rank 0 opens it.
-    running = start_processes("job", entrypoint, arguments, environments, DefaultLogsSpecs(), None, start_method)
+    running = start_processes("job", entrypoint, arguments, environments, DefaultLogsSpecs(), start_method=start_method)
     try:
         result = running.wait(period=0.1)
     finally:
@@ -81,7 +81,7 @@ def _launch(
     return {ranks[at]: value for at, value in result.return_values.items()}
 
 
-def _launch_agent(config: Any, entrypoint: Callable[..., Any] | str, args: list[Any]) -> dict[int, Any]:
+def _launch_agent(config: Any, entrypoint: Callable[..., Any] | str, args: list[Any], **_: object) -> dict[int, Any]:
     """An elastic job may have to run on its fewest machines, where each rank holds the most."""
     if config.min_nodes < config.max_nodes:
         reports.send("elastic", most_machines=config.max_nodes)

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import hashlib
+import inspect
 import os
 import threading
 from collections.abc import Sequence
@@ -18,7 +19,9 @@ from moonpool._runtime.imports import after
 from moonpool._runtime.patches import Patch
 
 _REASON = "play the ranks that do not run"
-_MAKE_GROUP = Patch("torch.distributed.distributed_c10d._new_process_group_helper", "size rank ranks ...", _REASON)
+_MAKE_GROUP = Patch(
+    "torch.distributed.distributed_c10d._new_process_group_helper", "size rank ranks backend store name ...", _REASON
+)
 _STORE_BARRIER = Patch(
     "torch.distributed.distributed_c10d._store_based_barrier", "rank store name count timeout ...", _REASON
 )
@@ -26,7 +29,6 @@ _SPLITS = [
     Patch(f"torch.distributed.{module}split_group", "parent ranks timeout options ...", _REASON)
     for module in ("", "distributed_c10d.", "device_mesh.")
 ]
-_MAKE_NCCL = Patch("torch.distributed.ProcessGroupNCCL.__init__", "", _REASON)
 _MAKE_GLOO = Patch("torch.distributed.ProcessGroupGloo.__init__", "", _REASON)
 _SEND, _RECEIVE, _GATHER, _START_BATCH, _END_BATCH = (
     Patch(f"torch.distributed.ProcessGroup.{name}", "", _REASON)
@@ -58,27 +60,57 @@ def _written(ranks: Sequence[int]) -> str:
     return "moonpool" + "".join(f" {rank}" if roster.runs(rank) else f" ?{rank}" for rank in ranks)
 
 
+def _nccl_options(ranks: Sequence[int], options: dict[str, Any]) -> Any:
+    given = options.get("backend_options")
+    own = copy.copy(given) if given else dist.ProcessGroupNCCL.Options()  # The job may give the same to other groups.
+    own.config.net_name, own._timeout = _written(ranks), options["timeout"]
+    return own
+
+
+def _leave_ids(store: dist.Store, name: str, ranks: Sequence[int], rank: int) -> None:
+    """The first rank of a group, and the lower of a pair, would put their communicator's id in the store."""
+    keys = [f"{peer}:{rank}" for peer in range(rank) if not roster.runs(ranks[peer])]
+    for count in range(0 if roster.runs(ranks[0]) else _COMMUNICATORS):
+        keys += [str(count), f"{name}/nccl_storekey_{count}"]  # as PyTorch 2.11 and 2.16 name them
+    stem = f"{reports.folder()} {name} {ranks[0]} {ranks[-1]}"
+    ids: Any = [hashlib.shake_128(f"{stem} {key}".encode()).digest(_ID_BYTES) for key in keys]
+    if keys:
+        dist.PrefixStore("cuda/", dist.PrefixStore(f"{name}/", store)).multi_set(keys, ids)
+
+
 def _follow_groups(world_size: int) -> None:
-    make_group = _MAKE_GROUP.original()
+    make_group, make_gloo = _MAKE_GROUP.original(), _MAKE_GLOO.original()
 
     @_MAKE_GROUP.replace
-    def make(size: int, rank: int, ranks: Sequence[int], *words: Any, **options: Any) -> Any:
-        if not ranks and size > 1 and (rank, size) != (roster.own_rank, world_size):
+    def make(size: int, rank: int, given: Sequence[int], backend: Any, store: Any, name: str, **options: Any) -> Any:
+        if not given and size > 1 and (rank, size) != (roster.own_rank, world_size):
             raise Error(
                 f"`fit` started this process as rank {roster.own_rank} of {world_size}, and it joins a group as rank "
                 f"{rank} of {size}. Each process has to take its rank from the launcher's variables, such as RANK."
             )
-        if ranks and roster.own_rank == 0:
-            reports.send("group", group=list(ranks))
-        _thread.making = list(ranks or range(size)) if size > 1 else None
+        if given and roster.own_rank == 0:
+            reports.send("group", group=list(given))
+        ranks = list(given or range(size))
+        if (size == 1 and not given) or roster.own_rank not in ranks:
+            return make_group(size, rank, given, backend, store, name, **options)
+        if "nccl" in str(dist.BackendConfig(backend)):
+            options["backend_options"] = _nccl_options(ranks, options)
+            _leave_ids(store, name, ranks, rank)
+        _thread.making = ranks
         try:
-            group, store = make_group(size, rank, ranks, *words, **options)
-            if _thread.making and isinstance(group, dist.ProcessGroup):
-                _groups[group.group_name] = _thread.making
-                played_gloo.follow(group, _thread.making)
+            group, store = make_group(size, rank, given, backend, store, name, **options)
         finally:
             _thread.making = None
+        _groups[group.group_name] = ranks
+        played_gloo.follow(group, ranks)
         return group, store
+
+    @_MAKE_GLOO.replace
+    def gloo(backend: Any, store: dist.Store, rank: int, size: int, *words: Any, **named: Any) -> None:
+        """It joins only the ranks that run."""
+        if ranks := _thread.making:
+            rank, size = sum(map(roster.runs, ranks[:rank])), sum(map(roster.runs, ranks))
+        make_gloo(backend, store, rank, size, *words, **named)
 
     store_barrier = _STORE_BARRIER.original()
 
@@ -89,42 +121,21 @@ def _follow_groups(world_size: int) -> None:
             store_barrier(rank, store, name, count, *words, **options)
 
 
-def _split_group(
-    parent_pg: Any = None, split_ranks: Any = (), timeout: Any = None, pg_options: Any = None, group_desc: Any = None
-) -> Any:
-    """PyTorch's own splits in C++, where it cannot be told who runs. With a bound device, new_group splits too."""
-    in_job = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
-    options = {"timeout": timeout, "pg_options": pg_options, "group_desc": group_desc}
-    if len(in_job) < dist.get_world_size():
-        raise Error("`fit` can split only the default group while ranks are played. Run them all with --ranks all.")
-    made = [dist.new_group([in_job[rank] for rank in ranks], **options) for ranks in split_ranks]
-    return next((group for group in made if isinstance(group, dist.ProcessGroup)), None)
+def _follow_splits() -> None:
+    signature = inspect.signature(_SPLITS[0].original())
+    no_group = dist.GroupMember.NON_GROUP_MEMBER if "backend" in signature.parameters else None  # as in 2.16, or before
 
+    def split_group(*words: Any, **named: Any) -> Any:
+        """PyTorch's own splits in C++, where it cannot be told who runs. With a bound device, new_group splits too."""
+        options = signature.bind(*words, **named).arguments
+        parent, parts = options.pop("parent_pg", None), options.pop("split_ranks")
+        if dist.get_world_size(parent) < dist.get_world_size():
+            raise Error("For a job of several machines, `fit` can split only the default group.")
+        made = [dist.new_group(ranks, **options) for ranks in parts]
+        return next((group for group in made if isinstance(group, dist.ProcessGroup)), no_group)
 
-def _follow_backends() -> None:
-    make_nccl, make_gloo = _MAKE_NCCL.original(), _MAKE_GLOO.original()
-
-    @_MAKE_NCCL.replace
-    def nccl(backend: Any, store: dist.Store, rank: int, size: int, *words: Any, **named: Any) -> None:
-        """The first rank of a group, and the lower of a pair, would put their communicator's id in the store."""
-        if not (ranks := _thread.making):
-            return make_nccl(backend, store, rank, size, *words, **named)
-        options = copy.copy(words[0])  # The job may give the same to other groups.
-        options.config.net_name = _written(ranks)
-        keys = [f"{peer}:{rank}" for peer in range(rank) if not roster.runs(ranks[peer])]
-        keys += [] if roster.runs(ranks[0]) else [str(count) for count in range(_COMMUNICATORS)]
-        stem = f"{reports.folder()} {os.environ.get('MASTER_PORT')} {options.group_name} {ranks[0]} {ranks[-1]}"
-        if keys:
-            ids: Any = [hashlib.shake_128(f"{stem} {key}".encode()).digest(_ID_BYTES) for key in keys]
-            store.multi_set(keys, ids)
-        return make_nccl(backend, store, rank, size, options)
-
-    @_MAKE_GLOO.replace
-    def gloo(backend: Any, store: dist.Store, rank: int, size: int, *words: Any, **named: Any) -> None:
-        """It joins only the ranks that run."""
-        if ranks := _thread.making:
-            rank, size = sum(map(roster.runs, ranks[:rank])), sum(map(roster.runs, ranks))
-        make_gloo(backend, store, rank, size, *words, **named)
+    for patch in _SPLITS:
+        patch.replace(split_group)
 
 
 def _judge(batch: list[tuple[int, int, Sequence[int]]]) -> None:
@@ -194,10 +205,8 @@ def install() -> None:
         return
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(plan.world_size)  # Or a large group would have several ids.
     _follow_groups(plan.world_size)
-    _follow_backends()
+    _follow_splits()
     _follow_sends()
-    for patch in _SPLITS:
-        patch.replace(_split_group)
     if len(plan.places) < plan.world_size:
         _fake().fake_cuda_on_need(_on_need)
         _follow_gathers()

@@ -149,7 +149,7 @@ def played():
         torch.ones(8).cuda()
     ).sum().backward()
 
-    rows = mesh_of(across=2, along=WORLD // 2)["along"].get_group()
+    rows = mesh_of(across=2, along=WORLD // 2, alone=1)["along"].get_group()
     dist.all_reduce(count := torch.tensor([2], device="cuda"), group=rows)
     assert count.item() == WORLD
     dist.gather_object("alone", found := None if RANK else [None] * (WORLD // 2), group=rows, group_dst=0)
