@@ -1,5 +1,5 @@
--- Stands in for a cluster's launchers: it starts a command as each rank, and keeps it from the programs that would start
--- work on other hosts.
+-- Stands in for a cluster's launchers: it starts a command as each rank, and keeps it from the programs that would
+-- start work on other hosts.
 
 local failure = require("moonpool.failure")
 local launch = require("moonpool.launch")
@@ -20,17 +20,18 @@ refuse() {
 case $name in
 srun)
   [ "$MOONPOOL_FIT_MACHINES" ] || refuse
-  while :; do
+  while [ $# -gt 1 ]; do
     case $1 in
-    -[AbBcCdDeFGiJLmMnNopqrStTwx] | --account | --chdir | --constraint | --container-* | --cpu[-_]bind | --cpus-per-* | \
-      --distribution | --error | --exclude | --export | --gpu-bind | --gpus | --gpus-per-* | --gres | --hint | --job-name | \
-      --jobid | --mem | --mem-per-* | --mpi | --nodelist | --nodes | --ntasks | --ntasks-per-* | --output | --partition | \
-      --qos | --time | --wait)
-      case $1 in *=*) shift ;; *) shift 2 ;; esac ;;
+    -*=*) shift ;;
+    -[AbBcCdDeFGiJLmMnNopqrStTwx] | --account | --chdir | --constraint | --container-image | --container-mounts | \
+      --cpu[-_]bind | --cpus-per-* | --distribution | --error | --exclude | --export | --gpu-bind | --gpus | \
+      --gpus-per-* | --gres | --hint | --job-name | --jobid | --mem | --mem-per-* | --mpi | --nodelist | --nodes | \
+      --ntasks | --ntasks-per-* | --output | --partition | --qos | --time | --wait) shift 2 ;;
     -*) shift ;;
-    *) exec "$@" ;;
+    *) break ;;
     esac
-  done ;;
+  done
+  exec "$@" ;;
 scontrol)
   case "$1 $2" in "show hostname"*) echo 127.0.0.1 ;; *) exit 1 ;; esac ;;
 mpirun | mpiexec)
@@ -42,10 +43,16 @@ esac
 ]]
 
 ---True for those that a script for Slurm needs, whether or not this machine has them.
-local PROGRAMS = { srun = true, scontrol = true, sbatch = false, salloc = false }
-for name in ("ssh pdsh mpirun mpiexec"):gmatch("%S+") do
-  PROGRAMS[name] = false
-end
+local PROGRAMS = {
+  srun = true,
+  scontrol = true,
+  sbatch = false,
+  salloc = false,
+  ssh = false,
+  pdsh = false,
+  mpirun = false,
+  mpiexec = false,
+}
 
 ---@param name string
 ---@return boolean

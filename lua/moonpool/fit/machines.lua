@@ -20,7 +20,8 @@ local MOST_MACHINES, MOST_DEVICES, MOST_CHOSEN = 16384, 64, 256
 ---What a run showed of the job's ranks.
 ---@class moonpool.FitRanks
 ---@field world_size integer
----@field plan moonpool.RankPlan? As it was then.
+---@field running integer[]
+---@field are_played boolean The others are.
 ---@field unseen string? The kinds of rank of which none ran.
 ---@field most_machines integer? Of an elastic job.
 
@@ -257,33 +258,34 @@ local function unseen_kinds(plan, run)
 end
 
 function machines.gather(trial, run)
-  local plan, elastic, world_size = trial.what.machines.plan, reported(run, "elastic")[1], 1
-  for _, process in ipairs(run.processes) do
-    world_size = math.max(world_size, process.last.world_size or 1)
+  local layout, elastic, world_size, started = trial.what.machines, reported(run, "elastic")[1], 1, {}
+  local plan = layout.plan
+  for at, process in ipairs(run.processes) do
+    world_size, started[at] = math.max(world_size, process.last.world_size or 1), process.last.rank or 0
   end
   trial.ranks = {
     world_size = plan and ranks.world_size(plan) or world_size,
-    plan = plan and setmetatable({ running = plan.running }, { __index = plan }),
+    running = plan and plan.running or ranks.union(started),
+    are_played = plan ~= nil and not ranks.all_run(plan),
     unseen = plan and unseen_kinds(plan, run),
-    most_machines = elastic and not trial.what.machines.given.machines and elastic.most_machines or nil,
+    most_machines = elastic and not layout.given.machines and elastic.most_machines or nil,
   }
 end
 
 function machines.clause(trial)
-  local plan, unseen = trial.ranks.plan, trial.ranks.unseen
-  if not plan or ranks.all_run(plan) then return nil end
-  return ("; %s stood for the rest%s"):format(
-    ranks.named(plan.running),
-    unseen and ", and fit did not see " .. unseen or ""
-  )
+  local seen = trial.ranks
+  local gap = seen.unseen and ", and fit did not see " .. seen.unseen or ""
+  return seen.are_played and ("; %s stood for the rest%s"):format(ranks.named(seen.running), gap) or nil
 end
 
 function machines.notes(trial)
-  local plan, list = trial.ranks.plan, {}
-  if trial.ranks.most_machines then
-    list[1] = ("It may have up to %d machines, and was judged on its fewest."):format(trial.ranks.most_machines)
+  local seen, layout, list = trial.ranks, trial.what.machines, {}
+  if seen.most_machines then
+    list[1] = ("It may have up to %d machines, and was judged on its fewest."):format(seen.most_machines)
   end
-  if plan and not ranks.all_run(plan) and not plan.is_fixed then
+  if layout.given.ranks and not layout.plan then
+    list[#list + 1] = "--ranks had no effect, since the job has no launcher that fit knows, and no --nnodes."
+  elseif seen.are_played and not layout.given.ranks then
     list[#list + 1] = "If another rank has work of its own, name it with --ranks."
   end
   return list
@@ -291,9 +293,8 @@ end
 
 function machines.add_json(trial, object)
   local seen = trial.ranks
-  object.world_size, object.machines = seen.world_size, seen.plan and seen.plan.machines or 1
-  object.ranks_run = (seen.plan or ranks.plan(1, seen.world_size, "all")).running
-  object.ranks_unseen = seen.unseen or json.null
+  object.world_size, object.machines = seen.world_size, trial.what.machines.count
+  object.ranks_run, object.ranks_unseen = seen.running, seen.unseen or json.null
 end
 
 return machines

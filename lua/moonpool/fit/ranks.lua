@@ -41,6 +41,8 @@ local function union(...)
   return list
 end
 
+ranks.union = union
+
 ---@param list integer[]
 ---@param rank integer
 ---@return integer?

@@ -72,7 +72,8 @@ describe("the ranks that fit runs", function()
     assert.same({ [0] = { machine = 0, stands_for = 1 }, [63] = { machine = 0, stands_for = 7 } }, ranks.places(plan))
     plan.running = { 0, 3, 7, 15, 16, 31 }
     local places = ranks.places(plan)
-    for rank, expected in pairs({ [3] = { 0, 1 }, [7] = { 0, 6 }, [15] = { 1, 7 }, [16] = { 2, 1 }, [31] = { 2, 7 } }) do
+    local by_rank = { [3] = { 0, 1 }, [7] = { 0, 6 }, [15] = { 1, 7 }, [16] = { 2, 1 }, [31] = { 2, 7 } }
+    for rank, expected in pairs(by_rank) do
       assert.same(expected, { places[rank].machine, places[rank].stands_for }, rank)
     end
     assert.equal(7, ranks.places(ranks.plan(8, 1))[7].machine)

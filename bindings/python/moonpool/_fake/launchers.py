@@ -59,6 +59,7 @@ def _launch(
     shared = {
         "MASTER_ADDR": stores.LOOPBACK,
         "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": "lo",
         "MOONPOOL_FIT_RANKS": str(len(places)),
     }
@@ -67,8 +68,6 @@ def _launch(
         own = {"MOONPOOL_FIT_RANK": str(rank), "MOONPOOL_FAKE_MACHINE": str(places[rank])} if is_planned else {}
         environments[at] = shared | _variables(rank, machines, per_machine) | more(rank % per_machine) | own
         arguments[at] = tuple(macros.substitute(words, str(rank % per_machine)))
-    if environments[0].get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        del store  # Rank 0 opens it.
     running = start_processes("job", entrypoint, arguments, environments, DefaultLogsSpecs(), start_method=start_method)
     try:
         result = running.wait(period=0.1)
@@ -92,7 +91,6 @@ def _launch_agent(config: Any, entrypoint: Callable[..., Any] | str, args: list[
             "TORCHELASTIC_RESTART_COUNT": "0",
             "TORCHELASTIC_MAX_RESTARTS": str(config.max_restarts),
             "TORCHELASTIC_RUN_ID": config.run_id or "none",
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
         }
         if getattr(config, "virtual_local_rank", False):

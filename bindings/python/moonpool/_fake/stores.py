@@ -23,7 +23,7 @@ _OPEN_ARGUMENTS = "host_name port world_size is_master timeout wait_for_workers 
 _NUMBER = re.compile(r"(\d+)")
 
 
-def redirect(named: int, actual: int) -> int:
+def _redirect(named: int, actual: int) -> int:
     """The port that stands for a named one, which is `actual` unless another process has chosen first."""
     link = reports.folder() / f"{named}.port"
     with contextlib.suppress(FileExistsError):
@@ -31,12 +31,12 @@ def redirect(named: int, actual: int) -> int:
     return int(os.readlink(link))
 
 
-def private_port(named: int) -> int:
+def _private_port(named: int) -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         free = probe.getsockname()[1]
-    port = redirect(named, free) if named else free
-    return redirect(port, port)
+    port = _redirect(named, free) if named else free
+    return _redirect(port, port)
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def keep_private() -> None:
     def open_store(store: dist.TCPStore, *words: Any, **options: Any) -> None:
         options |= zip(_OPEN_ARGUMENTS.split(), words, strict=False)
         options.pop("master_listen_fd", None)
-        private = {"host_name": LOOPBACK, "port": private_port(options["port"]), "wait_for_workers": False}
+        private = {"host_name": LOOPBACK, "port": _private_port(options["port"]), "wait_for_workers": False}
         original(store, **options | private)
 
 
