@@ -1,4 +1,4 @@
-"""What `moonpool fit` takes to judge jobs of many machines, and its figures beside those that torchtitan has published."""
+"""What `moonpool fit` takes to judge jobs of many machines, and its figures beside torchtitan's published ones."""
 
 import argparse
 import importlib

@@ -1,7 +1,7 @@
 """The runs whose memory torchtitan has published, and what its own code needs to repeat them with no download.
 
-Each runs at the commit of its figure, with that commit's configuration. Only the text and the tokenizer are made up, and
-the tokenizer has the true size. Expandable segments are on for one machine and off for several, as in its two scripts.
+Each runs at the commit of its figure, with that commit's configuration. Only the text and the tokenizer are made up.
+Expandable segments are on for one machine and off for several, as in its two scripts.
 Never drop a row because it misses.
 """
 

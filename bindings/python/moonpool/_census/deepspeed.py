@@ -1,4 +1,4 @@
-"""Finds what DeepSpeed's ZeRO holds: it keeps shards and flat buffers where no module or optimiser of PyTorch has them."""
+"""Finds what DeepSpeed's ZeRO holds: it keeps shards and flat buffers that no module or optimiser has."""
 
 import sys
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-# The attributes of its optimisers for stages 1 and 2, for stage 3, and for bfloat16 without ZeRO. The 32-bit copies come
-# last, since they are the parameters themselves in a job that trains in 32 bits.
+# The attributes of its optimisers for stages 1 and 2, for stage 3, and for bfloat16 without ZeRO. The 32-bit copies
+# come last, since they are the parameters themselves in a job that trains in 32 bits.
 _ATTRIBUTES = {
     "PARAMETERS": ("bit16_groups_flat", "fp16_partitioned_groups_flat", "bf16_groups_flat"),
     "GRADIENTS": (

@@ -139,7 +139,7 @@ def _follow_splits() -> None:
 
 
 def _judge(batch: list[tuple[int, int, Sequence[int]]]) -> None:
-    """Ranks that send as much as they receive, as in a ring, are alike. Any others are taken for a pipeline's stages."""
+    """Ranks that send as much as they receive, as in a ring, are alike. Others are taken for a pipeline's stages."""
     if sum(sent_bytes for sent_bytes, _, _ in batch):
         for _, peer, ranks in batch:
             if not roster.runs(peer):
