@@ -1,13 +1,19 @@
 -- Runs a job on fake GPUs until it has been seen for long enough, or until it is clear that it will not be.
 
+local course = require("moonpool.fit.course")
 local failure = require("moonpool.failure")
+local faults = require("moonpool.fit.faults")
 local guesses = require("moonpool.fit.guesses")
 local launch = require("moonpool.launch")
+local limits = require("moonpool.fit.limits")
 local native = require("moonpool.native")
 local output = require("moonpool.fit.output")
 local overhead = require("moonpool.fit.overhead")
+local passes = require("moonpool.fit.passes")
 local process_of = require("moonpool.fit.process").new
+local progress = require("moonpool.fit.progress")
 local reports = require("moonpool.fit.reports")
+local setbacks = require("moonpool.fit.setbacks")
 local size = require("moonpool.size")
 local standstill = require("moonpool.fit.standstill")
 local start = require("moonpool.fit.start")
@@ -15,20 +21,16 @@ local terminal = require("moonpool.terminal")
 
 local job = { STANDSTILL_S = 90 }
 
-local CHECK_S, LOOK_S, PROGRESS_S, HOLD_S, STOPPED = 0.01, 2, 15, 30, -1
+local CHECK_S, LOOK_S, PROGRESS_S, STOPPED = 0.01, 2, 10, -1
 local DYING_S = 5 -- for the rest of a job to end by itself, and say why
-local BY_SIGNAL, FULL_BYTES = 128, size.MiB
+local SNAPSHOT_S = 60 -- for processes that have been told to leave one
+local FULL_BYTES = size.MiB
+local END = { verb = "end" }
 
----How parents end their helpers: by SIGKILL and SIGTERM.
-local DISMISSED = { [BY_SIGNAL + 9] = true, [BY_SIGNAL + 15] = true }
-
-local KNOWN = { start = true, step = true, tick = true, oom = true, ["end"] = true, crash = true, failure = true }
-
----Why a run shows nothing of what the job needs.
----@class moonpool.FitFault
----@field reason string
----@field shown string? A traceback or a stack, in place of the job's last lines.
----@field advice string?
+local OF_A_PROCESS = {}
+for event in ("step tick oom end failure phase fetch batch scan cut"):gmatch("%a+") do
+  OF_A_PROCESS[event] = true
+end
 
 ---@class moonpool.FitRun
 ---@field what moonpool.FitJob
@@ -42,6 +44,14 @@ local KNOWN = { start = true, step = true, tick = true, oom = true, ["end"] = tr
 ---@field by_pid table<integer, moonpool.FitProcess>
 ---@field guesses moonpool.Guess[]
 ---@field others moonpool.FitReport[] Those whose event is for another module.
+---@field spared moonpool.Spared
+---@field passes moonpool.Passes
+---@field limits moonpool.Limits
+---@field ranks_course moonpool.Course?
+---@field importers table<integer, number> When each process imported PyTorch.
+---@field cpu_steps {first_s: number, last_s: number}? Of an optimiser, before CUDA has started.
+---@field worked_s number When a process last used the GPU.
+---@field setback moonpool.FitFault? Why the job was not followed further. What came before that counts.
 ---@field now_s number
 ---@field status integer? The job's own, unless it was stopped.
 ---@field fault moonpool.FitFault? The first.
@@ -62,53 +72,69 @@ function Run:steps()
   return most
 end
 
+---What a job that has been taken ahead did before its fault still counts, so its processes leave their snapshots.
 ---@param fault moonpool.FitFault
 ---@param within_s number
 function Run:give_up(fault, within_s)
+  if setbacks.is_steered(self) and not self:ran_out() then
+    self.is_ending, within_s = true, SNAPSHOT_S
+  end
   self.fault, self.stop_at_s = self.fault or fault, math.min(self.stop_at_s or math.huge, self.now_s + within_s)
+end
+
+---@param process moonpool.FitProcess
+function Run:join_course(process)
+  local found = process.last.rank and self.ranks_course
+  if not found or found.members[1].is_gone then found = course.new(self.spared) end
+  process.course, self.ranks_course = found, process.last.rank and found or self.ranks_course
+  table.insert(found.members, process)
+end
+
+---@param process moonpool.FitProcess
+---@param report moonpool.FitReport
+function Run:add_report(process, report)
+  if report.event ~= "failure" and process:shows_work(report) then
+    self.worked_s = self.now_s
+    self.standstill:add_sign(self.now_s)
+  end
+  process:add(report, self.now_s)
+  if not process.course and (process.steps > 0 or report.has_optimizer) then self:join_course(process) end
+  if report.is_asking then
+    local answer = self.passes:answer(process, report, self:count_ranks() >= (report.world_size or 0))
+    reports.order(self.folder, process.pid, { verb = "pass", answer = answer })
+  end
+  local fault = report.traceback
+    and not report.is_oom
+    and setbacks.is_steered(self)
+    and faults.of_death(process, self.label)
+  if fault then self:give_up(fault, DYING_S) end
 end
 
 function Run:read_reports()
   for _, report in ipairs(self.take_reports()) do
-    local process = self.by_pid[report.pid]
-    if report.event ~= "failure" and KNOWN[report.event] then
+    local process, event = self.by_pid[report.pid], report.event
+    if event == "start" or event == "crash" or OF_A_PROCESS[event] and event ~= "failure" then
       self.last_failure = nil
-      if not process or process:shows_work(report) then self.standstill:add_sign(self.now_s) end
     end
     if report.guess then
       guesses.add(self.guesses, report.guess)
-    elseif not KNOWN[report.event] then
-      table.insert(self.others, report)
-    elseif report.event == "start" then
-      self.by_pid[report.pid] = process_of(report, self.what.steps)
+    elseif event == "import" then
+      self.importers[report.pid] = self.now_s
+    elseif event == "cpu_step" then
+      self.cpu_steps = { first_s = self.cpu_steps and self.cpu_steps.first_s or self.now_s, last_s = self.now_s }
+    elseif event == "start" then
+      self.by_pid[report.pid], self.worked_s = process_of(report, self.what.steps, self.folder), self.now_s
       table.insert(self.processes, self.by_pid[report.pid])
-    elseif report.event == "crash" then
+    elseif event == "crash" then
       self:give_up({ reason = self.label .. " failed before it started CUDA", shown = report.traceback }, DYING_S)
-    elseif process and not (report.event == "failure" and self.is_stopped) then
-      process:add(report, self.now_s)
-    elseif not process and not DISMISSED[report.status] then
+    elseif not OF_A_PROCESS[event] then
+      table.insert(self.others, report)
+    elseif process and not (event == "failure" and self.is_stopped) then
+      self:add_report(process, report)
+    elseif not process and not faults.DISMISSED[report.status] then
       self.last_failure = report.status
     end
   end
-end
-
----@param process moonpool.FitProcess
----@return string
-local function name_of(process)
-  return process.last.rank and "rank " .. process.last.rank or "process " .. process.pid
-end
-
----@param process moonpool.FitProcess One that has gone.
----@return moonpool.FitFault?
-function Run:death_of(process)
-  local status, last = process.status, process.last
-  local is_helper = not process:trains() and (process.has_ended and last.total == 0 or DISMISSED[status])
-  if is_helper or process.has_ended and not status and not last.traceback then return nil end
-  local how = last.traceback and "failed"
-    or not status and "ended before it could leave its figures"
-    or status > BY_SIGNAL and "was killed by signal " .. status - BY_SIGNAL
-    or "ended with status " .. status
-  return { reason = ("%s of %s %s"):format(name_of(process), self.label, how), shown = last.traceback }
 end
 
 ---The tracer reports a status before a process can be reaped, so reports are read between the two looks.
@@ -124,34 +150,36 @@ function Run:notice_deaths()
   for _, process in ipairs(dead) do
     process.is_gone = true
     if not self.is_stopped and not process.is_told then process.ended_s = process.ended_s or self.now_s end
-    local fault = not self.is_stopped and self:death_of(process)
+    local fault = not self.is_stopped and faults.of_death(process, self.label)
     if fault then self:give_up(fault, DYING_S) end
   end
 end
 
----A helper is not waited for once any process has ended a step. Nor is a script that has ended.
----@return boolean
-function Run:is_seen_enough()
-  local any_steps, settled, ranks, expected = self:steps() > 0, false, 0, 0
+---@return integer started
+---@return integer expected
+function Run:count_ranks()
+  local started, expected = 0, 0
   for _, process in ipairs(self.processes) do
-    local matters = process:trains() or not any_steps
-    if matters and not process.outcome and not process.is_gone then return false end
-    settled = settled or matters and process.outcome ~= nil
-    ranks, expected = ranks + (process.last.rank and 1 or 0), math.max(expected, process.last.local_ranks or 0)
+    started, expected = started + (process.last.rank and 1 or 0), math.max(expected, process.last.local_ranks or 0)
   end
-  return settled and ranks >= expected
+  return started, expected
 end
 
----A process that has been seen goes no further than its peers need it to. One that is behind may be waiting for it.
----@param process moonpool.FitProcess
+---A helper is waited for only while it loads or grows, if another process has steps. Nor is a script that has ended.
 ---@return boolean
-function Run:is_held(process)
-  if not process.outcome then return false end
-  for _, peer in ipairs(self.processes) do
-    if not peer.outcome and not peer.has_ended and peer.steps >= process.steps then return false end
+function Run:is_seen_enough()
+  local is_any_training, is_any_seen = false, false
+  for _, process in ipairs(self.processes) do
+    is_any_training = is_any_training or process.steps > 0 and not process.is_gone
   end
-  process.held_at_s = process.held_at_s or self.now_s
-  return self.now_s < process.held_at_s + HOLD_S
+  for _, process in ipairs(self.processes) do
+    local is_seen = process.outcome ~= nil and (not process:is_settled() or process.course.is_over)
+    local matters = not process.is_gone and (process:trains() or not is_any_training)
+    if matters and not is_seen then return false end
+    is_any_seen = is_any_seen or matters
+  end
+  local started, expected = self:count_ranks()
+  return is_any_seen and started >= expected and not (is_any_training and limits.is_any_loading(self))
 end
 
 ---@param reason string With a place for where it stands.
@@ -166,27 +194,42 @@ function Run:give_up_at_line(reason, first, advice)
   self:give_up({ reason = reason:format(place), shown = stack ~= "" and stack or nil, advice = advice }, 0)
 end
 
-function Run:give_orders()
-  if not self.is_ending and not self.fault and self:is_seen_enough() then
-    self.is_ending = true
-    for _, process in ipairs(self.processes) do
-      if process.outcome == "stalled" and not self.fault then
-        local reason = ("%s used the GPU for %d s without ending a step, and was %%s"):format(
-          self.label,
-          process.busy_s
-        )
-        self:give_up_at_line(reason, { process }, not self.what.steps and "--steps N waits ten times as long" or nil)
-      end
+function Run:end_if_seen()
+  if self.is_ending or self.fault then return end
+  local reason = self.limits:of_host(self) or self.limits:of_time(self)
+  self.setback = reason and { reason = reason }
+  self.is_ending = reason ~= nil or limits.lingers(self) or self:is_seen_enough()
+  for _, process in ipairs(self.is_ending and self.processes or {}) do
+    if process.outcome == "stalled" and not self.fault then
+      local stall = ("%s used the GPU for %d s without ending a step, and was %%s"):format(self.label, process.busy_s)
+      self:give_up_at_line(stall, { process }, not self.what.steps and "--steps N waits ten times as long" or nil)
     end
   end
+end
+
+---A course waits before its last move for the processes that it would really run beside.
+function Run:follow_courses()
+  local courses, is_any_unsettled = {}, false
+  for _, process in ipairs(self.processes) do
+    if process.course and not process.has_ended and not process.is_gone then
+      courses[process.course], is_any_unsettled = true, is_any_unsettled or not process.outcome
+    end
+  end
+  local started, expected = self:count_ranks()
+  for each in pairs(courses) do
+    each.is_alone = not is_any_unsettled and not limits.is_any_loading(self)
+    each:give_orders(self.now_s, self.now_s - self.standstill.worked_s, started >= expected)
+  end
+end
+
+function Run:give_orders()
+  self:end_if_seen()
+  if not self.is_ending then self:follow_courses() end
   local have_ended = true
   for _, process in ipairs(self.processes) do
-    if self.is_ending and not process.is_told then
+    if self.is_ending and not process.is_told and not process.has_ended then
       process.is_told = true
-      reports.order(self.folder, process.pid, "e")
-    elseif not self.is_ending and process.owed > 0 and not self:is_held(process) then
-      process.owed = process.owed - 1
-      reports.order(self.folder, process.pid, "g")
+      reports.order(self.folder, process.pid, END)
     end
     have_ended = have_ended and (process.has_ended or process.is_gone)
   end
@@ -199,17 +242,10 @@ end
 function Run:notice_standstill()
   if self.fault or self.now_s < self.standstill.looked_s + LOOK_S then return end
   self.standstill:look(self.now_s, self.output.total_bytes)
-  if self.now_s < self.standstill.worked_s + job.STANDSTILL_S then return end
-  local reason = ("%s has done nothing for %d s, and stands %%s"):format(self.label, job.STANDSTILL_S)
-  self:give_up_at_line(reason, self.processes)
-end
-
----@param seconds number
-function Run:show_progress(seconds)
-  local first = self.processes[1]
-  local seen = first and size.counted(self:steps(), "step") or "CUDA has not started"
-  local awaited = first and first.last.awaits_optimizer and "; an optimiser has yet to step" or ""
-  terminal.say(("%s: %s after %d s%s"):format(self.label, seen, seconds, awaited))
+  local stands = self.now_s >= self.standstill.worked_s + job.STANDSTILL_S
+  local reason = stands and ("%s has done nothing for %d s, and stands %%s"):format(self.label, job.STANDSTILL_S)
+    or self.limits:before_cuda(self)
+  if reason then self:give_up_at_line(reason, self.processes) end
 end
 
 function Run:watch()
@@ -227,8 +263,8 @@ function Run:watch()
     self:notice_standstill()
     self:give_orders()
     if self.now_s - began_s >= (shown + 1) * PROGRESS_S then
-      shown = shown + 1
-      self:show_progress(shown * PROGRESS_S)
+      shown = math.floor((self.now_s - began_s) / PROGRESS_S)
+      terminal.say(("%s, after %d s: %s"):format(self.label, shown * PROGRESS_S, progress.of(self)))
     end
   end
 end
@@ -250,66 +286,19 @@ function Run:was_stopped_by_oom()
   return false
 end
 
----An optimiser's state is made in its first step, and the next step runs beside that.
----@return moonpool.FitFault?
-function Run:unstepped()
-  local has_optimizer, has_stepped, awaits = false, false, false
-  for _, process in ipairs(self.processes) do
-    has_optimizer, has_stepped = has_optimizer or process.last.has_optimizer, has_stepped or process.last.has_stepped
-    awaits = awaits or process.last.awaits_optimizer
-  end
-  if has_optimizer and not has_stepped then
-    return { reason = ("the optimiser of %s never stepped"):format(self.label) }
-  end
-  if not awaits or self.what.steps then return nil end
-  return {
-    reason = ("one optimiser of %s had not stepped after %s"):format(self.label, size.counted(self:steps(), "step")),
-    advice = "--steps N gives the verdict for N steps, without it",
-  }
-end
-
----Why the run does not show that the job fits, apart from memory.
----@return moonpool.FitFault?
-function Run:find_fault()
-  if self.fault then return self.fault end
-  if (self.status or 0) ~= 0 then return { reason = ("%s ended with status %d"):format(self.label, self.status) } end
-  if self.status and self.last_failure then
-    return { reason = ("the last script of %s ended with status %d"):format(self.label, self.last_failure) }
-  end
-  return self:unstepped()
-end
-
----@param fault moonpool.FitFault
----@return moonpool.FitFault fault With what the job's output and its folder add.
-function Run:explain(fault)
-  local printed, explained = self.output, { reason = fault.reason, shown = fault.shown or self.output.tail }
-  explained.advice = fault.advice
-  if
-    self.has_filled_disk
-    or printed:mentions("No space left on device", "Disk quota exceeded", "unable to allocate shared memory")
-  then
-    local where = self.has_filled_disk and "the disk of " .. self.folder:match("^(.*)/") or "a disk"
-    explained.reason = ("%s is full, and %s"):format(where, fault.reason)
-    explained.advice = "TMPDIR says where fit keeps its own files, and what the job writes or puts in /dev/shm"
-  elseif printed:mentions("invalid device ordinal", "Duplicate GPU", "as many fake GPUs") then
-    explained.advice = "For more cards, write such as 8x80GiB"
-  elseif printed:mentions("Value 'sm_70' is not defined", "invalid value for --gpu-architecture") then
-    explained.advice = "This build of PyTorch cannot compile for that card. A V100 needs a build for CUDA 12.6"
-  end
-  return explained
-end
+Run.find_fault, Run.explain = faults.of, faults.explain
 
 ---Removes the folder.
 function Run:close()
   self.kept:close()
 end
 
----Returns when no process of the job is left. If a failure is raised, the folder goes as the program exits.
 ---@param what moonpool.FitJob
 ---@param capacity_bytes integer
----@param label string For progress and faults.
+---@param label string
+---@param spared moonpool.Spared
 ---@return moonpool.FitRun
-function job.run(what, capacity_bytes, label)
+local function run_once(what, capacity_bytes, label, spared)
   local folder, problem = launch.make_folder("moonpool-fit-")
   if not folder then return failure.raise("%s", problem) end
   local kept = start.job(what, capacity_bytes, folder)
@@ -325,10 +314,31 @@ function job.run(what, capacity_bytes, label)
     guesses = {},
     others = {},
     by_pid = {},
+    spared = spared,
+    passes = passes.new(what.scan_s, not (what.steps or spared.evaluation or spared.all)),
+    limits = limits.new(native.now()),
+    importers = {},
+    worked_s = native.now(),
     now_s = native.now(),
   }, Run)
   run:watch()
   return run
+end
+
+---Returns when no process of the job is left. If a failure is raised, the folder goes as the program exits.
+---@param what moonpool.FitJob
+---@param capacity_bytes integer
+---@param label string For progress and faults.
+---@return moonpool.FitRun
+function job.run(what, capacity_bytes, label)
+  local spared = {}
+  while true do
+    local run = run_once(what, capacity_bytes, label, spared)
+    local how = setbacks.settle(run)
+    if not how then return run end
+    terminal.say(("%s failed after fit had taken it ahead; running it again, %s"):format(label, how))
+    run:close()
+  end
 end
 
 return job

@@ -1,6 +1,7 @@
--- What is known of one process that has started CUDA, and whether it has been seen enough. docs/fit.md has the rules.
+-- What is known of one process that has started CUDA, and whether it has settled. docs/fit-phases.md has the rules.
 
 local overhead = require("moonpool.fit.overhead")
+local reports = require("moonpool.fit.reports")
 
 local process = {}
 
@@ -8,19 +9,37 @@ local NOISE_BYTES, ALIKE_STEPS, UNLIKE_STEPS, MOST_STEPS = 2 ^ 20, 3, 20, 100
 local BUSY_S, STUCK_S, RECOVERY_S, MOST_OOMS = 120, 30, 10, 20
 local LEAST_REQUESTS = 30 -- in a second. A job that makes fewer is only polling.
 local PATIENCE = 10 -- times as long, for steps that were asked for
+local EVALUATION_SHARE = 0.01 -- of what a step allocates. Less is only bookkeeping.
+
+---@alias moonpool.Outcome "settled"|"counted"|"rising"|"timed"|"stalled"
+
+---What was known of a process as it began to be taken ahead.
+---@class moonpool.Watch
+---@field at integer Its place in the reports.
+---@field outcome moonpool.Outcome
+---@field steps_differ boolean
+---@field growth_bytes integer For each step,
+---@field growing_steps integer over so many.
+---@field steps_left integer?
 
 ---@class moonpool.FitProcess
 ---@field pid integer
+---@field folder string The run's.
 ---@field last moonpool.FitReport
 ---@field script string?
----@field reports moonpool.FitReport[] All since its first.
+---@field reports moonpool.FitReport[] Those that have spans.
 ---@field began_s number When it started CUDA.
 ---@field ended_s number? Nil while it lives, and if fit stopped it.
+---@field grew_s number When its memory last rose.
+---@field worked_s number? When it last used the GPU.
+---@field place moonpool.RankPlace?
 ---@field wanted_steps integer?
 ---@field steps integer
+---@field earlier_steps integer Those of stages of the job that have ended.
+---@field step_s number How long the last step took.
 ---@field floors integer[] What was live as each step ended, in the allocator and outside it.
 ---@field amounts integer[] What each step allocated.
----@field step_total integer
+---@field last_step moonpool.FitReport?
 ---@field highest {live: integer, peak: integer}
 ---@field quiet_steps integer
 ---@field busy_s integer On the GPU, since the last step or the last rise of its peak.
@@ -28,12 +47,20 @@ local PATIENCE = 10 -- times as long, for steps that were asked for
 ---@field ooms integer
 ---@field ticked_ooms integer Those up to the last tick.
 ---@field oom {steps: integer, total: integer, at_s: number}? The last.
----@field outcome "settled"|"counted"|"rising"|"timed"|"stalled"|nil Why it needs no more watching.
+---@field outcome moonpool.Outcome? Why it needs no more watching.
+---@field outlook moonpool.Outlook As the last step ended.
+---@field course moonpool.Course?
+---@field is_steered boolean?
+---@field watches moonpool.Watch[]
+---@field moves {at: integer, skips: integer?}[]
+---@field recurrences {from: integer, to: integer, times: integer}[] Moves that leave memory behind each time.
+---@field reached table<string, boolean> By phase, once a step has ended.
+---@field evaluated_bytes integer
+---@field has_cut boolean? An evaluation was cut short since the last step.
 ---@field has_ended boolean It has left its last snapshot.
 ---@field is_gone boolean
 ---@field status integer? Unless it was 0.
----@field owed integer The steps after which it waits to be told to go on.
----@field held_at_s number?
+---@field is_waiting boolean? For an order, after a step.
 ---@field zombie_at_s number?
 ---@field is_told boolean? To leave its last snapshot.
 local Process = {}
@@ -41,29 +68,43 @@ Process.__index = Process
 
 ---@param report moonpool.FitReport
 ---@param wanted_steps integer?
+---@param folder string?
 ---@return moonpool.FitProcess
-function process.new(report, wanted_steps)
+function process.new(report, wanted_steps, folder)
   local self = {
     pid = report.pid,
+    folder = folder,
     last = report,
     script = report.script,
     reports = {},
     began_s = report.time_s,
+    grew_s = report.time_s,
     wanted_steps = wanted_steps,
     steps = 0,
+    earlier_steps = 0,
     floors = {},
     amounts = {},
-    step_total = 0,
     highest = { live = 0, peak = 0 },
     quiet_steps = 0,
     busy_s = 0,
     ooms = 0,
     ticked_ooms = 0,
+    outlook = {},
+    watches = {},
+    moves = {},
+    recurrences = {},
+    reached = {},
+    evaluated_bytes = 0,
     has_ended = false,
     is_gone = false,
-    owed = 0,
   }
   return setmetatable(self, Process)
+end
+
+---@param order table
+function Process:answer(order)
+  self.is_waiting = false
+  reports.order(self.folder, self.pid, order)
 end
 
 ---@param first integer
@@ -78,37 +119,75 @@ end
 ---The first two build what lasts, such as optimiser state and DDP's buckets.
 ---@return boolean
 function Process:steps_differ()
+  if self.watches[1] then return self.watches[#self.watches].steps_differ end
   return not self:are_alike_from(3)
 end
 
----What each of the latest steps has left behind, on average; 0 unless every one of them has.
+---@return integer bytes What each of the latest steps has left behind, on average; 0 unless every one of them has.
+---@return integer steps
+function Process:latest_growth()
+  local first = math.max(self.earlier_steps + 2, self.steps - UNLIKE_STEPS)
+  if self.steps - first + 1 < ALIKE_STEPS then return 0, 0 end
+  for step = first + 1, self.steps do
+    if self.floors[step] <= self.floors[step - 1] then return 0, 0 end
+  end
+  return math.floor((self.floors[self.steps] - self.floors[first]) / (self.steps - first)), self.steps - first
+end
+
+---The same, from the last time that it was watched.
 ---@return integer
 function Process:growth_bytes()
-  local first = math.max(2, self.steps - UNLIKE_STEPS)
-  if self.steps - first + 1 < ALIKE_STEPS then return 0 end
-  for step = first + 1, self.steps do
-    if self.floors[step] <= self.floors[step - 1] then return 0 end
-  end
-  return math.floor((self.floors[self.steps] - self.floors[first]) / (self.steps - first))
+  return self.watches[1] and self.watches[#self.watches].growth_bytes or (self:latest_growth())
+end
+
+function Process:begin_steering()
+  local bytes, steps = self:latest_growth()
+  self.is_steered, self.watches[#self.watches + 1] =
+    true, {
+      at = #self.reports,
+      outcome = self.outcome,
+      steps_differ = not self:are_alike_from(self.earlier_steps + 3),
+      growth_bytes = self.steps - self.earlier_steps > UNLIKE_STEPS and bytes or 0,
+      growing_steps = steps,
+      steps_left = self.outlook.steps_left,
+    }
+end
+
+---For another stage of the job.
+function Process:begin_again()
+  self.outcome, self.quiet_steps, self.earlier_steps = nil, 0, self.steps - 1
+  self.highest = { live = self.floors[self.steps], peak = self.last.peak }
+end
+
+---@return boolean
+function Process:is_settled()
+  return self.outcome == "settled" or self.outcome == "rising"
 end
 
 ---@return "settled"|"counted"|"rising"|nil
 function Process:judge_steps()
   if self.wanted_steps then return self.steps >= self.wanted_steps and "counted" or nil end
+  local steps, growth_bytes = self.steps - self.earlier_steps, self:latest_growth()
+  if steps <= UNLIKE_STEPS and growth_bytes * (self.outlook.steps_left or 0) > NOISE_BYTES then return nil end
   if self.quiet_steps >= UNLIKE_STEPS then return "settled" end
   if self.quiet_steps >= ALIKE_STEPS and self:are_alike_from(self.steps - ALIKE_STEPS + 1) then return "settled" end
-  local leaks = self.steps > UNLIKE_STEPS and self:growth_bytes() > NOISE_BYTES / ALIKE_STEPS
-  return (leaks or self.steps >= MOST_STEPS) and "rising" or nil
+  -- The longest batch will be looked for, so steps that differ need not be waited out.
+  if self.outlook.has_loader and steps > 2 * ALIKE_STEPS and growth_bytes == 0 and not self.last.awaits_optimizer then
+    local has_risen = self.floors[self.steps] > self.floors[self.steps - ALIKE_STEPS] + NOISE_BYTES
+    if not has_risen and not self:is_out_of_memory(0) then return "settled" end
+  end
+  local leaks = steps > UNLIKE_STEPS and growth_bytes > NOISE_BYTES / ALIKE_STEPS
+  return (leaks or steps >= MOST_STEPS) and "rising" or nil
 end
 
 ---@param report moonpool.FitReport
 ---@param now_s number
 function Process:add_step(report, now_s)
   local is_unfinished, highest = self:is_out_of_memory(now_s) or report.awaits_optimizer, self.highest
-  local live = report.live + overhead.held_bytes(report)
-  self.steps, self.owed = self.steps + 1, self.owed + 1
-  self.floors[self.steps], self.amounts[self.steps] = live, report.total - self.step_total
-  self.step_total, self.busy_s = report.total, 0
+  local live, before = report.live + overhead.held_bytes(report), self.last_step or { total = 0, time_s = 0 }
+  self.steps, self.is_waiting, self.outlook, self.has_cut = self.steps + 1, true, report.outlook or {}, false
+  self.floors[self.steps], self.amounts[self.steps] = live, report.total - before.total
+  self.step_s, self.last_step, self.busy_s = (report.time_s or 0) - (before.time_s or 0), report, 0
   local rose = report.peak > highest.peak + NOISE_BYTES or live > highest.live + NOISE_BYTES or self.steps == 1
   if rose then self.highest = { live = math.max(highest.live, live), peak = math.max(highest.peak, report.peak) } end
   self.quiet_steps = (rose or is_unfinished) and 0 or self.quiet_steps + 1
@@ -129,13 +208,26 @@ end
 ---A tick stands for a second of work on the GPU. Time alone settles only a job that has no steps to wait for.
 ---@param report moonpool.FitReport
 function Process:add_tick(report)
-  if self.outcome and self.outcome ~= "timed" then return end
   self.busy_s = report.peak > (self.tick_peak or 0) + NOISE_BYTES and 0 or self.busy_s + 1
   if self.busy_s == 0 then self.tick_peak = report.peak end
+  if self.outcome and self.outcome ~= "timed" then return end
   local has_steps = self.steps > 0 or report.has_optimizer
   local is_stuck = self.oom and self.oom.steps == self.steps and self.ooms > MOST_OOMS
   local limit_s = is_stuck and STUCK_S or BUSY_S * (self.wanted_steps and PATIENCE or 1)
   self.outcome = self.busy_s >= limit_s and (has_steps and "stalled" or "timed") or nil
+end
+
+---@param report moonpool.FitReport
+---@param before moonpool.FitReport
+function Process:add_span(report, before)
+  self.reports[#self.reports + 1] = report
+  if report.peak > before.peak + NOISE_BYTES then self.grew_s = report.time_s end
+  if report.phase == "eval" then self.evaluated_bytes = self.evaluated_bytes + report.total - before.total end
+  local is_slight = report.phase == "eval"
+    and self.evaluated_bytes <= EVALUATION_SHARE * (self.amounts[self.steps] or 0)
+  self.reached[report.phase] = not is_slight or self.reached[report.phase]
+  self.has_cut = self.has_cut or report.event == "cut"
+  if report.event == "cut" or report.event == "fetch" then self.busy_s = 0 end
 end
 
 ---@param report moonpool.FitReport
@@ -145,8 +237,9 @@ function Process:add(report, now_s)
     self.status = report.status
     return
   end
-  local works = self:shows_work(report) or self.ooms > self.ticked_ooms
-  self.last, self.reports[#self.reports + 1] = report, report
+  local works, before = self:shows_work(report) or self.ooms > self.ticked_ooms, self.last
+  self.last, self.worked_s = report, works and now_s or self.worked_s
+  if report.spans then self:add_span(report, before) end
   if report.event == "step" then self:add_step(report, now_s) end
   if report.event == "tick" and works then
     self.ticked_ooms = self.ooms

@@ -9,7 +9,7 @@ local reports = {}
 
 ---Bytes are those that were asked for. A crash is that of a process that has not started CUDA.
 ---@class moonpool.FitReport
----@field event "start"|"step"|"tick"|"oom"|"end"|"crash"|"failure"|"guess"|string
+---@field event string One of job.lua's, or another module's.
 ---@field pid integer
 ---@field time_s number By CLOCK_MONOTONIC. A failure has none of these four.
 ---@field machine integer
@@ -28,12 +28,37 @@ local reports = {}
 ---@field overhead moonpool.OverheadPart[]
 ---@field devices moonpool.DevicePeaks[] From 1.
 ---@field script string? In the first.
----@field phase string? What it has been doing since its last report.
+---@field phase string What it has been doing since its last report.
+---@field spans moonpool.Span[]? For each device, except in an OOM.
+---@field data moonpool.DataReading[]
+---@field outlook moonpool.Outlook? After a step.
+---@field turns {line: string, done: integer, left: integer}? Of a loop without steps, while its memory grows.
+---@field is_asking boolean? It waits for an answer in a pass over a loader, which all up to `gathers` describe.
+---@field own_data moonpool.DataReading
+---@field length integer?
+---@field yielded integer
+---@field scanned integer?
+---@field can_end boolean?
+---@field may_empty boolean? Its loop has branches, which may drop what it gathers.
+---@field typical integer? How many copies of one batch a pass that was cut short ended with.
+---@field gathers integer? The most batches whose results a trainer keeps on the GPU.
 ---@field settings string[] PyTorch's, as NAME=VALUE.
 ---@field traceback string? Of the error that it ends with.
 ---@field is_oom boolean? That error is one.
 ---@field status integer? Of a failure.
 ---@field guess moonpool.Guess? It is all that such a report has.
+
+---As in _fake/moves.py and _fake/steering.py.
+---@class moonpool.Outlook
+---@field steps_left integer?
+---@field move table?
+---@field last_move table?
+---@field is_moving boolean?
+---@field is_complete boolean?
+---@field is_feeding boolean? Its large batches have yet to be found, or to be given to it.
+---@field has_fed boolean? This step took one.
+---@field has_loader boolean?
+---@field has_large_batches boolean?
 
 ---@param path string
 ---@param mode string
@@ -61,9 +86,10 @@ end
 
 ---@param folder string
 ---@param process integer
----@param order "g"|"e" To go on after a step, or to leave its last snapshot.
+---@param order table The answer to its step or its pass, or one with the verb "end" to have it leave its last snapshot.
 function reports.order(folder, process, order)
-  put(("%s/%d.orders"):format(folder, process), "r+b", order) -- A pipe that is open both ways waits for no reader.
+  -- A pipe that is open both ways waits for no reader.
+  put(("%s/%d.orders"):format(folder, process), "r+b", cjson.encode(order) .. "\n")
 end
 
 ---The names that a Python script, or a launcher of one, has in /proc.

@@ -1,5 +1,6 @@
 -- Tells a job that hangs from one that downloads, loads or compiles, and finds the line where it stands.
 
+local host = require("moonpool.fit.host")
 local native = require("moonpool.native")
 local read = require("moonpool.store").read
 
@@ -9,6 +10,7 @@ local TICKS_PER_S, STACK_SIGNAL, STACK_WAIT_S, MOST_ASKED = 100, 61, 0.3, 8
 
 ---Launchers, monitors and heartbeats use less than these while they wait. What the job prints does not count.
 local LEAST_CPU_SHARE = 0.1 -- of a core, in one process
+local LEAST_GROWTH_BYTES = 16 * 2 ^ 20
 local LEAST_BYTES = { received = 32 * 2 ^ 10, written = 256 * 2 ^ 10, read = 8 * 2 ^ 20 }
 
 ---@class moonpool.JobProcess
@@ -76,6 +78,12 @@ end
 ---@field keeper integer
 ---@field looked_s number
 ---@field worked_s number The time of the last sign of work.
+---@field progressed_s number The same for more than computing: data came in, went out, or was kept.
+---@field received_s number The same for a download.
+---@field busy_s table<integer, number> When each process last computed or read.
+---@field parents table<integer, integer>
+---@field resident_bytes number The most that the job has held, as of that progress.
+---@field unspent table<string, number> Bytes since that progress.
 ---@field counts table<string, table<any, number>> At the last look.
 ---@field bytes table<string, number> Since that sign.
 ---@field printed_bytes number
@@ -89,6 +97,12 @@ function standstill.new(keeper, now_s)
   local self = {
     keeper = keeper,
     looked_s = now_s,
+    progressed_s = now_s,
+    received_s = now_s,
+    busy_s = {},
+    parents = {},
+    resident_bytes = 0,
+    unspent = { received = 0, written = 0, read = 0 },
     printed_bytes = 0,
     counts = { cpu = {}, received = {}, written = {}, read = {} },
   }
@@ -103,15 +117,13 @@ end
 
 ---@param before table<any, number>
 ---@param after table<any, number>
----@return number sum
----@return number most
+---@return number
 local function rises(before, after)
-  local sum, most = 0, 0
+  local sum = 0
   for key, count in pairs(after) do
-    local rise = math.max(0, count - (before[key] or 0))
-    sum, most = sum + rise, math.max(most, rise)
+    sum = sum + math.max(0, count - (before[key] or 0))
   end
-  return sum, most
+  return sum
 end
 
 ---@param now_s number
@@ -124,15 +136,52 @@ function Standstill:look(now_s, printed_bytes)
     counts.read[pid], counts.written[pid] =
       tonumber(io_counts:match("\nrchar: (%d+)")), tonumber(io_counts:match("\nwchar: (%d+)"))
   end
+  local least_cpu_s, resident_bytes, works = LEAST_CPU_SHARE * (now_s - self.looked_s), 0, false
+  for _, each in ipairs(processes) do
+    local pid = each.pid
+    local computes = counts.cpu[pid] - (self.counts.cpu[pid] or 0) >= least_cpu_s
+    local reads = (counts.read[pid] or 0) - (self.counts.read[pid] or 0) >= LEAST_BYTES.read
+    self.busy_s[pid], self.parents[pid] = (computes or reads) and now_s or self.busy_s[pid], each.parent
+    resident_bytes, works = resident_bytes + host.resident_bytes(pid), works or computes
+  end
   count_received(processes, counts.received)
-  local works = select(2, rises(self.counts.cpu, counts.cpu)) >= LEAST_CPU_SHARE * (now_s - self.looked_s)
-  self.bytes.written = self.bytes.written - (printed_bytes - self.printed_bytes)
   for kind, least in pairs(LEAST_BYTES) do
-    self.bytes[kind] = self.bytes[kind] + rises(self.counts[kind], counts[kind])
+    local rise = rises(self.counts[kind], counts[kind])
+      - (kind == "written" and printed_bytes - self.printed_bytes or 0)
+    self.bytes[kind], self.unspent[kind] = self.bytes[kind] + rise, self.unspent[kind] + rise
     works = works or self.bytes[kind] >= least
+    if self.unspent[kind] >= least then
+      self.unspent[kind], self.progressed_s = 0, now_s
+      self.received_s = kind == "received" and now_s or self.received_s
+    end
+  end
+  if resident_bytes >= self.resident_bytes + LEAST_GROWTH_BYTES then
+    self.resident_bytes, self.progressed_s = resident_bytes, now_s
   end
   if works then self:add_sign(now_s) end
   self.counts, self.looked_s, self.printed_bytes = counts, now_s, printed_bytes
+end
+
+---@param pid integer
+---@param since_s number
+---@return boolean
+function Standstill:has_worked(pid, since_s)
+  return self.counts.cpu[pid] ~= nil and (self.busy_s[pid] or -math.huge) >= since_s
+end
+
+---Whether a process has started one that trains, as a launcher has.
+---@param pid integer
+---@param processes moonpool.FitProcess[]
+---@return boolean
+function Standstill:has_started_any(pid, processes)
+  for _, process in ipairs(processes) do
+    local ancestor = process.pid ---@type integer?
+    while ancestor and ancestor ~= pid do
+      ancestor = self.parents[ancestor]
+    end
+    if ancestor then return true end
+  end
+  return false
 end
 
 ---@param stacks string As faulthandler writes them, with the main thread last.

@@ -6,7 +6,9 @@ All processes append their reports to one file in the run's folder, and each tak
 import atexit
 import ctypes
 import functools
+import json
 import os
+import queue
 import select
 import sys
 import threading
@@ -15,16 +17,17 @@ import traceback
 from typing import Any, NoReturn
 
 import torch
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moonpool._census import kinds
-from moonpool._fake import cards, guesses, reports
+from moonpool._fake import cards, guesses, reports, steering
 from moonpool._fake.reports import send as send
-from moonpool._runtime import abi, core, current
+from moonpool._runtime import abi, core, current, labels
 from moonpool._runtime.patches import Patch
 from moonpool._runtime.session import Session
 
-_GO_ON, _END = b"g", b"e"
-_CHECK_S, _TICK_S = 0.05, 1
+_CHECK_S, _TICK_S, _RISING_TICKS = 0.05, 1, 3
 # NCCL's watchdog holds finished work, and so its tensors, until it next looks. A step here is too short for that.
 _WATCHDOG_S = 0.2
 _TRACEBACK_CHARS = 8000
@@ -78,12 +81,15 @@ class PeakKeeper:
 class Probe:
     """Made when CUDA starts."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, guide: steering.Steering) -> None:
         self._folder, self._pid, self._rank = reports.folder(), os.getpid(), _rank()
         self._world_size: int | None = None
-        self._session = session
+        self._session, self._guide = session, guide
         self._lock = threading.RLock()
-        self._go_on = threading.Semaphore(0)
+        self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()  # for steps
+        self._answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()  # for passes over a loader
+        self._asking = threading.Lock()
+        self._phase = guide.phases.name
         self._steps, self._replays, self._peak_saved = 0, 0, 0
         self._has_ended = self._is_between_steps = self._has_run_out = False
         self._thread_error: tuple[BaseException | None, object] = None, None
@@ -95,10 +101,11 @@ class Probe:
         try:
             self._call("set_history", history)
             os.mkfifo(orders := self._folder / f"{self._pid}.orders")
-            self._orders = os.open(orders, os.O_RDWR)
+            self._pipe = open(os.open(orders, os.O_RDWR), "rb", buffering=0)
         except OSError as error:
             reports.give_up(error)
         self._report("start", script=os.path.basename(sys.argv[0]) if sys.argv else None)
+        self._mark_phase()
         self._watch_job()
         threading.Thread(target=self._serve, name="moonpool fit", daemon=True).start()
 
@@ -135,20 +142,31 @@ class Probe:
         if getattr(self._library, f"moonpool_{name}")(self._allocator, argument):
             raise OSError(os.fsdecode(self._library.moonpool_last_error()))
 
-    def _devices(self) -> list[dict[str, int]]:
-        return [self._session.stats(device) for device in range(torch.cuda.device_count())]
+    def _devices(self) -> list[Any]:
+        return [self._session.core.stats(device) for device in range(torch.cuda.device_count())]
+
+    def allocated_bytes(self) -> int:
+        return sum(stats.requested_bytes.all.allocated for stats in self._devices())
 
     def _read(self) -> dict[str, Any]:
         """Bytes that were asked for: now, at most, and in all."""
         devices = self._devices()
         keys = {"live": "current", "peak": "peak", "total": "allocated"}
-        return {name: sum(d[f"requested_bytes.all.{key}"] for d in devices) for name, key in keys.items()} | {
-            "requests": sum(d["allocation.all.allocated"] for d in devices),
+        return {name: sum(getattr(d.requested_bytes.all, key) for d in devices) for name, key in keys.items()} | {
+            "requests": sum(d.allocation.all.allocated for d in devices),
             "replays": self._replays,
             "has_optimizer": kinds.has_had_optimizer,
             "has_stepped": kinds.has_stepped,
             "awaits_optimizer": bool(kinds.waiting_optimizers()),
         }
+
+    def _take_spans(self) -> list[dict[str, int]]:
+        spans, peak = [], ctypes.c_size_t()
+        for device, stats in enumerate(self._devices()):
+            self._session.core.call("take_peak", device, ctypes.byref(peak))
+            live, requests = stats.active_bytes.all.current, stats.allocation.all.allocated
+            spans.append({"live": live, "peak": peak.value, "requests": requests})
+        return spans
 
     def _report(self, event: str, **more: object) -> None:
         """It takes no lock: in an OOM, the thread that holds that may be waiting for the allocator."""
@@ -156,7 +174,28 @@ class Probe:
         more["world_size"] = self._world_size = _world_size() or self._world_size
         more["local_ranks"] = reports.number_in("MOONPOOL_FIT_RANKS") or reports.number_in("LOCAL_WORLD_SIZE")
         more["settings"] = [f"{name}={os.environ[name]}" for name in abi.SETTINGS_VARIABLES if name in os.environ]
-        send(event, rank=self._rank, **self._read(), **cards.readings(), **more)
+        more["data"] = steering.data_readings()
+        send(event, rank=self._rank, phase=self._phase, **self._read(), **cards.readings(), **more)
+
+    def tell(self, event: str, **facts: object) -> None:
+        with self._lock:
+            if not self._has_ended and os.getpid() == self._pid:
+                self._report(event, spans=self._take_spans(), **facts)
+
+    def ask(self, event: str, **facts: object) -> dict[str, Any]:
+        with self._asking:
+            self.tell(event, is_asking=True, **facts)
+            return {} if self._has_ended else self._answers.get()
+
+    def _mark_phase(self) -> None:
+        if labels._phase is None and os.getpid() == self._pid:
+            self._session.core.call("set_phase", self._phase.encode())
+
+    def change_phase(self, name: str) -> None:
+        with self._lock:
+            self.tell("phase")
+            self._phase = name
+            self._mark_phase()
 
     def _save(self, name: str) -> None:
         self._session.census.take()
@@ -174,41 +213,46 @@ class Probe:
     def after_step(self) -> None:
         if self._rank is not None:
             time.sleep(_WATCHDOG_S)
+        outlook = self._guide.end_step()
         with self._lock:
             self._steps += 1
-            if self._steps <= 4 or self._steps.bit_count() == 1:  # A peak that keeps rising is saved seldom.
-                self._save_step()
+            if self._steps <= 4 or self._steps.bit_count() == 1 or self._guide.has_begun:
+                self._save_step()  # A peak that keeps rising is saved seldom.
             self._is_between_steps = True
-            self._report("step")
-        self._go_on.acquire()
+            self.tell("step", outlook=outlook)
+        order = self._orders.get()
         self._is_between_steps = False
+        self._guide.obey(order)
+
+    def _take_order(self) -> None:
+        orders = select.poll()
+        orders.register(self._pipe, select.POLLIN)
+        order = json.loads(self._pipe.readline()) if orders.poll(_CHECK_S * 1000) else None
+        if order and order["verb"] == "end":
+            self._end()
+        elif order and order["verb"] == "pass":
+            self._answers.put(order["answer"])
+        elif order:
+            self._orders.put(order)
 
     def _serve(self) -> None:
         keepers = [PeakKeeper() for _ in range(torch.cuda.device_count())]
-        ticked, reading = time.monotonic(), self._read()
+        ticked, reading, steps, rises = time.monotonic(), self._read(), 0, 0
         while True:
-            order = os.read(self._orders, 1) if self._has_order() else None
-            if order == _GO_ON:
-                self._go_on.release()
-            elif order == _END:
-                self._end()
+            self._take_order()
             with self._lock:
                 if self._has_ended:
                     continue
-                devices = enumerate(zip(keepers, self._devices(), strict=True))
-                for device, (keeper, stats) in devices:
-                    if keeper.is_due(stats["max_live_bytes"], stats["allocation.all.allocated"]):
+                for device, (keeper, stats) in enumerate(zip(keepers, self._devices(), strict=True)):
+                    if keeper.is_due(stats.max_live_bytes, stats.allocation.all.allocated):
                         self._save(f"peak{device}")
                 if time.monotonic() >= ticked + _TICK_S:
                     ticked, before, reading = time.monotonic(), reading, self._read()
+                    rises = rises + 1 if reading["peak"] > before["peak"] and steps == self._steps else 0
+                    steps = self._steps
                     if reading != before or self._has_run_out:
                         self._has_run_out = False
-                        self._report("tick")
-
-    def _has_order(self) -> bool:
-        orders = select.poll()
-        orders.register(self._orders, select.POLLIN)
-        return bool(orders.poll(_CHECK_S * 1000))
+                        self.tell("tick", turns=self._guide.turns() if rises >= _RISING_TICKS else None)
 
     def _end(self) -> None:
         if os.getpid() != self._pid:
@@ -219,26 +263,38 @@ class Probe:
             if self._is_between_steps:
                 self._save_step()
             self._save("last")
+            spans = self._take_spans()
             self._has_ended = True
             # A thread's error has ended the job's work if nothing has been allocated since.
             error, total = self._thread_error
             error = getattr(sys, "last_value", error if total == self._read()["total"] else None)
-            self._report("end", **_described(error))
+            self._report("end", spans=spans, **_described(error))
 
 
 @functools.cache
 def install() -> None:
-    session, pid = current.install(), os.getpid()
+    session, guide, pid = current.install(), steering.Steering(), os.getpid()
+    told_s = 0.0
 
     def on_start() -> None:
-        session.on_step.append(Probe(session).after_step)
+        guide.phases.link = probe = Probe(session, guide)
+        session.on_step.append(probe.after_step)
         guesses.watch(lambda guess: send("guess", guess=guess))
+
+    def after_optimizer() -> None:
+        nonlocal told_s
+        if not session.core.started and time.monotonic() > told_s + _TICK_S:
+            told_s = time.monotonic()
+            send("cpu_step")
 
     def at_exit() -> None:
         """A shell's pipe hides the status of a script that fails before it starts CUDA. One in -c is only asking."""
         if not session.core.started and os.getpid() == pid and hasattr(sys, "last_value") and sys.argv[:1] != ["-c"]:
             send("crash", **_described(sys.last_value))
 
+    send("import")
     cards.watch()
+    guide.watch()
+    register_optimizer_step_post_hook(_disable_dynamo(lambda *_: after_optimizer()))
     session.on_start.append(on_start)
     atexit.register(at_exit)

@@ -38,10 +38,10 @@ def survivors(folder):
     return [pid for pid in (folder / "pids").read_text().split() if os.path.exists(f"/proc/{pid}")]
 
 
-def test_a_job_is_stopped_once_it_has_settled_and_leaves_nothing(tmp_path):
+def test_a_job_is_taken_to_its_end_once_it_has_settled_and_leaves_nothing(tmp_path):
     result = fit(TRAIN, "--card=h100", "--write", "--json", "--", sys.executable, "train.py", 10, FOREVER, cwd=tmp_path)
     answer = json.loads(result.stdout)
-    assert answer["fits"] and answer["settled"] and 3 <= answer["steps"] <= 6 and answer["pytorch"]["fits"]
+    assert answer["fits"] and answer["settled"] and 3 <= answer["steps"] <= 7 and answer["pytorch"]["fits"]
     kinds = [answer["kinds_after_step"][kind] / MIB for kind in ("parameters", "gradients", "optimizer")]
     assert kinds == [128, 128, 256] and answer["kinds"]["activations"] / MIB == pytest.approx(10 * 160, rel=0.02)
     # At the peak there is one gradient, and cuBLAS has its workspaces.
@@ -49,7 +49,7 @@ def test_a_job_is_stopped_once_it_has_settled_and_leaves_nothing(tmp_path):
         384 + 16 + 2 * 32 + 10 * 160, rel=0.03
     )
     assert "made-up weights" in result.stderr.splitlines()[0] and not survivors(tmp_path)
-    assert not [*tmp_path.glob("checkpoint"), *tmp_path.glob("moonpool-fit-*")]
+    assert (tmp_path / "checkpoint").exists() and not [*tmp_path.glob("moonpool-fit-*")]
 
 
 def test_the_largest_batch_is_found_in_a_few_runs(tmp_path):

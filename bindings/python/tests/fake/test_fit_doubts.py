@@ -35,7 +35,7 @@ def fit(script, cwd, status, shell="{} | tee log"):
         (STARTS + TRAINS + "train(0)", "never stepped", ""),
         (
             STARTS + TRAINS + "spare = torch.optim.Adam([x.requires_grad_()])\ntrain(10**9)",
-            "not stepped after 100 steps",
+            "not stepped after 10",
             "",
         ),
     ],

@@ -1,0 +1,280 @@
+"""Hand-written loops are taken to each of their branches and to their end. No GPU is needed for that."""
+
+import functools
+import gc
+import runpy
+
+import pytest
+
+from moonpool._fake.loop_moves import LoopMover
+
+SETTLED, MOST = 4, 40
+
+
+class Stopped(Exception):
+    pass
+
+
+def taken_ahead(script, folder):
+    """Gives what the script has noted, and the outlook after each step."""
+    mover, notes, outlooks = LoopMover(lambda _: None, lambda: 1), [], []
+
+    def note(*words):
+        notes.append(words)
+
+    def step():
+        outlooks.append(outlook := mover.look(with_moves=len(outlooks) >= SETTLED))
+        if len(outlooks) > MOST or len(outlooks) > SETTLED and not (outlook.is_moving or any(outlook[2:4])):
+            raise Stopped
+        if move := outlook.move or outlook.last_move:
+            mover.make(move)
+
+    # The two are wrapped so that their own branches are not read as the script's.
+    (folder / "train.py").write_text(script)
+    try:
+        runpy.run_path(str(folder / "train.py"), {"step": functools.partial(step), "note": functools.partial(note)})
+    except Stopped:
+        notes.append("stopped")
+    return notes, outlooks
+
+
+CASES = {
+    "a range": (
+        """
+for it in range(600000):
+    step()
+    if it % 2000 == 0:
+        note("eval", it)
+note("end")
+""",
+        [("eval", 0), ("eval", 2000), ("end",)],
+        600000 - SETTLED,
+    ),
+    "a branch that never comes": (
+        """
+for it in range(1, 1500):
+    step()
+    if it % 2000 == 0:
+        note("eval", it)
+note("end")
+""",
+        [("end",)],
+        1499 - SETTLED,
+    ),
+    "a last count that is used": (
+        """
+for it in range(5000):
+    step()
+    note("wide") if it == 4999 else None
+note("end", it > 0)
+""",
+        [("wide",), ("end", True)],
+        5000 - SETTLED,
+    ),
+    "a count of its own": (
+        """
+count, every, most, is_first = 0, 250, 5000, True
+while True:
+    if count % every == 0 and is_first:
+        note("eval", count)
+    for part in range(8):
+        pass
+    step()
+    count += 1
+    if count > most:
+        break
+note("end", count)
+""",
+        [("eval", 0), ("eval", 250), ("end", 5001)],
+        5001 - SETTLED,
+    ),
+    "a loop that ends its function": (
+        """
+def train(steps):
+    for it in range(steps):
+        step()
+        if (it + 1) % 1000 == 0 and it > 4000:
+            note("eval", it)
+train(10000)
+note("end", len(range(3)))
+""",
+        [("eval", 4999), ("eval", 9999), ("end", 3)],
+        10000 - SETTLED,
+    ),
+    "epochs": (
+        """
+class Trainer:
+    rows = list(range(500))
+    def train_epoch(self):
+        for at, row in enumerate(
+            self.rows
+        ):
+            step()
+    def fit(self):
+        for epoch in range(1, 96):
+            self.train_epoch()
+            if epoch % 10 == 0:
+                note("eval", epoch)
+        note("end", len(self.rows))
+Trainer().fit()
+""",
+        [("eval", 10), ("end", 500)],
+        95 * 500 - SETTLED,
+    ),
+    "a test in a method": (
+        """
+class Trainer:
+    steps, every = 0, 3000
+    def should_save(self):
+        return self.steps % self.every == 0
+    def train_step(self):
+        step()
+        self.steps += 1
+    def fit(self, most):
+        while self.steps < most:
+            self.train_step()
+            if self.should_save():
+                note("save", self.steps)
+Trainer().fit(10000)
+note("end")
+""",
+        [("save", 3000), ("end",)],
+        None,
+    ),
+    "a count across epochs": (
+        """
+def maybe_evaluate(count, every=700):
+    if count % every:
+        return
+    note("eval", count)
+def main():
+    done = 0
+    for epoch in range(10):
+        for at, row in enumerate([0] * 300):
+            if (at + 1) % 3 == 0:
+                step()
+                done += 1
+                maybe_evaluate(done)
+    note("end")
+main()
+""",
+        [("eval", 700), ("end",)],
+        1000 - SETTLED,
+    ),
+    "what is switched on for good": (
+        """
+for it in range(100000):
+    if it >= 50000:
+        note("second model")
+    step()
+""",
+        [("second model",)] * 2,
+        100000 - SETTLED,
+    ),
+    "an early exit": (
+        """
+debug = False
+for at, row in enumerate([0] * 9000):
+    step()
+    if debug and at > 10:
+        break
+    if at % 5000 == 4999:
+        note("eval")
+    if at >= 99:
+        break
+note("end")
+""",
+        [("end",)],
+        100 - SETTLED,
+    ),
+    "a loop that the clock ends": (
+        """
+import time
+def main():
+    while time.time() > 0:
+        step()
+    note("end")
+main()
+""",
+        [("end",)],
+        float("inf"),
+    ),
+    "no end": (
+        """
+while True:
+    step()
+note("end")
+""",
+        ["stopped"],
+        float("inf"),
+    ),
+    "stages": (
+        """
+for width in [8, 64]:
+    for it in range(1000):
+        step()
+    note("trained", width)
+""",
+        [("trained", 8), ("trained", 64)],
+        None,
+    ),
+    "several optimisers": (
+        """
+import itertools
+for it in itertools.count(1):
+    for name in "ab":
+        if name == "a":
+            step()
+    if it in (300, 10**7):
+        note("sample", it)
+""",
+        [("sample", 300)],
+        float("inf"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_loop_does_each_rare_thing_once_and_nothing_that_it_would_not(tmp_path, name):
+    script, expected, steps_left = CASES[name]
+    notes, outlooks = taken_ahead(script, tmp_path)
+    assert notes == expected
+    assert steps_left is None or outlooks[SETTLED - 1].steps_left == pytest.approx(steps_left, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_complete"),
+    [
+        ("if it % 500 == 0 and 'rank': save(it)", True),
+        ("if time.time() > 1e12: save(it)", False),
+        ("if len(kept) > 500: save(it)", False),
+        ("run_all([save], it)", False),
+    ],
+)
+def test_a_loop_that_may_do_more_than_can_be_read_says_so(tmp_path, line, is_complete):
+    start = "import time\nkept = []\ndef save(it): pass\ndef run_all(hooks, it):\n  for hook in hooks: hook(it)\n"
+    script = f"{start}for it in range(9000):\n  step()\n  {line}"
+    assert taken_ahead(script, tmp_path)[1][-1].is_complete == is_complete
+
+
+def test_no_variable_of_the_jobs_is_kept_alive(tmp_path):
+    script = """
+import weakref
+class Logits: pass
+def main():
+    for it in range(10000):
+        logits = Logits()
+        old = weakref.ref(logits)
+        step()
+        if it % 100 == 99:
+            str(it)
+        del logits
+        (lambda: None)()
+        note(old() is None)
+main()
+"""
+    gc.disable()
+    try:
+        assert set(taken_ahead(script, tmp_path)[0]) == {(True,)}
+    finally:
+        gc.enable()
