@@ -211,19 +211,19 @@ static nccl_result use_parts(const nccl_call *call, message **parts) {
 
 static nccl_result collect_from_all(const nccl_call *call) {
   const communicator *self = call->communicator;
-  message **parts = (message **)calloc((size_t)self->links, sizeof *parts);
+  message **parts = calloc((size_t)self->links, sizeof(message *));
   if (!parts) return no_host_memory();
   nccl_result result = NCCL_OK;
   for (int peer = 0; !result && peer < self->size; peer++) {
     if (is_played(call, peer)) continue;
     message **part = &parts[self->members[peer].link];
     result = receive_part(call, peer, call->signature, part);
-    if (!result && call->signature.kind == JOIN && (*part)->envelope.size)
+    if (!result && call->signature.kind == JOIN && *part && (*part)->envelope.size)
       result = check_distinct_device(call, peer, *part);
   }
   if (!result) result = use_parts(call, parts);
   for (int link = 0; link < self->links; link++) free(parts[link]);
-  free((void *)parts);
+  free(parts);
   return result;
 }
 

@@ -3,17 +3,18 @@
 Accelerate's launcher goes through one of those two. No rendezvous is made, so no other host is asked anything.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.elastic.utils import macros
+from torch.distributed.elastic.utils.api import macros
 
-from moonpool._fake import reports, roster, stores
+from moonpool._fake import played, reports, roster, stores
 
 Variables = dict[str, str]
 
@@ -44,6 +45,13 @@ def _variables(rank: int, machines: int, per_machine: int) -> Variables:
     return {name: str(number) for names, number in numbers.items() for name in names.split()}
 
 
+def _as_rank(function: Callable[..., Any], *words: Any) -> Any:
+    """A process that runs a function gets its variables only after it has imported torch."""
+    roster.own_rank = reports.number_in("MOONPOOL_FIT_RANK")
+    played.install()
+    return function(*words)
+
+
 def _launch(
     entrypoint: Callable[..., Any] | str,
     words: list[Any],
@@ -55,7 +63,7 @@ def _launch(
     """`more` gives the launcher's own variables for a local rank. Returns each rank's result."""
     machines, per_machine = reports.number_in("MOONPOOL_FIT_MACHINES") or layout[0], layout[1]
     places, is_planned = _places(machines, per_machine)
-    store = dist.TCPStore(stores.LOOPBACK, named_port, is_master=True, multi_tenant=True)
+    store = TCPStore(stores.LOOPBACK, named_port, is_master=True, multi_tenant=True)
     shared = {
         "MASTER_ADDR": stores.LOOPBACK,
         "MASTER_PORT": str(store.port),
@@ -68,14 +76,15 @@ def _launch(
         own = {"MOONPOOL_FIT_RANK": str(rank), "MOONPOOL_FAKE_MACHINE": str(places[rank])} if is_planned else {}
         environments[at] = shared | _variables(rank, machines, per_machine) | more(rank % per_machine) | own
         arguments[at] = tuple(macros.substitute(words, str(rank % per_machine)))
-    running = start_processes("job", entrypoint, arguments, environments, DefaultLogsSpecs(), start_method=start_method)
+    started = entrypoint if isinstance(entrypoint, str) else functools.partial(_as_rank, entrypoint)
+    running = start_processes("job", started, arguments, environments, DefaultLogsSpecs(), start_method=start_method)
     try:
         result = running.wait(period=0.1)
     finally:
         running.close()
     assert result
     if result.is_failed():
-        name = getattr(entrypoint, "__name__", None) or next((w for w in words if not w.startswith("-")), entrypoint)
+        name = getattr(entrypoint, "__name__", None) or next((w for w in words if not str(w).startswith("-")), "job")
         raise ChildFailedError(str(name), {ranks[at]: failure for at, failure in result.failures.items()})
     return {ranks[at]: value for at, value in result.return_values.items()}
 

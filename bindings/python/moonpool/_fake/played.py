@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from moonpool._fake import played_gloo, reports, roster, stores
 from moonpool._runtime.errors import Error
@@ -62,20 +63,21 @@ def _written(ranks: Sequence[int]) -> str:
 
 def _nccl_options(ranks: Sequence[int], options: dict[str, Any]) -> Any:
     given = options.get("backend_options")
-    own = copy.copy(given) if given else dist.ProcessGroupNCCL.Options()  # The job may give the same to other groups.
+    own: Any = copy.copy(given) if given else dist.ProcessGroupNCCL.Options()  # Other groups may share the job's.
     own.config.net_name, own._timeout = _written(ranks), options["timeout"]
     return own
 
 
-def _leave_ids(store: dist.Store, name: str, ranks: Sequence[int], rank: int) -> None:
+def _leave_ids(store: Any, name: str, ranks: Sequence[int], rank: int) -> None:
     """The first rank of a group, and the lower of a pair, would put their communicator's id in the store."""
     keys = [f"{peer}:{rank}" for peer in range(rank) if not roster.runs(ranks[peer])]
     for count in range(0 if roster.runs(ranks[0]) else _COMMUNICATORS):
         keys += [str(count), f"{name}/nccl_storekey_{count}"]  # as PyTorch 2.11 and 2.16 name them
     stem = f"{reports.folder()} {name} {ranks[0]} {ranks[-1]}"
-    ids: Any = [hashlib.shake_128(f"{stem} {key}".encode()).digest(_ID_BYTES) for key in keys]
+    ids = [hashlib.shake_128(f"{stem} {key}".encode()).digest(_ID_BYTES) for key in keys]
     if keys:
-        dist.PrefixStore("cuda/", dist.PrefixStore(f"{name}/", store)).multi_set(keys, ids)
+        own: Any = PrefixStore("cuda/", PrefixStore(f"{name}/", store))
+        own.multi_set(keys, ids)
 
 
 def _follow_groups(world_size: int) -> None:
@@ -106,7 +108,7 @@ def _follow_groups(world_size: int) -> None:
         return group, store
 
     @_MAKE_GLOO.replace
-    def gloo(backend: Any, store: dist.Store, rank: int, size: int, *words: Any, **named: Any) -> None:
+    def gloo(backend: Any, store: Any, rank: int, size: int, *words: Any, **named: Any) -> None:
         """It joins only the ranks that run."""
         if ranks := _thread.making:
             rank, size = sum(map(roster.runs, ranks[:rank])), sum(map(roster.runs, ranks))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from moonpool._fake import roster
 
@@ -45,7 +45,8 @@ class _Group:
                 part.copy_(source)
 
     def all_reduce(self, backend: Any, tensors: Tensors, how: Any) -> None:
-        options, weight, kinds = dist.AllreduceOptions(), self.stand_ins.count(self.rank), dist.ReduceOp
+        options: Any = dist.AllreduceOptions()
+        weight, kinds = self.stand_ins.count(self.rank), dist.ReduceOp
         how = kinds.RedOpType(how.op())
         options.reduceOp = kinds.SUM if how == kinds.AVG else how
         for tensor in tensors:
@@ -94,10 +95,11 @@ class _Group:
 
     def scatter(self, backend: Any, outputs: Tensors, inputs: Sequence[Tensors], root: int) -> None:
         if root not in self.links:
-            return self.keep_own(outputs[0], root)
+            self.keep_own(outputs[0], root)
+            return
         options = dist.ScatterOptions()
         options.rootRank = self.links[root]
-        return backend.scatter(outputs, [self.running(parts) for parts in inputs if parts], options).wait()
+        backend.scatter(outputs, [self.running(parts) for parts in inputs if parts], options).wait()
 
     def all_to_all(self, backend: Any, outputs: Tensors, inputs: Tensors) -> None:
         sent, received = ([part.numel() for part in self.running(parts)] for parts in (inputs, outputs))

@@ -11,8 +11,6 @@ import re
 import socket
 from typing import Any
 
-import torch.distributed as dist
-
 from moonpool._fake import reports, roster
 from moonpool._runtime.patches import Patch
 
@@ -44,7 +42,7 @@ def keep_private() -> None:
     original = _OPEN.original()
 
     @_OPEN.replace
-    def open_store(store: dist.TCPStore, *words: Any, **options: Any) -> None:
+    def open_store(store: object, *words: Any, **options: Any) -> None:
         options |= zip(_OPEN_ARGUMENTS.split(), words, strict=False)
         options.pop("master_listen_fd", None)
         private = {"host_name": LOOPBACK, "port": _private_port(options["port"]), "wait_for_workers": False}
