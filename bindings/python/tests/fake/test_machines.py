@@ -98,7 +98,7 @@ def test_the_verdict_says_that_chosen_ranks_leave_a_kind_out(tmp_path):
     [
         "--nnodes=3:5 --nproc-per-node=gpu --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{} --rdzv-id=1",
         "--nnodes 3 --nproc-per-node 2 --rdzv-backend etcd-v2 --rdzv-endpoint 127.0.0.1:{}",
-        "--nnode 3 --nproc 2 --node_rank 1 --master_addr localhost --master_port {} --run-path",
+        "--nnode 3 --nproc_per_node 2 --node_rank 1 --master_addr localhost --master_port {} --run-path",
     ],
 )
 def test_torchrun_makes_no_rendezvous(tmp_path, port, options):
