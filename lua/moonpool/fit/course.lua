@@ -20,7 +20,6 @@ local GO = { verb = "go" }
 ---@field spared moonpool.Spared
 ---@field stage "watch"|"scan"|"move"|"repeat"|"finish"
 ---@field is_over boolean It has no more to order.
----@field has_begun boolean
 ---@field is_out_of_step boolean A rank has waited for another in vain.
 ---@field is_alone boolean No other process is still loading, growing or being watched.
 ---@field skipped_s number? How long the steps of the last move would have taken.
@@ -110,7 +109,7 @@ function Course:follow()
     local first = self.members[1]
     self.stage, self.step_s = "watch", first.step_s
     if not self.spared.steps then self:let_run() end
-    self.stage, self.has_begun = "scan", true
+    self.stage = "scan"
     for _, member in ipairs(self.members) do
       member:begin_steering()
     end
@@ -169,8 +168,8 @@ function Course:give_orders(now_s, idle_s, is_complete)
   for _, member in ipairs(self.members) do
     waiting[#waiting + 1] = member.is_waiting and member.steps == fewest and member or nil
     if member.is_waiting and member.steps > fewest then
-      is_holding = is_holding or member:is_settled()
-      if not member:is_settled() or self.is_out_of_step then member:answer(GO) end
+      is_holding = is_holding or member.outcome ~= nil
+      if not member.outcome or self.is_out_of_step then member:answer(GO) end
     end
   end
   self.held_at_s = is_holding and (self.held_at_s or now_s) or nil

@@ -56,7 +56,7 @@ local EVALUATION_SHARE = 0.01 -- of what a step allocates. Less is only bookkeep
 ---@field recurrences {from: integer, to: integer, times: integer}[] Moves that leave memory behind each time.
 ---@field reached table<string, boolean> By phase, once a step has ended.
 ---@field evaluated_bytes integer
----@field has_cut boolean? An evaluation was cut short since the last step.
+---@field cut_at_step integer? When an evaluation was last cut short.
 ---@field has_ended boolean It has left its last snapshot.
 ---@field is_gone boolean
 ---@field status integer? Unless it was 0.
@@ -185,7 +185,7 @@ end
 function Process:add_step(report, now_s)
   local is_unfinished, highest = self:is_out_of_memory(now_s) or report.awaits_optimizer, self.highest
   local live, before = report.live + overhead.held_bytes(report), self.last_step or { total = 0, time_s = 0 }
-  self.steps, self.is_waiting, self.outlook, self.has_cut = self.steps + 1, true, report.outlook or {}, false
+  self.steps, self.is_waiting, self.outlook = self.steps + 1, true, report.outlook or {}
   self.floors[self.steps], self.amounts[self.steps] = live, report.total - before.total
   self.step_s, self.last_step, self.busy_s = (report.time_s or 0) - (before.time_s or 0), report, 0
   local rose = report.peak > highest.peak + NOISE_BYTES or live > highest.live + NOISE_BYTES or self.steps == 1
@@ -226,7 +226,7 @@ function Process:add_span(report, before)
   local is_slight = report.phase == "eval"
     and self.evaluated_bytes <= EVALUATION_SHARE * (self.amounts[self.steps] or 0)
   self.reached[report.phase] = not is_slight or self.reached[report.phase]
-  self.has_cut = self.has_cut or report.event == "cut"
+  self.cut_at_step = report.event == "cut" and self.steps or self.cut_at_step
   if report.event == "cut" or report.event == "fetch" then self.busy_s = 0 end
 end
 

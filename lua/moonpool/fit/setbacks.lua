@@ -10,7 +10,8 @@ local setbacks = {}
 ---@return boolean
 function setbacks.is_steered(run)
   for _, process in ipairs(run.processes) do
-    if process.is_steered or process.has_cut then return true end
+    local has_read_ahead = process.is_steered and process.outlook.has_loader and not run.spared.scan
+    if process.moves[1] or process.cut_at_step or has_read_ahead then return true end
   end
   return false
 end
@@ -22,7 +23,8 @@ local function suspect(run)
   local spared = run.spared
   for _, process in ipairs(run.processes) do
     local own = process.course or {}
-    if process.has_cut and not spared.evaluation then return "evaluation", "with whole evaluations" end
+    local follows_cut = process.cut_at_step == process.steps or process.cut_at_step == 0
+    if follows_cut and not spared.evaluation then return "evaluation", "with whole evaluations" end
     if not process.has_ended and not spared.all then return "all", "as it is" end
     if (own.stage == "scan" or own.stage == "repeat") and process.outlook.has_loader and not spared.scan then
       return "scan", "with its batches as they come"

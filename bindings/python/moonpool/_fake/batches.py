@@ -4,6 +4,7 @@ import collections
 import copy
 import math
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 Key = tuple[str, object]  # a path into a batch, and what is measured there
 
 
-def _leaves(value: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The items of a list share a path, so that they add up. A list is a leaf too, for its length."""
     parts: Any = ()
     if isinstance(value, torch.Tensor | str | bytes | int) or hasattr(type(value), "__array_interface__"):
@@ -29,12 +30,14 @@ def _leaves(value: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[s
             parts += [(at, item) for at, item in enumerate(value) if isinstance(item, list | tuple) and at < 2]
     elif isinstance(value, Mapping) and not hasattr(value, "_mapping"):
         parts = value.items()
+    elif isinstance(value, ModuleType | torch.utils.data.Dataset):
+        pass
     elif hasattr(value, "__dict__") and not callable(value) or hasattr(value, "_store") or hasattr(value, "_mapping"):
         parts = getattr(value, "__dict__", {}).items()
     elif slots := getattr(type(value), "__slots__", ()):
         parts = [(name, getattr(value, name, None)) for name in slots]
-    for key, part in parts if depth else ():
-        yield from _leaves(part, f"{path}/{key}", depth - 1)
+    for key, part in parts if len(outer) < _DEPTH and id(value) not in outer else ():
+        yield from _leaves(part, f"{path}/{key}", (*outer, id(value)))
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:

@@ -86,6 +86,8 @@ class _Mover:
 def watch(trainers: Trainers, package: str) -> None:
     """Once that package has made its Trainer."""
     loops, trainer_class = sys.modules[f"{package}.loops"], sys.modules[f"{package}.trainer.trainer"].Trainer
+    if not hasattr(loops, "_FitLoop"):  # Before version 2, its loops are read like any other.
+        return
     fit, end_batch = loops._FitLoop.run, loops._TrainingEpochLoop.on_advance_end
     save = saves.as_phase(trainers.phases, "save", trainer_class.save_checkpoint)
 

@@ -4,6 +4,7 @@ Reading ahead changes which batches come, but not how many, so ranks stay in ste
 cut short. lua/moonpool/fit/passes.lua decides both, and gives all ranks the same answers.
 """
 
+import contextlib
 import dis
 import math
 import sys
@@ -245,7 +246,9 @@ class Pass:
         return min(left, loop.turns_to_exit(lasting=True), loop.turns_to_exit(lasting=False))
 
     def _consider_ending(self, fetch: Fetch) -> None:
-        most = self._batches_left()
+        most = None
+        with contextlib.suppress(Exception):  # A loop that cannot be read is run whole.
+            most = self._batches_left()
         self.data.wanted = self.yielded + int(most) if most is not None and most < loop_frames.NEVER else None
         can_end = most is not None and not self.data.error and self.data.typical is not None
         order = self._ask("batch", can_end=can_end, may_empty=self._may_empty)

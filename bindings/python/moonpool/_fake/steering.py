@@ -1,5 +1,6 @@
 """Carries out what lua/moonpool/fit/course.lua orders as a step ends."""
 
+import contextlib
 import math
 import os
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 from moonpool._census import kinds
 from moonpool._fake import datasets, jumps, lightning_moves, loop_frames, saves, transformers_moves
 from moonpool._fake.loop_moves import LoopMover
-from moonpool._fake.moves import Trainers
+from moonpool._fake.moves import Outlook, Trainers
 from moonpool._fake.passes import Passes
 from moonpool._fake.phases import Phases
 from moonpool._runtime.imports import after
@@ -41,7 +42,10 @@ class Steering:
         """Gives the outlook."""
         self._passes.end_step()
         self.phases.end_step()
-        outlook = (self._trainers.mover or self._loops).look(with_moves=self.has_begun)
+        try:
+            outlook = (self._trainers.mover or self._loops).look(with_moves=self.has_begun)
+        except Exception:  # A job's source and objects may be anything. The verdict then says what was not reached.
+            outlook = Outlook(math.inf)
         self._steps_left = max(0, outlook.steps_left)
         steps_left = math.ceil(self._steps_left) if math.isfinite(self._steps_left) else None
         passes = self._passes
@@ -55,6 +59,11 @@ class Steering:
         return _without_none(outlook._asdict() | facts)
 
     def turns(self) -> dict[str, object] | None:
+        with contextlib.suppress(Exception):
+            return self._turns()
+        return None
+
+    def _turns(self) -> dict[str, object] | None:
         """How far the main thread is in its outermost loop that has no steps. Another thread asks."""
         frame = None if jumps.are_pending() else sys._current_frames().get(threading.main_thread().ident or 0)
         found = None

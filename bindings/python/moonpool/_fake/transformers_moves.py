@@ -61,13 +61,13 @@ def watch(trainers: Trainers, module: Any) -> None:
     call_event, train = handler_class.call_event, trainer._inner_training_loop
 
     @functools.wraps(call_event)
-    def call_noted(handler: Any, event: str, arguments: Any, state: Any, control: Any, **more: object) -> Any:
+    def call_noted(self: Any, event: str, arguments: Any, state: Any, control: Any, **more: object) -> Any:
         # Some of TRL's trainers have a loop of their own, which is read like any other.
         if event == "on_train_begin" and phases.has_trainer:
             trainers.mover = _Mover(arguments, state)
         elif isinstance(trainers.mover, _Mover):
             trainers.mover.before(event, control)
-        return call_event(handler, event, arguments, state, control, **more)
+        return call_event(self, event, arguments, state, control, **more)
 
     @functools.wraps(train)
     def train_noted(*arguments: object, **options: object) -> object:
@@ -85,5 +85,5 @@ def watch(trainers: Trainers, module: Any) -> None:
     trainer.evaluation_loop = limit_gathering(trainer.evaluation_loop)
     handler_class.call_event, trainer._inner_training_loop = call_noted, train_noted
     for phase, names in ("eval", ("_evaluate", "evaluate", "predict")), ("save", ("_save_checkpoint", "save_model")):
-        for name in names:
+        for name in filter(vars(trainer).__contains__, names):
             setattr(trainer, name, saves.as_phase(phases, phase, getattr(trainer, name)))
