@@ -124,7 +124,11 @@ function Course:follow()
       self:make_until_steady(self:outlook("move"))
       has_moved = true
     end
-    if has_moved and self:outlook("has_large_batches") and not self.spared.scan then
+    if has_moved and self:outlook("has_new_data") and not self.spared.scan then
+      self.stage = "scan"
+      coroutine.yield({ verb = "scan", reads_ahead = true, is_more = true })
+      self:await()
+    elseif has_moved and self:outlook("has_large_batches") and not self.spared.scan then
       self.stage = "repeat"
       coroutine.yield({ verb = "repeat" })
       self:await()

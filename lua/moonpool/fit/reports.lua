@@ -57,6 +57,7 @@ local reports = {}
 ---@field is_complete boolean?
 ---@field is_feeding boolean? Its large batches have yet to be found, or to be given to it.
 ---@field has_fed boolean? This step took one.
+---@field has_new_data boolean? It trains on data that has not been read ahead in.
 ---@field has_loader boolean?
 ---@field has_large_batches boolean?
 

@@ -129,4 +129,9 @@ class Records:
         usual = typical.shapes | typical.contents
         ratios = {key: (value + 1) / (usual.get(key, 0) + 1) for key, (value, _) in self._best.items()}
         keys = sorted(ratios, key=lambda key: (key != _BYTES, key[1] == "content", -ratios[key]))
-        return list(dict.fromkeys(self._best[key][1] for key in keys if ratios[key] > 1))[:MOST_KEPT]
+        chosen: list[Kept] = []
+        for key in keys:
+            value, kept = self._best[key]
+            is_matched = any((each.measures.shapes | each.measures.contents).get(key, 0) >= value for each in chosen)
+            chosen += [kept] * (ratios[key] > 1 and not is_matched)
+        return chosen[:MOST_KEPT]

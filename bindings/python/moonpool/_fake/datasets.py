@@ -55,7 +55,7 @@ class Data:
         self.wanted: int | None = None  # what the job will take, if that is less
         self.read = self.read_for_others = 0
         self.shards = next((sharding[1] for each in _samplers(loader)[-1:] if (sharding := _sharding(each))), 1)
-        self.trains = self.evaluates = self.varies = False
+        self.trains = self.evaluates = self.was_scanned = self.varies = False
         self.scan: float | None = None  # how many more batches training will take, while a scan is due
         self.error: str | None = None  # why no more can be learnt of it
         self._records = Records()

@@ -141,7 +141,8 @@ class LoopMover:
                     skips = nest.steps_within(at) + (turns and turns * nest.steps_per_turn[at])
                     move = {"loop": at, "name": str(counter.slot[1]), "count": str(count), "skips": _known(skips)}
                     return move | {"times": _known(nest.in_all[at] + 1 if at else self._times(nest, counter, count))}
-            if at == 1 and loop.node not in self._restarted and nest.left[1] > 0 and nest.lengths[0] > _SHORT_TURNS:
+            is_epoch = at == 1 and loop.source is None and nest.left[1] > 0 and nest.lengths[0] > _SHORT_TURNS
+            if is_epoch and loop.node not in self._restarted:
                 return {"loop": at, "skips": _known(nest.steps_within(at)), "times": _known(nest.in_all[at] + 1)}
         return None
 
@@ -207,5 +208,7 @@ class LoopMover:
                     self._set(loop, counter, int(move["count"]))
 
     def begin_again(self) -> None:
+        """For another stage of the job, which may run the same lines with another model."""
+        self._taken.clear()
         self._reached.clear()
         self._restarted.clear()

@@ -4,9 +4,11 @@ Reading ahead changes which batches come, but not how many, so ranks stay in ste
 cut short. lua/moonpool/fit/passes.lua decides both, and gives all ranks the same answers.
 """
 
+import collections
 import contextlib
 import dis
 import math
+import statistics
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -43,6 +45,7 @@ class Passes:
     def __init__(self, trainers: Trainers) -> None:
         self.trainers, self.phases = trainers, trainers.phases
         self.batches_per_step = 0
+        self._counts: collections.deque[int] = collections.deque(maxlen=5)
         self.fed: list[Pass] = []  # the last step
         self.feeding: dict[Pass, int] = {}  # this one, and with how many batches
         self.follows_cut = False
@@ -53,7 +56,9 @@ class Passes:
             each.notice_training()
         counts = {each: count for each, count in self.feeding.items() if each.trains}
         self.fed, self.feeding = list(counts) or self.fed, {}
-        self.batches_per_step = max(counts.values(), default=self.batches_per_step)
+        if counts:  # A wrapper takes more as an epoch begins, and fewer as it ends.
+            self._counts.append(max(counts.values()))
+            self.batches_per_step = statistics.median_low(self._counts)
 
     def position_in(self, source: object) -> int | None:
         """A trainer's wrapper has its loader's length."""
@@ -208,11 +213,12 @@ class Pass:
     def _for_training(self, fetch: Fetch) -> object:
         """Two large batches are not put in a row, since a job may hold one's results while it runs the next."""
         if self.data.scan is not None and self.trains:
-            most, self.data.scan = self.data.scan, None
+            most, self.data.scan, self.data.was_scanned = self.data.scan, None, True
             self._read_ahead(fetch, most)
             self.want([each for each in self.data.largest(with_early=False) if not each.has_run])
-        is_first = self.yielded % (self._passes.batches_per_step or 1) == 0
-        due = next((each for each in self.data.due if each[1] == is_first), None)
+        per_step = self._passes.batches_per_step or 1
+        is_first = self.yielded % per_step == 0
+        due = next((each for each in self.data.due if each[1] == is_first or per_step == 1), None)
         self._was_large = due is not None and self.trains and not self._was_large
         if not due or not self._was_large:
             return self._ordinary(fetch)

@@ -53,6 +53,7 @@ class Steering:
             "steps_left": steps_left,
             "is_feeding": passes.is_busy(),
             "has_fed": passes.fed_at_step == self.phases.steps - 1,
+            "has_new_data": any(not each.data.was_scanned for each in passes.fed),
             "has_loader": bool(passes.fed),
             "has_large_batches": any(each.data.largest(with_early=True) for each in passes.fed),
         }
@@ -79,8 +80,9 @@ class Steering:
     def obey(self, order: dict[str, Any]) -> None:
         passes = self._passes
         if order["verb"] == "scan":
+            if self.has_begun and not order.get("is_more"):
+                self._loops.begin_again()
             self.has_begun = True
-            self._loops.begin_again()
             for each in passes.fed if order["reads_ahead"] else ():
                 each.data.scan = self._steps_left * (passes.batches_per_step or 1)
         elif order["verb"] == "repeat":
