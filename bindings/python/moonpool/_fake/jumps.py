@@ -1,68 +1,43 @@
 """Changes a running loop as a debugger would: it sets the loop's counter, or ends the loop.
 
-Python allows both only from a trace function, so one is installed until they are done.
+Python allows both only from a trace function.
 """
 
 import ast
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
-from moonpool._fake.expressions import forget_locals
+from moonpool._fake import tracing
 
 _UNBOUND = object()
 
+_pending: set["_Change"] = set()
 
-class _Change(Protocol):
+
+class _Change:
     def at_line(self, frame: FrameType) -> bool:
         """Whether it is done."""
+        raise NotImplementedError
 
-    def at_return(self, frame: FrameType) -> None: ...
+    def at_return(self, frame: FrameType) -> None:
+        pass
 
+    def begin(self, frame: FrameType) -> None:
+        _pending.add(self)
+        tracing.watch(frame, self._at_event)
 
-class _Tracer:
-    def __init__(self) -> None:
-        self.changes: dict[FrameType, list[_Change]] = {}
-        self._touched: list[FrameType] = []
-        self._before: Callable[..., Any] | None = None
-
-    def add(self, frame: FrameType, change: _Change) -> None:
-        if sys.gettrace() != self._at_call:
-            self._before = sys.gettrace()
-        self.changes.setdefault(frame, []).append(change)
-        frame.f_trace = self._at_event
-        sys.settrace(self._at_call)
-
-    def _at_call(self, *_: object) -> None:
-        """A frame's variables can be forgotten only outside its own events, after which Python reads them back."""
-        while self._touched:
-            frame = self._touched.pop()
-            forget_locals(frame, frame.f_locals)
-        if not self.changes:
-            sys.settrace(self._before)
-
-    def _at_event(self, frame: FrameType, event: str, _: object) -> Any:
-        changes = self.changes.get(frame, [])
-        if event == "line":
-            changes[:] = [change for change in changes if not change.at_line(frame)]
-            self._touched += [frame] * (frame not in self._touched)
-        elif event == "return":
-            while changes:
-                changes.pop().at_return(frame)
-            self._touched = [each for each in self._touched if each is not frame]
-        if changes:
-            return self._at_event
-        self.changes.pop(frame, None)
-        frame.f_trace = None
-        return None
-
-
-_tracer = _Tracer()
+    def _at_event(self, frame: FrameType, event: str) -> bool:
+        if event == "return":
+            self.at_return(frame)
+        elif not self.at_line(frame):
+            return False
+        _pending.discard(self)
+        return True
 
 
 def are_pending() -> bool:
-    return bool(_tracer.changes)
+    return bool(_pending)
 
 
 def _names_with(name: str, frame: FrameType) -> Any:
@@ -76,7 +51,7 @@ def lines_of(statement: ast.stmt) -> range:
     return range(statement.lineno, (last.end_lineno or statement.lineno) + 1)
 
 
-class _Assignment:
+class _Assignment(_Change):
     def __init__(self, name: str, value: int, after: ast.stmt, loop: ast.stmt) -> None:
         self._name, self._value, self._after, self._loop = name, value, lines_of(after), loop
         self._has_begun = False
@@ -89,13 +64,10 @@ class _Assignment:
             return True
         return not self._loop.lineno <= frame.f_lineno <= (self._loop.end_lineno or 0)
 
-    def at_return(self, frame: FrameType) -> None:
-        pass
-
 
 def assign(frame: FrameType, name: str, value: int, after: ast.stmt, loop: ast.stmt) -> None:
     """Sets a variable once the statement `after` has next given it a value, if that is before the loop ends."""
-    _tracer.add(frame, _Assignment(name, value, after, loop))
+    _Assignment(name, value, after, loop).begin(frame)
 
 
 class _Nothing:
@@ -116,7 +88,7 @@ def _root_of(node: ast.expr) -> ast.Name | None:
     return node if isinstance(node, ast.Name) else None
 
 
-class _Exhaustion:
+class _Exhaustion(_Change):
     """Nothing can reach a loop's iterator. So the loop is begun again, while the name that it runs over is empty."""
 
     def __init__(self, loop: ast.For, root: ast.Name) -> None:
@@ -144,7 +116,7 @@ class _Exhaustion:
                 del names[self._root.id]
 
 
-class _Break:
+class _Break(_Change):
     def __init__(self, loop: ast.While, following: ast.stmt) -> None:
         self._loop, self._following = loop, following
 
@@ -152,9 +124,6 @@ class _Break:
         if frame.f_lineno == self._loop.body[0].lineno:
             frame.f_lineno = self._following.lineno  # type: ignore[misc]
         return not self._loop.lineno <= frame.f_lineno <= (self._loop.end_lineno or 0)
-
-    def at_return(self, frame: FrameType) -> None:
-        pass
 
 
 def can_end(loop: ast.stmt, following: ast.stmt | None) -> bool:
@@ -166,6 +135,6 @@ def can_end(loop: ast.stmt, following: ast.stmt | None) -> bool:
 def end(frame: FrameType, loop: ast.stmt, following: ast.stmt | None) -> None:
     """Ends a loop after its present turn. `following` is the statement after it, if there is one."""
     if isinstance(loop, ast.For) and (root := _root_of(loop.iter)):
-        _tracer.add(frame, _Exhaustion(loop, root))
+        _Exhaustion(loop, root).begin(frame)
     elif isinstance(loop, ast.While) and following:
-        _tracer.add(frame, _Break(loop, following))
+        _Break(loop, following).begin(frame)
