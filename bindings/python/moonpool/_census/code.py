@@ -42,7 +42,7 @@ def _forward_of(kind: type) -> tuple[str, int, int, str] | None:
     )
 
 
-def describe() -> str:
+def describe(job: dict[str, object] | None = None) -> str:
     """The JSON that snapshots carry under the key `code`."""
     for kind in {type(module) for module in kinds.modules()}:
         # A notebook defines its classes again and again.
@@ -59,6 +59,7 @@ def describe() -> str:
         {
             "modules": [dict(zip(keys, forward, strict=True)) for forward in forwards],
             "packages": [path for f in folders if not f.endswith("-packages") for path in _packages_in(f)],
+            "job": job or {},
         },
         ensure_ascii=False,  # The core's reader refuses the escape for a byte of a path that is not text.
     )

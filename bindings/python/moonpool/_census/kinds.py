@@ -197,7 +197,6 @@ class _Search:
                 self.add_parameter(parameter, owner)
                 if parameter.requires_grad and parameter.dtype in _HALF:
                     self.trainable_halves.add(id(parameter))
-        self.add(Kind.BUFFERS, module._buffers, owner)
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer, has_masters: bool) -> None:
         for group in optimizer.param_groups:
@@ -251,6 +250,10 @@ def holdings(with_expected: bool) -> list[Holding]:
         for optimizer in optimizers:
             with unreadable:
                 search.add_optimizer(optimizer, bool(search.trainable_halves))
+        # These come last, since torch.compile makes a buffer of each tensor of an optimiser that it compiles.
+        for module in all_modules:
+            with unreadable:
+                search.add(Kind.BUFFERS, module._buffers, owners[id(module)])
         with unreadable:
             search.expect_first_steps(waiting_optimizers() if with_expected else [])
     return search.found

@@ -1,15 +1,18 @@
 """Tells the core what _census finds."""
 
+import atexit
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch._compile import _disable_dynamo
 
-from moonpool._census import code, kinds
+from moonpool._census import code, facts, kinds
 from moonpool._runtime import abi, patches
-from moonpool._runtime.core import Core, sized
+from moonpool._runtime.core import CensusFunction, Core, sized
 
 _PATIENT_STEPS = 16  # An optimiser that has not stepped by then is taken to be unused.
+_MOST_TEXTS = 256  # Each is kept for good, and a job may catch OOMs without end, with new facts at each.
 _KINDS = {kind: getattr(abi, f"MOONPOOL_{kind.name}") for kind in kinds.Kind}
 
 
@@ -22,6 +25,11 @@ def _note_calls(patch: patches.Patch) -> None:
         method(self, *arguments, **options)
 
 
+def _untraced(function: Callable[..., None]) -> Callable[..., None]:
+    """It may be called within compiled code, and must not be traced. To import Dynamo for that would take seconds."""
+    return _disable_dynamo(function) if "torch._dynamo" in sys.modules else function
+
+
 class CensusTaker:
     def __init__(self, core: Core) -> None:
         kinds.watch()
@@ -30,6 +38,13 @@ class CensusTaker:
         self._core = core
         self._steps = 0
         self._texts: dict[str, bytes] = {}  # The core does not copy them.
+        self._descriptions: set[str] = set()
+        self._on_miss = CensusFunction(lambda: _untraced(facts.watch)())
+
+    def watch_calls(self) -> None:
+        """Notes the model's input whenever memory grows. That takes the GIL, so only `fit` asks for it."""
+        self._core.shim.moonpool_torch_set_miss_watcher(self._on_miss)
+        atexit.register(self._core.shim.moonpool_torch_set_miss_watcher, None)
 
     def before_step_ends(self) -> None:
         """For snapshots that cannot call Python: a policy's, and the socket's. What they miss is inferred."""
@@ -38,10 +53,16 @@ class CensusTaker:
             self.take()
 
     def take(self) -> None:
-        # It may be called within compiled code, and must not be traced. To import Dynamo for that would take seconds.
-        (_disable_dynamo(CensusTaker._take) if "torch._dynamo" in sys.modules else CensusTaker._take)(self)
+        _untraced(CensusTaker._take)(self)
+
+    def _describe(self) -> str:
+        text = code.describe(facts.gather())
+        if len(self._descriptions) < _MOST_TEXTS:
+            self._descriptions.add(text)
+        return text if text in self._descriptions else code.describe()
 
     def _take(self) -> None:
+        description = self._describe()
         found = [
             abi.moonpool_holding(
                 address=address,
@@ -53,7 +74,7 @@ class CensusTaker:
             for address, expected_bytes, owner, device, kind in kinds.holdings(self._steps < _PATIENT_STEPS)
         ]
         holdings = (abi.moonpool_holding * len(found))(*found)
-        census = sized(abi.moonpool_census, holdings=holdings, count=len(found), code=self._kept(code.describe()))
+        census = sized(abi.moonpool_census, holdings=holdings, count=len(found), code=self._kept(description))
         self._core.call("set_census", census)
 
     def _kept(self, text: str) -> bytes:

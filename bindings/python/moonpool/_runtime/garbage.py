@@ -3,6 +3,7 @@
 import gc
 from time import monotonic
 
+from moonpool._census import facts
 from moonpool._runtime import captures
 from moonpool._runtime.core import Core
 
@@ -26,6 +27,7 @@ class Collector:
     def collect(self, device: int, size: int) -> None:
         if captures.is_any_open():  # The core saw none, but one may have begun while this thread waited for the GIL.
             return
+        facts.note_views()
         before, began = self._live_bytes(device), monotonic()
         if (device, size, before) != self._last_oom:
             self._last_oom, self._fruitless = (device, size, before), 0

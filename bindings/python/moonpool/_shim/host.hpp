@@ -8,7 +8,7 @@ namespace moonpool_torch {
 class Host {
  public:
   static inline std::atomic<void (*)(int, size_t)> garbage_collector;
-  static inline std::atomic<void (*)()> census_taker;
+  static inline std::atomic<void (*)()> census_taker, miss_watcher;
 
   static void attach(moonpool *allocator) {
     auto collect_garbage = [](int device, size_t size) {
@@ -65,6 +65,7 @@ class Host {
       see(c10::cuda::getCurrentCUDAStream(static_cast<DeviceIndex>(device)));
       collect_shared_blocks();
     });
+    if (auto *watch = miss_watcher.load()) watch();
   }
 
   C10_NOINLINE static void see_new_context(CUcontext current) {
