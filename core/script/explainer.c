@@ -61,6 +61,7 @@ static void set_tally(lua_State *L, const mp_live_tally *tally, const mp_census_
   mp_set_kinds(L, "declared", tally->declared);
   mp_set_kinds(L, "expected", census->expected);
   MP_SET_NUMBER(L, "allocations_since", census->allocations);
+  mp_set_string(L, "code", census->code);
   mp_set_boolean(L, "has_whole_step", tally->has_whole_step);
   MP_SET_NUMBER(L, "request_stack", tally->request_stack);
   lua_createtable(L, (int)tally->undeclared.count, 0);

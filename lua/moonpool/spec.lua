@@ -141,6 +141,17 @@ function spec.device(options)
   return (spec.devices(1, options))
 end
 
+---What `moonpool why --json` says of the snapshot that an OOM left. The device needs an `out` folder.
+---@param message string From `try_alloc`.
+---@return table
+function spec.why(message)
+  local path = tostring(message):match("run `moonpool why` on (.*)$")
+  if not path then error("the message names no snapshot; give the device an `out` folder", 2) end
+  return require("moonpool.report.why").data(
+    require("moonpool.why.diagnosis").of(require("moonpool.snapshot").open(path))
+  )
+end
+
 ---Replaces the policy.
 ---@param policy string
 ---@param source string?

@@ -301,6 +301,9 @@ describe("the headroom", function()
       for _, device in ipairs({ failed, spilled }) do
         if limit < 2048 then device:set_limit(limit * MiB) end
         device:alloc("1000MiB")
+        device:step()
+        device:free(device:alloc("100MiB")) -- This step shows that nothing follows the request.
+        device:step()
         device:try_alloc("1100MiB")
       end
       assert(failed.machine:save_snapshot(path))

@@ -1,5 +1,6 @@
 -- From a policy's name to its layers. All of it runs under the budget for loading, and raises errors as plain messages.
 
+local added = require("moonpool.why.added")
 local core = require("moonpool.policy.core")
 local name = require("moonpool.policy.name")
 local names = require("moonpool.names")
@@ -23,6 +24,7 @@ local MOST_BYTES, MOST_DEPTH = 2 ^ 22, 16
 ---@field hooks table<string, function>
 ---@field calls table<string, integer> For each hook that it had at first.
 ---@field reports table<string, function>
+---@field mistakes moonpool.OwnMistake[]
 ---@field watermark number
 ---@field tick number
 ---@field shipped boolean
@@ -91,6 +93,7 @@ function loader.check(definition)
       error('"reports" has a function for each file name, such as ["summary.txt"] = function(snapshot) end', 0)
     end
   end
+  added.check(rawget(definition, "mistakes") or {})
   local use = rawget(definition, "use") or {}
   for index, layer in pairs(use) do
     if type(index) ~= "number" or type(layer) ~= "table" then
@@ -246,6 +249,7 @@ local function flatten(definition, path, layers, seen)
   for report, make in pairs(rawget(definition, "reports") or {}) do
     layer.reports[report] = make
   end
+  layer.mistakes = added.copy(rawget(definition, "mistakes") or {})
   layers[#layers + 1] = layer
   local use = rawget(definition, "use") or {}
   for index = 1, table.maxn(use) do -- A condition may leave a nil in the list.

@@ -28,6 +28,9 @@ local last_read = {}
 ---@type moonpool.Origin
 local origin
 
+---@type moonpool.OwnMistake[] Of all layers.
+local mistakes = {}
+
 ---@type table<string, boolean>
 local known_reports = {}
 
@@ -68,6 +71,7 @@ function output.loaded(policy, source, layers)
     for name in pairs(layer.reports) do
       known_reports[name] = true
     end
+    table.move(layer.mistakes, 1, #layer.mistakes, #mistakes + 1, mistakes)
   end
 end
 
@@ -206,6 +210,7 @@ local function send(self, kind, template, options)
   task.kind, task.path, task.policy, task.run = kind, under(root, path), origin.policy, {}
   task.remote = remote and (remote:find("^[^/]*:") and remote or under(root, remote))
   task.timeout_s, task.environment = task.timeout_s or UPLOAD_TIMEOUT_S, core.environment
+  task.mistakes = mistakes[1] and mistakes or nil
   task.origin = kind == "dump" and task.reports[1] and origin or nil
   for key, value in pairs(values) do
     task.run[key] = value

@@ -126,6 +126,7 @@ schema.settings = {
     "table<string, fun(snapshot: Snapshot): string>?",
     "For each file name, what makes its text in a dump.",
   },
+  { "mistakes", "OwnMistake[]?", "Mistakes for `why` to know, beside its own. The policy's snapshots carry them." },
   { "tick", "number?", "The seconds between calls of `on_tick`: at least 0.01, and by default 1." },
   { "watermark", "number?", "The fraction of the card at which `on_watermark` is called. By default 0.9." },
   { "max_pending", "number?", "A request first waits until no more bytes than this are pending on its device." },
@@ -394,6 +395,18 @@ schema.structs = {
       { "remedy", "RemedyName", "What to do." },
       { "bytes", "number?", 'How much is enough. By default `rounded` for "wait", and `shortfall` for the others.' },
       { "timeout_ms", "number?", 'The longest to wait: by default 1000 for "wait", and no limit for "collect".' },
+    },
+  },
+  {
+    name = "OwnMistake",
+    doc = "An entry of `mistakes`. Its blocks match each of `stack`, `tag` and `kind` that it has. It needs one.",
+    fields = {
+      { "change", "string", "Its name in JSON." },
+      { "advice", "string", "What to do, as a sentence." },
+      { "stack", "string?", "Text that a frame of the block's stack has, in either case." },
+      { "tag", "string?", "The block's tag." },
+      { "kind", "string?", "The block's kind, such as `activations`." },
+      { "keeps", "number?", "The share of their bytes that stays after the change. Without it, no saving is given." },
     },
   },
   {

@@ -257,6 +257,21 @@
 ---The longest to wait: by default 1000 for "wait", and no limit for "collect".
 ---@field timeout_ms number?
 
+---An entry of `mistakes`. Its blocks match each of `stack`, `tag` and `kind` that it has. It needs one.
+---@class moonpool.OwnMistake
+---Its name in JSON.
+---@field change string
+---What to do, as a sentence.
+---@field advice string
+---Text that a frame of the block's stack has, in either case.
+---@field stack string?
+---The block's tag.
+---@field tag string?
+---The block's kind, such as `activations`.
+---@field kind string?
+---The share of their bytes that stays after the change. Without it, no saving is given.
+---@field keeps number?
+
 ---The long form of an entry of `mp.options`.
 ---@class moonpool.Option
 ---By default, that of `default`.
@@ -280,6 +295,8 @@
 ---@field use moonpool.Policy[]?
 ---For each file name, what makes its text in a dump.
 ---@field reports table<string, fun(snapshot: moonpool.Snapshot): string>?
+---Mistakes for `why` to know, beside its own. The policy's snapshots carry them.
+---@field mistakes moonpool.OwnMistake[]?
 ---The seconds between calls of `on_tick`: at least 0.01, and by default 1.
 ---@field tick number?
 ---The fraction of the card at which `on_watermark` is called. By default 0.9.

@@ -1,6 +1,7 @@
 -- `why` as text, and as data.
 
 local advice = require("moonpool.why.advice")
+local batch = require("moonpool.why.batch")
 local grid = require("moonpool.grid")
 local json = require("moonpool.json")
 local kinds = require("moonpool.why.kinds")
@@ -163,6 +164,7 @@ function why.data(d)
     parts = { free_bytes = json.null, foreign_bytes = json.null },
     sites = why.sites_data(d.sites, LISTED),
     needed_bytes = d.plan and d.plan.needed_bytes or json.null,
+    need_is_known = d.plan ~= nil and not d.plan.is_bound,
     peak_live_bytes = d.peak_live,
     host_live_bytes = d.host_live,
     asleep_live_bytes = d.asleep_live,
@@ -189,8 +191,10 @@ function why.data(d)
   for index, pool in ipairs(d.pools) do
     data.pools[index] = { pool = pool.pool, live_bytes = pool.live, idle_bytes = pool.idle }
   end
-  for index, change in ipairs(d.plan and d.plan.changes or {}) do
-    data.changes[index] = { change = change.name, saves_bytes = change.saves_bytes }
+  for index, outcome in ipairs(advice.outcomes(d)) do
+    local change, saves = outcome.changes[1], not outcome.is_rough and outcome.saves_bytes or json.null
+    data.changes[index] = { change = change.mistake.change, saves_bytes = saves, enough = outcome.is_enough }
+    data.changes[index].batch = not d.plan.is_bound and batch.left(change.found, change.degree) or nil
   end
   for _, by in ipairs({ "labels", "modules", "packages" }) do
     data[by] = {}

@@ -2,12 +2,14 @@
 
 local causes = require("moonpool.why.causes")
 local origins = require("moonpool.why.origins")
+local plan = require("moonpool.why.plan")
+local signs = require("moonpool.why.signs")
 local size = require("moonpool.size")
 local spill = require("moonpool.why.spill")
 
 local advice = {}
 
-local LEAST_TOLD_SHARE = 0.05
+local LEAST_TOLD_SHARE, MOST_CHANGES = 0.05, 5
 
 local POLICIES = {
   default = { "Run the job under `moonpool run`", own = "Use the policy `default`" },
@@ -55,7 +57,7 @@ local function pattern(d)
   if trend.pattern == "growth" then
     local sentence = "What stays live between steps has grown by %s since step %s."
     return sentence:format(size.format(trend.growth), size.commas(trend.first_step))
-  elseif trend.pattern == "spike" and d.request then
+  elseif trend.pattern == "spike" and d.request and not signs.is_evaluating(d.plan.job) then
     local floor = d.parts.live + d.request.size - trend.swing
     local wanted, earlier = floor + trend.swing + (d.outlook.rest_bytes or 0), floor + trend.earlier_swing
     local state = d.parts.live - d.kinds.activations
@@ -73,7 +75,9 @@ end
 function advice.story(d)
   local sentences, kinds, place = {}, d.kinds, d.request and origins.PLACES[d.request.origin] or ""
   local state = kinds.parameters + kinds.gradients + kinds.optimizer
-  if d.request and (d.step or 0) > 0 then
+  if d.plan and (d.step or 0) > 0 and signs.is_evaluating(d.plan.job) then
+    sentences[1] = ("It ran out in evaluation, after step %s."):format(size.commas(d.step))
+  elseif d.request and (d.step or 0) > 0 then
     sentences[1] = ("Step %s ran out%s."):format(size.commas(d.step + 1), place)
   elseif place ~= "" then
     sentences[1] = ("It ran out%s%s."):format(place, d.step and " before any step had ended" or "")
@@ -97,7 +101,7 @@ function advice.story(d)
     sentences[#sentences + 1] = sentence:format(size.commas(d.outlook.step), size.format(d.outlook.rest_bytes))
   end
   sentences[#sentences + 1] = pattern(d)
-  if d.plan and d.plan.moments[2] then
+  if d.plan then
     local expected = (d.expected.gradients or 0) + (d.expected.optimizer or 0)
     local sentence = "Gradients and optimiser state of %s were yet to come."
     sentences[#sentences + 1] = expected > d.parts.live * LEAST_TOLD_SHARE and sentence:format(size.format(expected))
@@ -143,9 +147,6 @@ local function add_doubts(d, add)
   if passed[1] and d.is_open_ended then
     add("A replay gets past this request under %s, which may not be enough.", table.concat(passed, " and under "))
   end
-  if d.is_open_ended then
-    add("No earlier step shows how much more this one would have needed. `moonpool fit` finds the whole need.")
-  end
 end
 
 ---Of what is missing. It is an estimate if it counts the rest of the step, and otherwise a lower bound.
@@ -187,11 +188,63 @@ end
 local function add_spill(d, add)
   local bytes = spill.bytes(d)
   if not bytes then return end
-  local outcome = d.is_open_ended
-      and "It needs at least %s of host memory, and the budget must allow for the rest of it."
-    or "With %s of spill to host memory it would have finished, slowly."
-  local how_much = d.is_open_ended and size.format(bytes) or amount(d, bytes)
-  add("Let the step spill: `moonpool run --policy %s`. " .. outcome, spill.policy(bytes, d.room_bytes), how_much)
+  local sentence = "Let the step spill: `moonpool run --policy %s`. With %s of spill to host memory it would have "
+    .. "finished, slowly."
+  add(sentence, spill.policy(bytes, d.room_bytes), amount(d, bytes))
+end
+
+---@param d moonpool.Diagnosis
+---@param add fun(format: string, ...: any)
+local function add_unknown_need(d, add)
+  local sentence = "The whole need is unknown: the trace stops at the request that failed, and no earlier step shows "
+    .. "the rest. So a change may not be enough."
+  if d.is_own and not d.plan.job.facts.is_known and not d.plan.job:uses(".py") then return add(sentence) end
+  local card = d.capacity and size.format(d.capacity):gsub("[ ,]", "") or "CARD"
+  add("%s `moonpool fit --card %s -- COMMAND` finds the need, and which changes are enough.", sentence, card)
+end
+
+---The changes that are worth telling. Beside one that is enough, those that fall short are not, unless they are faults.
+---@param d moonpool.Diagnosis
+---@return moonpool.Outcome[]
+function advice.outcomes(d)
+  local listed = {}
+  for _, outcome in ipairs(d.plan and d.plan.outcomes or {}) do
+    local might_do = outcome.peak_bytes <= d.plan.room_bytes
+    local has_better = listed[1] and listed[#listed].peak_bytes <= d.plan.room_bytes
+    listed[#listed + 1] = #listed < MOST_CHANGES and (might_do or not has_better) and outcome or nil
+  end
+  return listed
+end
+
+---@param d moonpool.Diagnosis
+---@param outcome moonpool.Outcome
+---@return string
+local function effect(d, outcome)
+  if outcome.is_rough or d.plan.is_bound then return "" end
+  local verdict = outcome.is_enough and "is enough"
+    or outcome.peak_bytes <= d.plan.room_bytes and "may just be enough"
+    or "is not enough alone"
+  return (" That saves about %s, which %s."):format(size.format(outcome.saves_bytes), verdict)
+end
+
+---@param d moonpool.Diagnosis
+---@param add fun(format: string, ...: any)
+local function add_changes(d, add)
+  local is_any_enough, together = false, d.plan.combination
+  for _, outcome in ipairs(advice.outcomes(d)) do
+    add("%s%s", plan.words(d.plan, outcome.changes[1]), effect(d, outcome))
+    is_any_enough = is_any_enough or outcome.is_enough
+  end
+  if is_any_enough or not together then return end
+  local sentences = {}
+  for at, change in ipairs(together.changes) do
+    sentences[at] = plan.words(d.plan, change)
+  end
+  add(
+    "These are enough together, and save about %s. %s",
+    size.format(together.saves_bytes),
+    table.concat(sentences, " ")
+  )
 end
 
 ---@param d moonpool.Diagnosis
@@ -206,16 +259,15 @@ function advice.actions(d)
     actions[#actions + 1] = format:format(...)
   end
 
+  if d.plan.is_bound and (d.is_open_ended or d.cause == "live") then add_unknown_need(d, add) end
   add_cures(d, add)
   add_for_cause(d, add)
-  for _, change in ipairs(d.plan.changes) do
-    add("%s", change.advice)
-  end
+  add_changes(d, add)
   add_spill(d, add)
-  local missing = d.plan.needed_bytes - d.plan.room_bytes
-  if missing > 0 and not (d.trend and d.trend.pattern == "growth" and actions[1]) then
-    local opening = actions[1] and "Or use" or "No one change that is known here can be enough. Make several, or use"
-    add("%s a card with %s more.", opening, amount(d, missing))
+  local missing, first = d.plan.needed_bytes - d.plan.room_bytes, d.plan.outcomes[1]
+  if missing > 0 and not d.plan.is_bound and not (first and first.changes[1].mistake.is_final) then
+    local bytes = math.ceil(missing + plan.ERROR_SHARE * d.plan.needed_bytes)
+    add("%s a card with %s more.", actions[1] and "Or use" or "Use", size.format(bytes))
   end
   add_doubts(d, add)
   return actions

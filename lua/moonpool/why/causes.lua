@@ -7,6 +7,8 @@ local causes = {}
 
 -- A share of the room that the allocator has is slight below one in so many, and large from the second on.
 local SLIGHT, LARGE = 100, 10
+-- A process's own context and libraries may take so much, and nothing can be done about those.
+local OWN_CONTEXT_BYTES = 1.25 * 2 ^ 30
 
 ---@alias moonpool.Cause "live"|"fragmentation"|"other_streams"|"pending"|"private_pools"|"foreign"|"limit"
 
@@ -67,7 +69,7 @@ causes.IDLE = {
 
 ---A full card always has some idle bytes, and CUDA's own, that would have served the last request. Such bytes are to
 ---blame only if the step would have finished with them, and a leak has not taken more. Where the rest of the step is
----unknown, idle bytes must be a large share instead, and so must foreign ones beside a spike.
+---unknown they must be a large share instead, and so must foreign ones beside a spike.
 ---@param refusal moonpool.Refusal
 ---@param found moonpool.Verdict
 ---@param room number
@@ -80,7 +82,7 @@ local function is_to_blame(refusal, found, room)
   local need = math.max(refusal.step_need or 0, kinds.total(refusal.update or {}))
   if need > (is_foreign and refusal.capacity or room) then return false end
   if trend.pattern == "growth" and trend.growth > bytes then return false end
-  local must_be_large = is_foreign and trend.pattern == "spike" or not is_foreign and not refusal.step_need
+  local must_be_large = not refusal.step_need or is_foreign and (trend.pattern == "spike" or bytes < OWN_CONTEXT_BYTES)
   return bytes >= math.floor(room / (must_be_large and LARGE or SLIGHT))
 end
 

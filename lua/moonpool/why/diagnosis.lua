@@ -1,16 +1,16 @@
 -- The diagnosis of a snapshot's last OOM, or of its peak.
 
-local activations = require("moonpool.why.activations")
 local causes = require("moonpool.why.causes")
 local containers = require("moonpool.snapshot.kinds")
+local edit = require("moonpool.why.edit")
 local holdings = require("moonpool.why.holdings")
 local kinds = require("moonpool.why.kinds")
 local moment = require("moonpool.snapshot.moment")
-local outlook = require("moonpool.why.outlook")
 local parts = require("moonpool.why.parts")
 local plan = require("moonpool.why.plan")
 local stacks = require("moonpool.snapshot.stacks")
 local steps = require("moonpool.why.steps")
+local timeline = require("moonpool.why.timeline")
 local trend = require("moonpool.why.trend")
 
 local diagnosis = {}
@@ -68,9 +68,8 @@ local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * 2 ^ 20
 ---@field trend moonpool.Trend?
 ---@field peak_live integer The most that the device is known to have had in use.
 ---@field room_bytes integer The most that the allocator could have reserved at the OOM, and what had spilled.
----@field outlook moonpool.Outlook
+---@field outlook {step: integer?, rest_bytes: integer?} The earlier step that shows the rest of this one, and its rise.
 ---@field is_open_ended boolean? It failed within a pass through a model, and nothing shows what the rest would need.
----@field activations moonpool.Activations?
 ---@field plan moonpool.Plan? For an OOM.
 ---@field other_policies string[] Those that might have avoided it.
 ---@field replays {is_faithful: boolean, [integer]: {policy: string, fits: boolean}}? Of those; a job cannot make any.
@@ -99,6 +98,18 @@ local function device_of_last_oom(snap, device)
     end
   end
   return latest
+end
+
+---@param snap moonpool.Snapshot
+---@return integer
+local function fullest_device(snap)
+  local fullest, most = snap:main_device(), -1
+  for _, device in ipairs(snap:devices()[2] and snap:devices() or {}) do
+    local own = snap.own[device]
+    local bytes = own and own.peak_live or select(2, moment.peak(snap, device))
+    fullest, most = bytes > most and device or fullest, math.max(most, bytes)
+  end
+  return fullest
 end
 
 ---Counts what is off the device, and gives the segments without it. The file does not say which idle bytes are.
@@ -180,6 +191,7 @@ local function find_kinds_and_step(self, snap, recorded)
   local needed = self.parts.live + self.host_live + self.asleep_live + (request and request.size or 0)
   self.trend = trend.PATTERNS[recorded.pattern] and recorded
     or self.step and steps.trend(snap, self.device, held.ends, self.step, needed, held.rows)
+  if request and request.waking and self.trend and self.trend.pattern == "spike" then self.trend = nil end
   local own = snap.own[self.device]
   local is_fresh = request and own and own.census and own.census.allocations_since == 0
   self.expected = is_fresh and own.census.expected or {}
@@ -213,14 +225,22 @@ end
 
 ---@param self moonpool.Diagnosis Of an OOM.
 ---@param snap moonpool.Snapshot
-local function find_remedies(self, snap)
-  local b, own = snap:lifetimes(self.device).blocks, snap.own[self.device]
+---@param job moonpool.Job
+local function find_remedies(self, snap, job)
+  local own = snap.own[self.device]
   self.room_bytes = self.limited and self.reserved
     or math.min(self.reserved + (self.free or 0), self.limit or math.huge) + self.host_live
   self.is_open_ended = not self.outlook.rest_bytes and (self.request.origin or "other") ~= "other"
-  self.outlook.pass_peak = self.request.origin and outlook.pass_peak(b, self.index)
-  self.activations = activations.of(b, self)
-  self.plan = plan.of(self)
+  local stuck = self.request.pool == 0 and self.parts.private_pools or 0 -- Nothing else can use it.
+  self.plan = plan.of(job, self.room_bytes - stuck)
+  -- Where the need is unknown, idle bytes are to blame only if nothing else stands out.
+  local first = self.plan.is_bound and causes.IDLE[self.cause] and self.plan.outcomes[1]
+  if first and first.changes[1].mistake.is_fault and first.frees_bytes > self.largest_idle_bytes then
+    self.cause = "live"
+  end
+  if self.cause ~= "live" and self.plan.needed_bytes <= self.plan.room_bytes then
+    self.plan.outcomes, self.plan.combination = {}, nil
+  end
   -- No policy makes live memory smaller, or does more for a leak than put its end off.
   if self.plan.needed_bytes > self.room_bytes then return end
   if self.cause == "live" and self.trend and self.trend.pattern == "growth" then return end
@@ -261,11 +281,11 @@ local function note_unknowns(self, is_recorded)
 end
 
 ---@param snap moonpool.Snapshot
----@param device integer? By default, that of the last OOM, or else the busiest.
+---@param device integer? By default, that of the last OOM, or else the fullest.
 ---@return moonpool.Diagnosis
 function diagnosis.of(snap, device)
   local failed = device_of_last_oom(snap, device)
-  device = failed or device or snap:main_device()
+  device = failed or device or fullest_device(snap)
   local trace, own = snap:trace(device), snap.own[device]
   local own_oom, oom_index = own and own.last_oom, last_oom_index(trace)
   -- History may have been turned off since an earlier OOM.
@@ -326,12 +346,13 @@ function diagnosis.of(snap, device)
   end
   self.reserved = parts.reserved(measured)
   find_kinds_and_step(self, snap.view_of or snap, own_oom or {})
-  if request and request.origin then
-    self.outlook = outlook.of((snap.view_of or snap):lifetimes(device).blocks, self)
+  local job = request and timeline.of_oom(snap.view_of or snap, self)
+  if job and job.precedent then
+    self.outlook = { step = job.precedent, rest_bytes = edit.of(job):peak() - job.live_bytes }
   end
   name_cause(self)
   list_holders(self)
-  if request then find_remedies(self, snap.view_of or snap) end
+  if job then find_remedies(self, snap.view_of or snap, job) end
   note_unknowns(self, own_oom ~= nil)
   if own_oom and not oom_index then
     table.insert(self.unknown, "The trace no longer holds the OOM, so the call sites are those at the snapshot.")

@@ -6,7 +6,7 @@ local guesses = {}
 local STATES_PER_PARAMETER = 2
 
 -- cuBLAS keeps one of these for the backward pass's thread, where it outlives the pass as a gradient does.
-local WORKSPACE_SIZES = { [2 ^ 20] = true, [2 ^ 23 + 2 ^ 17] = true, [2 ^ 25] = true }
+guesses.WORKSPACE_SIZES = { [2 ^ 20] = true, [2 ^ 23 + 2 ^ 17] = true, [2 ^ 25] = true }
 
 ---What is known of a device's trace.
 ---@class moonpool.Evidence
@@ -102,7 +102,7 @@ local function guess_gradients(e, passes, rows)
   for _, row in ipairs(rows) do
     local pass = passes[row.id]
     if not row.kind and not row.is_seen and pass and b.freed[row.id] > pass.index then
-      row.kind = pass.is_over and not WORKSPACE_SIZES[row.size] and "gradients" or nil
+      row.kind = pass.is_over and not guesses.WORKSPACE_SIZES[row.size] and "gradients" or nil
       doubtful[#doubtful + 1] = not row.kind and row or nil
     end
     left[row.size] = (left[row.size] or 0) + (row.kind == "parameters" and 1 or row.kind == "gradients" and -1 or 0)

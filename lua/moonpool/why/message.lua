@@ -2,9 +2,13 @@
 -- catches too, so it reads sums that C has made, and no trace.
 
 local causes = require("moonpool.why.causes")
+local cjson = require("cjson")
+local job_facts = require("moonpool.why.facts")
 local json = require("moonpool.json")
 local kinds = require("moonpool.why.kinds")
+local mistakes = require("moonpool.why.mistakes")
 local origins = require("moonpool.why.origins")
+local paths = require("moonpool.why.paths")
 local trend = require("moonpool.why.trend")
 
 local message = {}
@@ -27,6 +31,7 @@ local SPILL_REFUSALS = {
 ---@field has_whole_step boolean Whether what is not of this step is known to be older.
 ---@field expected moonpool.Kinds
 ---@field allocations_since integer Since the census.
+---@field code string? The JSON in which the host describes the job.
 ---@field request_stack integer
 ---@field hashes number[] By stack.
 ---@field frames_of fun(stack: integer): table[]
@@ -84,6 +89,7 @@ local function find(facts)
   local origin, in_backward = origins.of(tally and tally.request_stack > 0 and tally.frames_of(tally.request_stack))
   local needed = oom.live + (oom.host_live or 0) + (oom.asleep_live or 0) + oom.size
   local step_trend = trend.of(facts.steps, needed, live, math.max(0, live.optimizer - facts.first_state))
+  if oom.waking and step_trend.pattern == "spike" then step_trend.pattern = "steady" end -- A wake is no batch.
   return {
     live = live,
     origin = in_backward and "backward" or origin,
@@ -170,6 +176,20 @@ local function say_kinds(facts, live, say)
   end
 end
 
+---The first mistake whose sign needs no trace.
+---@param tally moonpool.Tally
+---@return string?
+local function hint(tally)
+  local is_json, code = pcall(cjson.decode, tally.code)
+  local known = job_facts.read(is_json and type(code) == "table" and code.job)
+  local site = tally.request_stack > 0 and paths.new():of(tally.frames_of(tally.request_stack)).modules[1]
+  local call = site and known.calls[paths.key(site.caller)] or {}
+  for _, mistake in ipairs(mistakes) do
+    local words = mistake.hint and mistake.hint(known, call)
+    if words then return words end
+  end
+end
+
 ---@param facts moonpool.OomFacts
 ---@param format_size fun(bytes: number): string As the sentences before these have it.
 ---@return string sentences
@@ -190,6 +210,7 @@ function message.explain(facts, format_size)
   say_cause(facts, found, say)
   say_step(facts, found, say)
   say_kinds(facts, found.live, say)
+  sentences[#sentences + 1] = facts.tally and hint(facts.tally)
   local kept = { step = found.step, kinds = facts.tally and found.live }
   for name, value in pairs(found.trend) do
     kept[name] = value

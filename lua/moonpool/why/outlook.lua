@@ -1,63 +1,48 @@
--- What the step that ran out of memory would have gone on to need. The trace stops at the request that failed, so the
+-- What the step that ran out of memory would have gone on to do. The trace stops at the request that failed, so the
 -- rest is taken from an earlier step that made the same request.
 
-local origins = require("moonpool.why.origins")
-local stacks = require("moonpool.snapshot.stacks")
+local passes = require("moonpool.why.passes")
 
 local outlook = {}
 
 -- So many requests, up to the one that failed, show how the two steps' sizes compare.
 local COMPARED = 64
 
----@class moonpool.Outlook
----@field rest_bytes integer? How far live memory would have risen beyond the request. Nil if no earlier step shows it.
----@field step integer? The one that showed it.
----@field peak_ids integer[]? The blocks that this step had made, and that were live at its peak.
----@field pass_peak {bytes: integer, index: integer}? The most that was ever live in a forward or backward pass.
+---A step's requests, without cuBLAS's workspaces. The one at `at` corresponds to that which failed.
+---@alias moonpool.Precedent {[integer]: integer, at: integer, ends: moonpool.StepEnd, is_first: boolean}
 
----A step's requests are b.by_birth[first..last], and `at` is the one that corresponds to the failed request.
----@alias moonpool.Precedent {first: integer, last: integer, at: integer, ends: moonpool.StepEnd, is_first: boolean}
-
----@param b moonpool.BlockLifetimes
----@param ends moonpool.StepEnd[]
----@param index integer
----@param site string
+---@param job moonpool.Job
 ---@return moonpool.Precedent[] precedents
----@return integer last The place in b.by_birth of the last block that the failing step got.
-local function find_precedents(b, ends, index, site)
-  local windows, number, last = {}, 1, 0
-  for at, id in ipairs(b.by_birth) do
-    if b.born[id] >= index then break end
-    while ends[number] and ends[number].index < b.born[id] do
-      number = number + 1
-    end
-    if b.born[id] > 0 then
-      local window = windows[number] or { first = at, ends = ends[number], is_first = number == 1 }
-      window[#window + 1] = stacks.site(b.frames[id]) == site and at or nil
-      windows[number], window.last, last = window, at, at
+---@return integer[] failing That step's requests.
+local function find_precedents(job)
+  local steps, path = {}, job.path[job.count]
+  for id = 1, job.count do
+    if job.born[id] > 0 and (id == job.count or not job.is_workspace[id]) then
+      local number = passes.step_at(job, job.born[id])
+      local step = steps[number] or { ends = job.ends[number], is_first = number == 1, same = {} }
+      steps[number], step[#step + 1] = step, id
+      step.same[#step.same + 1] = job.path[id] == path and #step or nil
     end
   end
-  while ends[number] and ends[number].index < index do
-    number = number + 1
+  local failing, precedents = steps[#job.ends + 1] or { same = {} }, {}
+  for number = 1, #job.ends do
+    local step = steps[number] or { same = {} }
+    step.at = step.same[#failing.same]
+    -- The trace may have lost the start of its first step, which then has too few requests.
+    local is_whole = number > 1 or step.at and (step.at >= #failing or not job.has_lost_start)
+    precedents[#precedents + 1] = step.at and is_whole and step or nil
   end
-  local occurrence, precedents = #(windows[number] or {}) + 1, {}
-  for earlier = 1, number - 1 do
-    local window = windows[earlier] or {}
-    window.at = window[occurrence]
-    precedents[#precedents + 1] = window.at and window or nil
-  end
-  return precedents, last
+  return precedents, failing
 end
 
 ---The one whose request is nearest in size, and then the latest. A first step also builds what lasts.
----@param b moonpool.BlockLifetimes
+---@param job moonpool.Job
 ---@param precedents moonpool.Precedent[]
----@param size integer
 ---@return moonpool.Precedent?
-local function nearest(b, precedents, size)
+local function nearest(job, precedents)
   local best, least = nil, math.huge
   for _, precedent in ipairs(precedents) do
-    local distance = math.abs(b.requested[b.by_birth[precedent.at]] - size)
+    local distance = math.abs(job.size[precedent[precedent.at]] - job.size[job.count])
     if not best or best.is_first or distance <= least then
       best, least = precedent, distance
     end
@@ -66,18 +51,21 @@ local function nearest(b, precedents, size)
 end
 
 ---Gives a function from a size in the earlier step to that in the failing one. It is never smaller.
----@param b moonpool.BlockLifetimes
+---@param job moonpool.Job
 ---@param precedent moonpool.Precedent
----@param last integer
----@param size integer
----@param fixed table<integer, any> Sizes that do not depend on the batch.
----@return fun(size: integer): number
-local function scaling(b, precedent, last, size, fixed)
-  local sums, counts, known, old_sum, new_sum = {}, {}, {}, 0, 0
-  for back = 0, math.min(COMPARED, precedent.at - precedent.first, last) do
-    local old, new = b.by_birth[precedent.at - back], back > 0 and b.by_birth[last + 1 - back]
-    if new and stacks.site(b.frames[old]) ~= stacks.site(b.frames[new]) then break end
-    local before, after = b.requested[old], math.max(b.requested[old], new and b.requested[new] or size)
+---@param failing integer[]
+---@return fun(id: integer): number
+local function scaling(job, precedent, failing)
+  local sums, counts, known, old_sum, new_sum, fixed = {}, {}, {}, 0, 0, {}
+  for id = 1, job.count do
+    if job.kind[id] == "parameters" then
+      fixed[job.size[id]], fixed[job.size[id] / 2] = true, true -- Autocast makes copies of half the size.
+    end
+  end
+  for back = 0, math.min(COMPARED, precedent.at - 1, #failing - 1) do
+    local old, new = precedent[precedent.at - back], failing[#failing - back]
+    if job.path[old] ~= job.path[new] then break end
+    local before, after = job.size[old], math.max(job.size[old], job.size[new])
     sums[before], counts[before] = (sums[before] or 0) + after, (counts[before] or 0) + 1
     known[before] = sums[before] / counts[before] -- An activation may happen to have a weight's size.
     if after > before then
@@ -85,65 +73,64 @@ local function scaling(b, precedent, last, size, fixed)
     end
   end
   local factor = old_sum > 0 and new_sum / old_sum or 1
-  return function(bytes)
-    return known[bytes] or fixed[bytes] and bytes or bytes * factor
+  return function(id)
+    local bytes = job.size[id]
+    if job.origin[id]:find("^optimizer") then return bytes end
+    return math.ceil(known[bytes] or fixed[bytes] and bytes or bytes * factor)
   end
 end
 
----@param b moonpool.BlockLifetimes
----@param d moonpool.Diagnosis Of an OOM that is in the trace, with its holders and its steps' ends.
----@return moonpool.Outlook
-function outlook.of(b, d)
-  local request, fixed = assert(d.request), {}
-  local precedents, last = find_precedents(b, d.ends, d.index, stacks.site(request.frames))
-  local precedent = nearest(b, precedents, request.size)
-  if not precedent then return {} end
-  for _, row in ipairs(d.holders) do
-    if row.kind == "parameters" then
-      fixed[row.size], fixed[row.size / 2] = true, true -- Autocast makes copies of half the size.
+---Each live block is freed when its counterpart was: the one from the same stack, counting from the newest.
+---@param job moonpool.Job
+---@param model integer The earlier step's request.
+---@param step_end integer
+---@return table<integer, integer> deaths By block, in the earlier step's time.
+local function match_live(job, model, step_end)
+  local moment, counterparts, deaths = job.born[model], {}, {}
+  for id = 1, model do
+    if job.died[id] > moment and not job.is_workspace[id] then
+      counterparts[job.path[id]] = counterparts[job.path[id]] or {}
+      table.insert(counterparts[job.path[id]], id)
     end
   end
-  local scaled, from, changes = scaling(b, precedent, last, request.size, fixed), b.born[b.by_birth[precedent.at]], {}
-  for at = 1, precedent.last do
-    local id = b.by_birth[at]
-    -- What a first step keeps for good, the failing one has already.
-    if b.died[id] > from and not (precedent.is_first and b.died[id] > d.index) then
-      local bytes = at >= precedent.first and scaled(b.requested[id]) or b.requested[id]
-      changes[b.born[id]], changes[b.died[id]] = (changes[b.born[id]] or 0) + bytes, (changes[b.died[id]] or 0) - bytes
-    end
+  for id = job.count, 1, -1 do
+    local is_live = job.died[id] > job.index and (id == job.count or not job.is_workspace[id])
+    local other = is_live and table.remove(counterparts[job.path[id]] or {})
+    deaths[id] = other and job.died[other] <= step_end and job.died[other] or nil
   end
-  local rise, most, peak = 0, 0, from
-  for index = from + 1, precedent.ends.index do
-    rise = rise + (changes[index] or 0)
-    if rise > most then
-      most, peak = rise, index
-    end
-  end
-  local peak_ids = {}
-  for at = precedent.first, precedent.last do
-    local id = b.by_birth[at]
-    peak_ids[#peak_ids + 1] = b.born[id] <= peak and peak < b.died[id] and id or nil
-  end
-  return { rest_bytes = math.ceil(most), step = precedent.ends.step, peak_ids = peak_ids }
+  return deaths
 end
 
----@param b moonpool.BlockLifetimes
----@param index integer
----@return {bytes: integer, index: integer}
-function outlook.pass_peak(b, index)
-  local freed, at, live, peak = {}, 0, 0, { bytes = 0, index = 0 }
-  for _, id in ipairs(b.by_birth) do
-    if b.born[id] > index then break end
-    for moment = at + 1, b.born[id] do
-      live = live - (freed[moment] or 0)
-    end
-    at, live, freed[b.died[id]] = b.born[id], live + b.requested[id], (freed[b.died[id]] or 0) + b.requested[id]
-    local origin = origins.of(b.frames[id])
-    if (origin == "forward" or origin == "backward") and live > peak.bytes then
-      peak.bytes, peak.index = live, at
+---Adds the rest of the step to a job that ends with the request that failed, if an earlier step shows it.
+---@param job moonpool.Job
+---@return integer? step The one that did.
+function outlook.extend(job)
+  local precedents, failing = find_precedents(job)
+  local precedent = nearest(job, precedents)
+  if not precedent then return nil end
+  local model, step_end, scaled = precedent[precedent.at], precedent.ends.index, scaling(job, precedent, failing)
+  local shift, deaths, turn = job.index - job.born[model], match_live(job, model, step_end), nil
+  job.last, job.cut = step_end + shift, nil
+  for at = #precedent, precedent.at + 1, -1 do
+    turn = job.in_backward[precedent[at]] and job.born[precedent[at]] or turn
+  end
+  for at = precedent.at + 1, #precedent do
+    local id = precedent[at]
+    local is_kept = precedent.is_first and job.died[id] > job.index
+    local is_remade = job.in_backward[id] and job.origin[id] == "backward" or job.origin[id] == "forward"
+    -- What a first step builds, the failing one has already. Its outputs and gradients stay until they are replaced.
+    if is_kept and is_remade then deaths[id] = not job.in_backward[id] and turn or job.born[id] + 1 end
+    if is_remade or not is_kept then
+      local died = job.died[id] <= step_end and job.died[id] + shift or math.huge
+      local copy = job:add(scaled(id), job.born[id] + shift, died, job.frames[id])
+      job.origin[copy], job.in_backward[copy] = job.origin[id], job.in_backward[id]
     end
   end
-  return peak
+  for id, died in pairs(deaths) do
+    job.died[id] = died + shift
+  end
+  table.insert(job.ends, { index = job.last, step = job.ends[#job.ends].step + 1, late = precedent.ends.late })
+  return precedent.ends.step
 end
 
 return outlook

@@ -1,104 +1,181 @@
--- What a job that ran out of memory needs, and the changes that would be enough, each with what it would save.
---
--- A step is judged at the peak of the part in which it failed. While an optimiser has yet to step, two more moments
--- count: its update, when all gradients and state exist, and the next step's passes, which run beside that state.
+-- The changes that a job could make, each with the peak that would remain, and the cheapest that are enough together.
 
-local kinds = require("moonpool.why.kinds")
+local added = require("moonpool.why.added")
+local edit = require("moonpool.why.edit")
 local mistakes = require("moonpool.why.mistakes")
-local size = require("moonpool.size")
+local signs = require("moonpool.why.signs")
 
 local plan = {}
 
-local total = kinds.total
+-- A figure may be this far from a run with the change made, so a change is enough only with so much to spare.
+plan.ERROR_SHARE = 0.05
 
--- No allocator fills a card to the last byte.
-local USABLE_SHARE = 0.99
-
-local KIND_OF_REQUEST = {
-  optimizer = "optimizer_temporaries",
-  optimizer_state = "optimizer",
-  communication = "communication",
-  loading = "parameters",
-}
+-- A change that saves less is a trifle, unless it is enough. What a trace up to an OOM shows must stand out more.
+local LEAST_SHARE, LEAST_SHARE_OF_A_BOUND = 0.05, 0.1
+-- A change whose effect can only be bounded has a figure if its bounds are this close.
+local MOST_DOUBT_SHARE = 0.04
 
 ---@class moonpool.Change
----@field name string
+---@field mistake moonpool.Mistake
+---@field found table What its sign gave.
+---@field degree number?
+
+---Changes that are made together.
+---@class moonpool.Outcome
+---@field changes moonpool.Change[]
+---@field peak_bytes integer
+---@field is_rough boolean The peak is good only for putting changes in order, and is never shown.
+---@field is_enough boolean
 ---@field saves_bytes integer
----@field advice string
+---@field frees_bytes integer At the job's own moment.
 
 ---@class moonpool.Plan
----@field moments moonpool.Kinds[] The fullest first.
+---@field job moonpool.Job
 ---@field needed_bytes integer
----@field room_bytes integer Less what is idle in private pools, which nothing else can use.
----@field changes moonpool.Change[]
+---@field room_bytes number
+---@field is_bound boolean The job may need any amount more, so nothing is enough.
+---@field outcomes moonpool.Outcome[] Each of one change. The most useful is first.
+---@field combination moonpool.Outcome? The cheapest changes that are enough together.
 
----The peak of the passes that led to the failed update, were all of the optimiser's state beside them.
----@param d moonpool.Diagnosis
----@param update moonpool.Kinds
----@return moonpool.Kinds
-local function passes_beside(d, update)
-  local passes, peak = kinds.sum(update), assert(d.outlook.pass_peak)
-  passes.gradients, passes.optimizer_temporaries = 0, 0
-  for _, row in ipairs(d.holders) do
-    passes.gradients = passes.gradients + (row.kind == "gradients" and row.born <= peak.index and row.size or 0)
+---@param job moonpool.Job
+---@param changes moonpool.Change[]
+---@param is_hopeful boolean? Take each change at the most that it might do.
+---@return moonpool.Edit
+function plan.edited(job, changes, is_hopeful)
+  local edited = edit.of(job)
+  for _, is_last in ipairs({ false, true }) do
+    for _, change in ipairs(changes) do
+      local mistake = change.mistake
+      if (mistake.is_made_last or false) == is_last then
+        mistake.edit(edited, job, change.found, change.degree)
+        if is_hopeful and mistake.at_best then mistake.at_best(edited, job, change.found) end
+      end
+    end
   end
-  local beside = total(passes) - (d.step == 0 and passes.optimizer or d.expected.optimizer or 0)
-  passes.activations = math.max(0, peak.bytes - beside)
-  return passes
+  return edited
 end
 
----@param d moonpool.Diagnosis
----@return moonpool.Kinds[]
-local function moments_of(d)
-  local request, peak = assert(d.request), kinds.sum(d.kinds)
-  local is_in_model = request.origin == "forward" or request.origin == "backward" or d.kinds.activations > 0
-  local kind = request.pool ~= 0 and "graph_pools" or KIND_OF_REQUEST[request.origin] or is_in_model and "activations"
-  peak[kind or "request"] = (peak[kind] or 0) + request.size + (d.outlook.rest_bytes or 0)
-  local update = kinds.at_update(d.kinds, d.expected)
-  if not update then return { peak } end
-  local passes = tostring(kind):find("^optimizer") and passes_beside(d, update)
-    or kinds.sum(peak, { optimizer = d.expected.optimizer })
-  passes.request = peak.request
-  local moments = { peak, update, passes }
-  table.sort(moments, function(a, b)
-    return total(a) > total(b)
-  end)
-  return moments
-end
-
----The least degree of a mistake's change that is enough at every moment, if there is one.
 ---@param self moonpool.Plan
----@param mistake moonpool.Mistake
----@param found any What its sign gave.
----@return moonpool.Change?
-local function least_change(self, mistake, found)
-  for _, degree in ipairs(mistake.degrees or { 1 }) do
-    local bytes = mistake.saves(self.moments[1], found, degree)
-    local is_enough = bytes > 0
-    for _, at in ipairs(self.moments) do
-      is_enough = is_enough and total(at) - mistake.saves(at, found, degree) <= USABLE_SHARE * self.room_bytes
-    end
-    if is_enough then
-      bytes = math.floor(bytes)
-      return { name = mistake.change, saves_bytes = bytes, advice = mistake.words(size.format(bytes), found, degree) }
-    end
+---@param changes moonpool.Change[]
+---@return moonpool.Outcome
+local function outcome_of(self, changes)
+  local job, is_rough, has_doubt = self.job, false, false
+  for _, change in ipairs(changes) do
+    is_rough = is_rough or change.mistake.is_rough or change.found.is_rough or false
+    has_doubt = has_doubt or change.mistake.at_best ~= nil
   end
+  local edited = plan.edited(job, changes)
+  local peak = edited:peak()
+  is_rough = is_rough or has_doubt and plan.edited(job, changes, true):peak() < peak * (1 - MOST_DOUBT_SHARE)
+  return {
+    changes = changes,
+    peak_bytes = peak,
+    is_rough = is_rough,
+    is_enough = not (is_rough or self.is_bound) and peak * (1 + plan.ERROR_SHARE) <= self.room_bytes,
+    saves_bytes = self.needed_bytes - peak,
+    frees_bytes = job.live_bytes - edited:live_at(job.index),
+  }
 end
 
----@param d moonpool.Diagnosis Of an OOM.
----@return moonpool.Plan
-function plan.of(d)
-  local moments, stuck = moments_of(d), d.request.pool == 0 and d.parts.private_pools or 0
-  local self = { moments = moments, needed_bytes = total(moments[1]), room_bytes = d.room_bytes - stuck, changes = {} }
-  if d.cause ~= "live" and self.needed_bytes <= self.room_bytes then return self end
-  local listed = {}
-  for _, mistake in ipairs(mistakes) do
-    local found = not listed[mistake.unless] and mistake.sign(d)
-    listed[mistake.change] = found and least_change(self, mistake, found) or nil
-    self.changes[#self.changes + 1] = listed[mistake.change]
-    if found and mistake.is_final then break end
+---The least degree of the last of some changes that leaves room, or else the greatest.
+---@param self moonpool.Plan
+---@param others moonpool.Change[]
+---@param change moonpool.Change
+---@return moonpool.Outcome
+local function least_degree(self, others, change)
+  local outcome
+  for _, degree in ipairs(change.found.degrees or { false }) do
+    local changes = { unpack(others) }
+    table.insert(changes, { mistake = change.mistake, found = change.found, degree = degree or nil })
+    outcome = outcome_of(self, changes)
+    if not self.is_bound and outcome.peak_bytes * (1 + plan.ERROR_SHARE) <= self.room_bytes then break end
   end
+  return outcome
+end
+
+---Those whose signs show, the cheapest first.
+---@param job moonpool.Job
+---@return moonpool.Change[]
+function plan.candidates(job)
+  local list, has = {}, {}
+  local allows_training = signs.trains(job) and (job.is_whole or not signs.is_evaluating(job))
+  for _, source in ipairs({ added.of(job.added), mistakes }) do
+    for _, mistake in ipairs(source) do
+      local found = not has[mistake.unless] and (allows_training or not mistake.is_for_training) and mistake.sign(job)
+      list[#list + 1], has[mistake.change] = found and { mistake = mistake, found = found } or nil, found
+    end
+  end
+  return list
+end
+
+---Changes are added from the cheapest on, and then each that the rest can do without is taken out again.
+---@param self moonpool.Plan
+---@param candidates moonpool.Change[]
+---@return moonpool.Outcome?
+local function cheapest(self, candidates)
+  local best = outcome_of(self, {})
+  for _, change in ipairs(candidates) do
+    local outcome = least_degree(self, best.changes, change)
+    best = not outcome.is_rough and outcome or best
+    if best.is_enough and best.changes[1] then break end
+  end
+  for at = best.is_enough and #best.changes or 0, 1, -1 do
+    local rest = { unpack(best.changes) }
+    local outcome = not table.remove(rest, at).mistake.is_final and rest[1] and outcome_of(self, rest)
+    best = outcome and outcome.is_enough and outcome or best
+  end
+  return best.is_enough and best.changes[1] and best or nil
+end
+
+---@param self moonpool.Plan
+---@param outcome moonpool.Outcome
+---@return integer? rank The lower the more useful. Nil if it is not worth telling.
+local function rank_of(self, outcome)
+  local job, mistake = self.job, outcome.changes[1].mistake
+  local least = self.needed_bytes * (self.is_bound and LEAST_SHARE_OF_A_BOUND or LEAST_SHARE)
+  local bytes = math.max(outcome.saves_bytes, mistake.is_fault and not job.is_whole and outcome.frees_bytes or 0)
+  if mistake.is_for_training and signs.is_evaluating(job) then return nil end
+  if outcome.changes[1].found.is_certain or mistake.is_fault and bytes >= least then return 1 end
+  if bytes < least and not (outcome.is_enough and bytes > 0) then return nil end
+  local might_do = outcome.peak_bytes <= self.room_bytes
+  return (outcome.is_enough or self.is_bound and might_do) and 2 or might_do and 3 or 4
+end
+
+---@param job moonpool.Job
+---@param room_bytes number
+---@return moonpool.Plan
+function plan.of(job, room_bytes)
+  local self = { job = job, needed_bytes = edit.of(job):peak(), room_bytes = room_bytes, outcomes = {} }
+  self.is_bound = not (job.is_whole or job.precedent)
+  local candidates, ranked = plan.candidates(job), {}
+  for order, change in ipairs(candidates) do
+    local outcome = least_degree(self, {}, change)
+    local rank = rank_of(self, outcome)
+    if rank and change.mistake.is_final then
+      ranked = { { outcome = outcome } }
+      candidates = outcome.is_rough and {} or candidates
+      break
+    end
+    ranked[#ranked + 1] = rank and { outcome = outcome, rank = rank * #candidates + order } or nil
+  end
+  table.sort(ranked, function(a, b)
+    return a.rank < b.rank
+  end)
+  for at, each in ipairs(ranked) do
+    local outcome = each.outcome
+    local is_idle_talk = at > 1 and outcome.is_rough and outcome.peak_bytes > room_bytes
+    self.outcomes[#self.outcomes + 1] = (not is_idle_talk or outcome.changes[1].mistake.is_fault) and outcome or nil
+  end
+  self.combination = not self.is_bound and cheapest(self, candidates) or nil
   return self
+end
+
+---What to do. A degree is named only where the need is known.
+---@param self moonpool.Plan
+---@param change moonpool.Change
+---@return string
+function plan.words(self, change)
+  return change.mistake.words(self.job, change.found, not self.is_bound and change.degree or nil)
 end
 
 return plan

@@ -1,49 +1,100 @@
--- Questions about a diagnosis that the signs of several mistakes ask.
+-- Questions about a job that several mistakes ask.
 
-local kinds = require("moonpool.why.kinds")
+local paths = require("moonpool.why.paths")
 local stacks = require("moonpool.snapshot.stacks")
 
 local signs = {}
 
----@param d moonpool.Diagnosis
+---@param job moonpool.Job
 ---@return boolean
-function signs.trains(d)
-  return d.kinds.gradients + d.kinds.optimizer + kinds.total(d.expected) > 0
-    or d.request.origin == "backward"
-    or d.request.origin == "optimizer_state"
+function signs.trains(job)
+  return job.passes[1] ~= nil or job.facts.has_optimizer == true or job:of_kind("optimizer", job.live)[1] ~= nil
 end
 
----The call site that holds the most of a kind.
----@param d moonpool.Diagnosis
----@param kind string
----@param only_earlier boolean? Count only what was born before the last step ended.
----@return moonpool.Site?
-function signs.largest_site(d, kind, only_earlier)
-  local rows = {}
-  for _, row in ipairs(d.holders) do
-    rows[#rows + 1] = row.kind == kind and (row.is_earlier or not only_earlier) and row or nil
+---Whether the moment is in evaluation or inference.
+---@param job moonpool.Job
+---@return boolean
+function signs.is_evaluating(job)
+  return job.in_evaluation[job.newest] == true
+end
+
+---The outermost call that was under way at the moment, or else the last before it.
+---@param job moonpool.Job
+---@return moonpool.Call?
+function signs.current_call(job)
+  for at = #job.calls, 1, -1 do
+    if job.calls[at].first <= job.newest then return job.calls[at] end
   end
-  return stacks.by_site(rows)[1]
 end
 
----Whether any block of a kind has these words in its stack.
----@param d moonpool.Diagnosis
+---The samples in the batch of training, or of evaluation. A call's input may have several rows for each.
+---@param job moonpool.Job
+---@param is_evaluation boolean
+---@return integer?
+function signs.batch(job, is_evaluation)
+  local least, current = math.huge, signs.current_call(job)
+  for _, call in ipairs(job.calls) do
+    local is_elsewhere = is_evaluation and signs.is_evaluating(job) and call.site ~= (current or call).site
+    local batch = call.is_evaluation == is_evaluation and not is_elsewhere and call.facts and call.facts.batch
+    least = math.min(least, batch or math.huge)
+  end
+  local in_backward = not is_evaluation and job.in_backward[job.newest] and job.facts.calls.backward or {}
+  return least < math.huge and least or in_backward.batch
+end
+
+---The call site that holds the most of some blocks.
+---@param job moonpool.Job
+---@param ids integer[]
+---@return moonpool.Site?
+function signs.largest_site(job, ids)
+  local blocks = {}
+  for at, id in ipairs(ids) do
+    blocks[at] = { size = job.size[id], frames = job.frames[id] }
+  end
+  return stacks.by_site(blocks)[1]
+end
+
+---Where a call was made from.
+---@param call moonpool.Call
+---@return string
+function signs.caller(call)
+  return stacks.site(paths.frames(call.site.caller))
+end
+
+---The same, as the line of the job's own code.
+---@param call moonpool.Call
+---@return string
+function signs.own_caller(call)
+  return stacks.place(paths.frames(call.site.caller)).line or signs.caller(call)
+end
+
+---Whether any block of a kind was made within a file that has these words in its path.
+---@param job moonpool.Job
 ---@param kind string
 ---@param words string
 ---@return boolean
-function signs.is_made_in(d, kind, words)
-  local matches = stacks.matcher(words)
-  for _, row in ipairs(d.holders) do
-    if row.kind == kind and matches(row.frames) then return true end
-  end
-  return false
+function signs.is_made_in(job, kind, words)
+  local matches = paths.in_file(words)
+  return job:select(function(id)
+    return job.kind[id] == kind and matches(job.path[id])
+  end)[1] ~= nil
 end
 
----Whether DistributedDataParallel has buckets for the gradients.
----@param d moonpool.Diagnosis
----@return boolean
-function signs.has_buckets(d)
-  return signs.is_made_in(d, "communication", "parallel/distributed.py")
+local FRAMEWORKS = {
+  { "trainer", "transformers/trainer.py" },
+  { "diffusers", "/diffusers/models/" },
+  { "transformers", "/transformers/models/" },
+}
+
+---The words for the first of the job's frameworks that has any: `trainer`, `diffusers` or `transformers`.
+---@param job moonpool.Job
+---@param words table<string|integer, string> The first is for a job that has none of them.
+---@return string
+function signs.for_framework(job, words)
+  for _, framework in ipairs(FRAMEWORKS) do
+    if words[framework[1]] and job:uses(framework[2]) then return words[framework[1]] end
+  end
+  return words[1]
 end
 
 return signs

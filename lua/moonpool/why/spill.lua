@@ -16,13 +16,14 @@ local function headroom_bytes(d)
   return math.max(0, math.min(headroom, MOST_HEADROOM) - math.max(0, own - (d.limit or own)))
 end
 
----The host memory with which the step would have finished. Nil where a spill cannot help, or only puts the end off.
+---The host memory with which the step would have finished. Nil where that is unknown, or a spill cannot help.
 ---@param d moonpool.Diagnosis
 ---@return integer?
 function spill.bytes(d)
-  local missing = d.plan and d.plan.needed_bytes - d.plan.room_bytes or 0
+  local missing = d.plan and not d.plan.is_bound and d.plan.needed_bytes - d.plan.room_bytes or 0
   if missing <= 0 or d.request.pool ~= 0 or d.request.capturing or d.request.waking or d.limited then return nil end
-  local is_leak = d.trend and d.trend.pattern == "growth"
+  local first = d.plan.outcomes[1]
+  local is_leak = d.plan.job.leaks or first and first.changes[1].mistake.is_final
   return not is_leak and missing <= d.plan.room_bytes and missing + d.host_live + headroom_bytes(d) or nil
 end
 

@@ -5,6 +5,7 @@ local core = require("moonpool.policy.core")
 local encode = require("moonpool.snapshot.encode")
 local export = require("moonpool.snapshot.export")
 local files = require("moonpool.files")
+local kinds = require("moonpool.snapshot.kinds")
 local names = require("moonpool.names")
 local prefixes = require("moonpool.policy.prefixes")
 local run = require("moonpool.names.run")
@@ -40,6 +41,7 @@ end
 ---@return table
 local function tree_for(task, copies, only_to_pickle)
   local tree = export.tree(copies(only_to_pickle, task.device), task.run, task.policy)
+  tree.moonpool.mistakes = task.mistakes and kinds.list(task.mistakes)
   if task.after_step then trim.to_after_step(tree, task.after_step) end
   if task.max_entries then trim.to_last(tree, task.max_entries) end
   return tree

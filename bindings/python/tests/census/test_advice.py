@@ -60,7 +60,7 @@ def attempt(card_mib, policy="default", **options):
 
 
 def changes(answer):
-    return {change["change"]: change["saves_bytes"] / MIB for change in answer["changes"]}
+    return {change["change"]: change["saves_bytes"] and change["saves_bytes"] / MIB for change in answer["changes"]}
 
 
 def advice(answer, words):
@@ -74,17 +74,20 @@ def test_a_long_batch_is_cured_by_a_shorter_one_or_by_checkpoints(policy):
     # Each layer keeps four tensors of the batch's size.
     assert changes(answer)["shorter_batch"] == pytest.approx(4 * LAYERS * (96 - 24), rel=0.1)
     assert changes(answer).keys() == {"shorter_batch", "checkpointing"}, "no optimiser or sharding saves 1 GiB"
+    assert all(change["enough"] for change in answer["changes"])
     assert attempt(3000, policy, batches=[24] * 4) is None
     assert attempt(3000, policy, batches=[24, 24, 24, 96], checkpoints=True) is None
 
 
-@pytest.mark.parametrize(("card_mib", "mib"), [(3000, 96), (1200, 36)])
-def test_a_first_step_is_cured_by_the_batch_that_is_named(card_mib, mib):
-    """On the smaller card half the batch gets through the first step, but not beside the optimiser's state."""
-    answer = attempt(card_mib, batches=[mib], fused=True)
-    assert (answer["step"], answer["pattern"]) == (0, "first_step") and "before any step" in answer["message"]
-    parts = int(re.search(r"1/(\d+) of its size or less", advice(answer, "Cut the batch"))[1])
-    assert attempt(card_mib, batches=[mib / parts] * 2, fused=True) is None
+def test_a_steady_step_is_cured_by_the_batch_or_the_card_that_is_named():
+    """The first step fits, since the optimiser's state comes after its passes."""
+    answer = attempt(1800, batches=[36] * 3, fused=True)
+    assert (answer["step"], answer["need_is_known"]) == (1, True)
+    rows = next(change["batch"] for change in answer["changes"] if change["change"] == "smaller_batch")
+    assert attempt(1800, batches=[rows * 4 * WIDTH / MIB] * 3, fused=True) is None
+    more_mib = float(re.search(r"with ([\d.]+) MiB more", advice(answer, "use a card"))[1])
+    assert attempt(1800 + more_mib, batches=[36] * 3, fused=True) is None
+    assert attempt(0.99 * answer["needed_bytes"] / MIB, batches=[36] * 3, fused=True), "the need is overstated"
 
 
 def test_no_smaller_batch_is_advised_where_the_optimisers_state_will_not_fit():
@@ -102,7 +105,8 @@ def test_an_optimiser_that_does_not_fit_is_cured_by_a_smaller_or_a_fused_one():
         "smaller_optimizer",
         "sharding",
     }
-    assert changes(answer)["fused_optimizer"] == WEIGHTS_MIB and changes(answer)["smaller_optimizer"] == 2 * WEIGHTS_MIB
+    assert changes(answer)["fused_optimizer"] == pytest.approx(WEIGHTS_MIB, rel=0.02)
+    assert changes(answer)["smaller_optimizer"] == pytest.approx(3 * WEIGHTS_MIB, rel=0.05), "its temporaries go too"
     assert attempt(card_mib, batches=[1, 1], fused=True) is None
     assert attempt(card_mib, batches=[1, 1], optimizer="Adafactor") is None
 
@@ -110,7 +114,7 @@ def test_an_optimiser_that_does_not_fit_is_cured_by_a_smaller_or_a_fused_one():
 def test_temporaries_that_are_yet_to_come_are_not_called_fragmentation():
     answer = attempt(4.5 * WEIGHTS_MIB + 10, batches=[1], split="groups")
     assert answer["cause"] == "live" and "The cause is live" in answer["message"]
-    assert changes(answer)["fused_optimizer"] == WEIGHTS_MIB * (LAYERS - 1) / LAYERS
+    assert changes(answer)["fused_optimizer"] == pytest.approx(WEIGHTS_MIB * (LAYERS - 1) / LAYERS, rel=0.02)
 
 
 @pytest.mark.parametrize("policy", ["default", None])
@@ -122,14 +126,14 @@ def test_a_second_optimisers_state_is_no_leak_and_its_step_no_step(policy):
 def test_gradients_that_outstay_their_step_are_cured_by_zeroing_first():
     card_mib = 3.7 * WEIGHTS_MIB + 4 * LAYERS * 48 + 4 * 48
     answer = attempt(card_mib - 64, batches=[48] * 3, zeroes_late=True)
-    assert answer["step"] == 1 and changes(answer)["zero_grad"] == WEIGHTS_MIB
+    assert answer["step"] == 1 and changes(answer)["zero_grad"] == pytest.approx(WEIGHTS_MIB, rel=0.1)
     assert attempt(card_mib - 64, batches=[48] * 3) is None
 
 
 def test_a_leak_is_given_no_change_that_only_puts_it_off():
     answer = attempt(2000, batches=[24] * 50, leaks=True)
     assert (answer["cause"], answer["pattern"]) == ("live", "growth") and "fragmentation" not in answer["message"]
-    assert changes(answer) == {"leak": pytest.approx(24 * (answer["step"] - 1), abs=1)}
+    assert changes(answer) == {"leak": pytest.approx(24 * answer["step"], abs=24)}
     assert re.search(r"test_advice.py:\d+ forward", advice(answer, "from step to step"))
     assert attempt(2000, batches=[24] * 50) is None
 
@@ -152,9 +156,7 @@ def serve(dtype):
 
 def test_a_model_that_does_not_train_is_cured_by_smaller_weights():
     answer = run(serve, "default", 600, {"dtype": "float32"}, MOONPOOL_OUT="none")
-    assert changes(answer)["smaller_weights"] == pytest.approx(256, abs=1) and "smaller_optimizer" not in changes(
-        answer
-    )
+    assert "In 32 they hold 512 MiB" in advice(answer, "16 bits") and "smaller_optimizer" not in changes(answer)
     assert run(serve, "default", 600, {"dtype": "bfloat16"}) is None
 
 
@@ -210,9 +212,7 @@ def test_ddp_is_cured_by_views_of_its_buckets_or_by_sharding():
         return answer
 
     answer = attempt_on(1, "copies")
-    assert changes(answer)["bucket_views"] == pytest.approx(WEIGHTS_MIB, abs=1) and "over 2 GPUs" in advice(
-        answer, "FSDP"
-    )
+    assert changes(answer)["bucket_views"] == pytest.approx(WEIGHTS_MIB, rel=0.1) and "sharding" in changes(answer)
     assert attempt_on(1, "views") is None and attempt_on(2, "shards") is None
 
 

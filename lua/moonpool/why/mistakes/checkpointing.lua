@@ -1,18 +1,106 @@
 -- Every layer keeps its activations for the backward pass.
 
+local paths = require("moonpool.why.paths")
 local signs = require("moonpool.why.signs")
+
+---What a layer hands on is the last thing that it makes and does not free.
+---@param edit moonpool.Edit
+---@param job moonpool.Job
+---@param last integer
+---@param moment integer
+---@return table<integer, true>
+local function outputs_before(edit, job, last, moment)
+  while last > 1 and (job.died[last] <= moment or job.kind[last] ~= "activations" or edit.size[last] == 0) do
+    last = last - 1
+  end
+  local outputs, id = {}, last
+  while job.path[id] == job.path[last] do
+    outputs[id], id = job.died[id] > moment or nil, id - 1
+  end
+  return outputs
+end
+
+---@param edit moonpool.Edit
+---@param layer moonpool.Call
+---@return number bytes The most that it has at once of what it makes.
+local function peak_within(edit, layer)
+  local most = 0
+  for last = layer.first, layer.last do
+    local bytes = 0
+    for id = layer.first, last do
+      bytes = bytes + (edit.died[id] > edit.born[last] and edit.job.kind[id] == "activations" and edit.size[id] or 0)
+    end
+    most = math.max(most, bytes)
+  end
+  return most
+end
+
+---A layer keeps only its input. What it saved is made again just before its backward pass frees the first of it.
+---@param edit moonpool.Edit
+---@param pass moonpool.Pass
+---@param layer moonpool.Call
+---@param keeps_casts boolean Autocast keeps its copy of a weight that trains until the forward pass is over.
+local function checkpoint(edit, pass, layer, keeps_casts)
+  local job, is_cache = edit.job, paths.in_file("transformers/cache_utils.py") -- It turns that off.
+  local returned, saved, again, done, bytes = job.born[layer.last] + 1, {}, math.huge, 0, 0
+  local outputs, most = outputs_before(edit, job, layer.last, returned - 1), peak_within(edit, layer)
+  for id = layer.first, layer.last do
+    local died = edit.died[id]
+    local is_freed = died <= pass.over or pass.over == job.cut or is_cache(job.path[id])
+    if job.kind[id] == "activations" and died > pass.turn and is_freed and not outputs[id] and edit.size[id] > 0 then
+      saved[#saved + 1] = id
+      if died <= pass.over then
+        again, done = math.min(again, died - 1), math.max(done, died)
+      end
+    end
+  end
+  for _, id in ipairs(saved) do
+    if again < math.huge then edit:add(edit.size[id], again, math.min(edit.died[id], done)) end
+    bytes = bytes + edit.size[id]
+    edit:free(id, keeps_casts and job.is_fixed[id] and pass.turn + 1 or returned)
+  end
+  if again < math.huge then edit:add(math.max(0, most - bytes), again, again + 1) end
+  for id in pairs(outputs_before(edit, job, layer.first - 1, job.born[layer.first])) do
+    edit.died[id] = math.max(edit.died[id], again < math.huge and done or pass.over + 1)
+  end
+end
 
 ---@type moonpool.Mistake
 return {
   change = "checkpointing",
-  sign = function(d)
-    return { share = d.activations.checkpoint_share, trains = signs.trains(d) }
+  is_for_training = true,
+  is_made_last = true,
+  unless = "train_mode",
+  sign = function(job)
+    local pass = job.pass[job.newest] or job.passes[#job.passes]
+    local is_on = job:uses("utils/checkpoint.py") or job:uses("activation_checkpointing/")
+    if is_on or not pass then return nil end
+    -- Diffusers puts its checkpoints within the blocks that repeat, and a compiled model shows no layers.
+    return { layer = pass.layers[1], is_rough = not pass.layers[1] or job:uses("/diffusers/models/") }
   end,
-  saves = function(at, found)
-    return at.activations * found.share
+  edit = function(edit, job)
+    for _, pass in ipairs(job.passes) do
+      for _, layer in ipairs(job.born[pass.last] >= job.from - 1 and pass.layers or {}) do
+        checkpoint(edit, pass, layer, not next(job.facts.frozen))
+      end
+      for id = pass.first, pass.layers[1] and 0 or pass.backward - 1 do
+        if job.kind[id] == "activations" and id < job.newest - 8 then edit.size[id] = edit.size[id] / 2 end
+      end
+    end
   end,
-  words = function(saved, found)
-    local verb = found.trains and "Checkpoint" or "If the job trains, checkpoint"
-    return ("%s activations: that saves about %s."):format(verb, saved)
+  words = function(job, found)
+    local layer = found.layer
+    local how = layer and ("Call each %s at %s through"):format(layer.site.class or "layer", signs.caller(layer))
+    local words =
+      { (how or "Call each layer through") .. " torch.utils.checkpoint.checkpoint(..., use_reentrant=False)." }
+    words.diffusers = "Call enable_gradient_checkpointing() on the model."
+    if not layer or layer.site.has_switch then
+      words.trainer = "Set gradient_checkpointing=True in the TrainingArguments."
+      words.transformers = "Call gradient_checkpointing_enable() and train() on the model."
+    end
+    local is_sure = job.facts.has_optimizer or job.passes[1].backward <= job.passes[1].last
+    local opening = is_sure and "Checkpoint activations. "
+      or "If the job does not train, use torch.no_grad(). If it does, checkpoint activations. "
+    return opening .. signs.for_framework(job, words)
   end,
 }

@@ -1,24 +1,29 @@
 -- One GPU holds too large a share of the parameters, gradients and optimiser state.
 
-local signs = require("moonpool.why.signs")
+local size = require("moonpool.size")
+
+local STATE = { parameters = true, gradients = true, optimizer = true, optimizer_temporaries = true }
 
 ---@type moonpool.Mistake
 return {
   change = "sharding",
-  degrees = { 2, 4, 8, 16, 32, 64 },
-  sign = function(d)
-    if not signs.trains(d) then return nil end
-    local fsdp = "distributed/fsdp"
-    local is_sharded = signs.is_made_in(d, "parameters", fsdp) or signs.is_made_in(d, "communication", fsdp)
-    return { is_sharded = is_sharded, has_buckets = signs.has_buckets(d) }
+  is_rough = true, -- What FSDP gathers depends on how the model is wrapped.
+  is_for_training = true,
+  sign = function(job)
+    local ids = job:select(function(id)
+      return STATE[job.kind[id]]
+    end)
+    return job:held(ids) > job.live_bytes / 2 and ids
   end,
-  saves = function(at, found, ranks)
-    local state = at.parameters + at.gradients + at.optimizer + at.optimizer_temporaries
-    return state * (1 - 1 / ranks) + (found.has_buckets and at.communication or 0)
+  edit = function(edit, _, ids)
+    edit:scale(ids, 1 / 8)
   end,
-  words = function(saved, found, ranks)
-    local advice = found.is_sharded and "Shard over %d times as many GPUs: that saves %s on each."
-      or "Shard the model with FSDP over %d GPUs: that saves %s on each, less the layers that it gathers."
-    return advice:format(ranks, saved)
+  words = function(job, ids)
+    local is_sharded = job:uses("distributed/fsdp/") or job:uses("deepspeed/runtime/zero/")
+    local advice = is_sharded and "Shard over more GPUs." or "Shard the model over several GPUs with FSDP."
+    return ("%s Parameters, gradients and optimiser state hold %s on this one."):format(
+      advice,
+      size.format(job:held(ids))
+    )
   end,
 }

@@ -1,17 +1,20 @@
 -- One step is larger than any before it.
 
+local signs = require("moonpool.why.signs")
+
 ---@type moonpool.Mistake
 return {
   change = "shorter_batch",
-  sign = function(d)
-    local trend = d.trend
-    return trend and trend.pattern == "spike" and trend.swing + (d.outlook.rest_bytes or 0) - trend.earlier_swing
+  sign = function(job)
+    local trend = job.trend
+    return trend and trend.pattern == "spike" and not signs.is_evaluating(job) and { is_rough = not job.precedent }
   end,
-  saves = function(_, excess_bytes)
-    return excess_bytes
+  edit = function(edit, job)
+    local trend = assert(job.trend)
+    local earlier_peak = job.live_bytes - trend.swing + trend.earlier_swing
+    edit:add(math.min(0, earlier_peak - edit:peak()), 0, job.last + 1)
   end,
-  words = function(saved)
-    local advice = "Shorten that batch, or whatever made this step larger, to the size of earlier ones"
-    return ("%s: that saves about %s."):format(advice, saved)
+  words = function()
+    return "Shorten that batch, or whatever made this step larger, to the size of earlier ones."
   end,
 }

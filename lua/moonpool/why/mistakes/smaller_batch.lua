@@ -1,18 +1,21 @@
 -- The batch is too large for the card.
 
+local batch = require("moonpool.why.batch")
+local signs = require("moonpool.why.signs")
+
 ---@type moonpool.Mistake
 return {
   change = "smaller_batch",
   unless = "shorter_batch",
-  degrees = { 2, 4, 8, 16, 32, 64 },
-  sign = function(d)
-    return { share = 1 - d.activations.fixed_share, is_unfinished = d.is_open_ended and d.request.origin == "forward" }
+  sign = function(job)
+    local is_inference = not signs.trains(job)
+    if not (is_inference or job.is_whole) and signs.is_evaluating(job) then return nil end
+    return batch.sign(job, is_inference and job.calls[1] ~= nil and job.calls[#job.calls].is_evaluation == true)
   end,
-  saves = function(at, found, parts)
-    return at.activations * found.share * (1 - 1 / parts)
-  end,
-  words = function(saved, found, parts)
-    local advice = "Cut the batch to 1/%d of its size%s: that saves about %s."
-    return advice:format(parts, found.is_unfinished and " or less" or "", saved)
+  edit = batch.edit,
+  words = function(job, found, share)
+    local name = signs.trains(job) and "per_device_train_batch_size" or "per_device_eval_batch_size"
+    local advice = batch.words(found, share, signs.for_framework(job, { "the batch", trainer = name }))
+    return advice .. (signs.trains(job) and share and " Accumulating gradients to make up for it may need more." or "")
   end,
 }
