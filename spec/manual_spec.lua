@@ -77,6 +77,7 @@ describe("the manual", function()
       shell.write(folder .. "/example.lua", example.text)
       if example.text:find("return mp.policy") then
         run("moonpool check ./example.lua")
+        if example.text:find("mistakes =") then shell.write(folder .. "/team.lua", example.text) end
       elseif example.path == tutorial.PATH then
         assert.equal(tutorial.files()["job_spec.lua"], example.text) -- It runs with the tutorial's steps.
       elseif example.text:find("describe%(") then

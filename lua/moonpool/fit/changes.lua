@@ -10,6 +10,7 @@ local json = require("moonpool.json")
 local model = require("moonpool.snapshot.model")
 local moment = require("moonpool.snapshot.moment")
 local plan = require("moonpool.why.plan")
+local sharing = require("moonpool.fit.sharing")
 local size = require("moonpool.size")
 local timeline = require("moonpool.why.timeline")
 
@@ -34,8 +35,12 @@ local SLIGHT_SHARE = 0.01
 
 ---@alias moonpool.FitCures {[integer]: moonpool.FitCure, combination: moonpool.FitCure?, plan: moonpool.Plan?}
 
----@type table<moonpool.Trial, {parts: moonpool.FitPart[], cures: moonpool.FitCures?}>
-local kept = setmetatable({}, { __mode = "k" })
+---A trial that is moved to another card shares the parts, but not the cures.
+---@class moonpool.Trial
+---@field parts moonpool.FitPart[]?
+
+---@type table<moonpool.Trial, moonpool.FitCures>
+local known = setmetatable({}, { __mode = "k" })
 
 ---@param path string
 ---@return string
@@ -47,8 +52,7 @@ local function read(path)
 end
 
 function changes.gather(trial, run)
-  local first, parts, last_peak = trial.users[1], {}, math.huge
-  if not first or not (trial.ran_out or trial:leaks() or coverage.projected_bytes(first) > 0) then return end
+  local parts, last_peak = {}, math.huge
   for _, user in ipairs(trial.users) do
     if math.abs(user.demand.peak_live / last_peak - 1) > SLIGHT_SHARE and #parts < MOST_PARTS then
       local latest = ("%s/%d.last"):format(run.folder, user.process.pid)
@@ -56,7 +60,7 @@ function changes.gather(trial, run)
       parts[#parts + 1] = user.path ~= latest and { user = user, bytes = read(latest) } or nil
     end
   end
-  kept[trial] = { parts = parts }
+  trial.parts = parts
 end
 
 ---@param trial moonpool.Trial
@@ -98,6 +102,8 @@ local function need_after(trial, parts, made)
     local projected_bytes = coverage.projected_bytes(user)
     -- An edit knows nothing of private pools or of sleep.
     if user.demand.sleeps or job:of_kind("graph_pools")[1] or projected_bytes > 0 and not ends_leak then return nil end
+    -- The other processes on its card may change with it, or may not.
+    if sharing.others_bytes(user, "default") > plan.ERROR_SHARE * trial.card_bytes then return nil end
     local edit = plan.edited(job, at == 1 and made or counterparts(part, made))
     local capacity = edited.smallest_capacity(edit, user.demand.device, user.process.last.settings)
     if not capacity then return nil end
@@ -119,12 +125,10 @@ end
 ---@param trial moonpool.Trial
 ---@return moonpool.FitCures
 local function cures_of(trial)
-  local state = kept[trial]
-  if not state or trial:fits("default") or trial:depends_on_card() then return {} end
-  if state.cures then return state.cures end
-  local parts = state.parts
+  local parts = trial.parts or {}
+  if known[trial] or not parts[1] or trial:fits("default") or trial:depends_on_card() then return known[trial] or {} end
   for _, part in ipairs(parts) do
-    open(trial, part)
+    if not part.job then open(trial, part) end
   end
   local beside_bytes = trial.card_bytes - trial:room_bytes() - coverage.projected_bytes(parts[1].user)
   local room_bytes = (trial.card_bytes - beside_bytes * (1 + plan.ERROR_SHARE)) * (1 - SLIGHT_SHARE)
@@ -139,7 +143,7 @@ local function cures_of(trial)
   end
   cures.combination = cures.combination or together and cure_of(trial, parts, together)
   cures.combination = cures.combination and cures.combination.is_enough and cures.combination or nil
-  state.cures = cures
+  known[trial] = cures
   return cures
 end
 
