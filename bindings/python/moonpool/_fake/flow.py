@@ -76,7 +76,7 @@ _MOST_CALLS, _MOST_NESTED, _MOST_LINES = 16, 2, 60
 class Exit(NamedTuple):
     depth: int  # of its frame, from the read outwards
     loop: Loop
-    node: ast.stmt  # a break, a return, a raise, or the loop for its own test
+    node: ast.stmt  # a break, a return, a raise, an `if` that skips whole turns, or the loop for its own test
 
 
 @dataclass
@@ -264,8 +264,12 @@ class Body:
         for block in node.body, node.orelse:
             if self._holds_read(block):
                 return self._block(block, state), None
+        turn = self._turns[-1].loop.body if self._turns and not self.trail and not node.orelse else []
         test = self._test(node.test, state)
         is_swayed |= _sways(test)
+        # A flag from an earlier turn that skips all of this one is as good as an end.
+        if turn[:1] == [node] and ((skips := isinstance(node.body[0], ast.Continue)) or len(turn) == 1):
+            self._leave(node, state.odds * (_truth(test) if skips else 1 - _truth(test)), _sways(test))
         for each in (node.body + node.orelse) if is_swayed else ():
             for target, source in _pairs(each.targets[0], each.value) if isinstance(each, ast.Assign) else ():
                 if isinstance(source, ast.Constant | ast.Name):

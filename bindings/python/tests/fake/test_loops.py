@@ -211,6 +211,24 @@ def has_a_least_length(turn):
                 break
 
 
+def skips_the_other_turns(turn):
+    halted = False
+    for _ in range(TURNS):
+        if halted:
+            continue
+        turn()
+        halted = gate().item() > 0.5
+
+
+def works_until_it_halts(turn):
+    halted = False
+    for _ in range(TURNS):
+        if not halted:
+            turn()
+            if gate() > 0.5:
+                halted = True
+
+
 class Stopper:
     def __init__(self):
         self.best, self.waited, self.stops = -1.0, 0, False
@@ -238,7 +256,7 @@ KEPT_GOING = [
     *(breaks, returns, goes_on_only_if, has_a_flag, sets_a_flag, counts_for_itself, has_both_in_one_test),
     *(waits_for_all, has_its_limit_in_a_tensor, converges, has_converged_at_once, is_close, chooses_to_halt),
     *(asks_a_method, looks_at_an_attribute, unpacks, loses_patience, has_a_stopper, counts_strikes),
-    has_a_least_length,
+    *(has_a_least_length, skips_the_other_turns, works_until_it_halts),
 ]
 
 
