@@ -52,7 +52,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Eq: operator.eq},
     **{ast.NotEq: operator.ne, ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b},
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.BitOr: operator.or_, ast.BitAnd: operator.and_, ast.USub: operator.neg},
+    **{ast.BitOr: operator.or_, ast.BitAnd: operator.and_},
+    ast.USub: operator.neg,
     ast.Pow: lambda a, b: float(a) ** b,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (abs, bool, float, int, max, min, round)}
@@ -248,7 +249,8 @@ class Body:
                 state, test = self._if(node, state, goes_deep)
                 follows_jump |= _sways(test) and (_jumps(node.body) or _jumps(node.orelse))
             elif isinstance(node, ast.Break | ast.Return | ast.Raise | ast.Continue):
-                return self._jump(node, state, is_swayed or (follows_jump and not isinstance(node, ast.Raise)))
+                self._jump(node, state, is_swayed or (follows_jump and not isinstance(node, ast.Raise)))
+                return None
             elif isinstance(node, ast.For | ast.AsyncFor | ast.While):
                 state = self._loop(node, state)
             elif isinstance(node, ast.AugAssign):
@@ -327,10 +329,12 @@ class Body:
             test = self._test(node.test, state)
             stays = _truth(Known(node.test.value) if isinstance(node.test, ast.Constant) else test)
             self._leave(node, state.odds * (1 - stays), _sways(test))
-            state, ended = state.part(stays), state.part(1 - stays)
+            ended = state.part(1 - stays)
+            state = state.part(stays)
         elif state and not isinstance(node, ast.While):
             self._assign(node.target, _blurred([self._value(node.iter, state)]), state)
-            state, ended = state.part(0.5), state.part(0.5)
+            ended = state.part(0.5)
+            state = state.part(0.5)
         state = self._walk.join(self._block(node.body, state), *turn.continued, ended)
         self._turns.pop()
         if node is self._walk.last:
@@ -532,8 +536,8 @@ class Body:
             self._decide("branch")
         sides = [self._value(each, state) for each in (node.body, node.orelse)]
         if isinstance(test, Known | Odds) and _truth(test) in (0, 1):
-            side = 0 if _truth(test) else 1
-            return sides[side] or self._operand((node.body, node.orelse)[side], state)
+            at = 0 if _truth(test) else 1
+            return sides[at] or self._operand((node.body, node.orelse)[at], state)
         return _blurred([test, *sides])
 
     def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp, state: State) -> Value:

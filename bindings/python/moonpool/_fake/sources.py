@@ -101,7 +101,7 @@ def spot_of(frame: FrameType) -> Spot | None:
 def definition_of(code: CodeType) -> ast.FunctionDef | None:
     for node in ast.walk(_tree(code.co_filename, True) or ast.Pass()):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
+            if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
                 return node
     return None
 
