@@ -471,6 +471,8 @@ class Body:
         if self.trail and node is self.given[0]:
             self.trail = frozenset()
             return self.given[1]
+        if node is self.given[0] and self._turns and self._walk.first:
+            self._turns[-1].counts = False  # The next number decides from here on.
         if isinstance(node, ast.Name | ast.Attribute):
             return self._variable(node, state)
         if isinstance(node, ast.Call):

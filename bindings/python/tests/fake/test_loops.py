@@ -408,7 +408,7 @@ def test_a_loop_with_a_limit_runs_to_it():
 @on_moonpool()
 def test_a_loop_that_a_guess_ends_after_all_is_reported():
     found = outcomes(ENDED if sys.version_info >= (3, 11) else ENDED[2:])
-    assert all("exit" in said for _, said in found.values()), found
+    assert all("exit" in said and turns <= 256 + 1 for turns, said in found.values()), found
 
 
 @is_exact
