@@ -16,6 +16,8 @@ void for_tensors(const c10::IValue &value, Action &&action) {
     action(value.toTensor());
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
     for (const c10::IValue &each : value.toListRef()) action(each.isTensor() ? each.toTensor() : at::Tensor());
+  } else if (value.isList() && !value.toListRef().empty() && value.toListRef()[0].isList()) {  // as a gather's
+    for (const c10::IValue &each : value.toListRef()) for_tensors(each, action);
   }
 }
 
