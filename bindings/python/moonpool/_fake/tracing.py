@@ -14,7 +14,7 @@ Watcher = Callable[[FrameType, str], bool]  # It is told of each "line" and of t
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.watchers: dict[FrameType, list[Watcher]] = {}
-        self.left: list[FrameType] = []  # by a watcher, while they still run
+        self.traced: set[FrameType] = set()  # since the last call
         self.before: Callable[..., Any] | None = None
 
 
@@ -35,8 +35,8 @@ def watch(frame: FrameType, watcher: Watcher) -> None:
 
 def _at_call(*_: object) -> None:
     """A frame's variables can be forgotten only outside its own events, after which Python reads them back."""
-    while _thread.left:
-        frame = _thread.left.pop()
+    while _thread.traced:
+        frame = _thread.traced.pop()
         forget_locals(frame, frame.f_locals)
     if not _thread.watchers:
         sys.settrace(_thread.before)
@@ -47,9 +47,7 @@ def _at_event(frame: FrameType, event: str, _: object) -> Any:
     for watcher in list(watchers) if event in ("line", "return") else ():
         if watcher(frame, event) or event == "return":
             watchers.remove(watcher)
-            _thread.left.append(frame)
-    if event == "return":
-        _thread.left = [each for each in _thread.left if each is not frame]
+    (_thread.traced.discard if event == "return" else _thread.traced.add)(frame)
     if watchers:
         return _at_event
     _thread.watchers.pop(frame, None)
