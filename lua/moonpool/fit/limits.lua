@@ -61,7 +61,7 @@ local function grows_for_long(process)
   local last, earlier = process.last, process.reports[#process.reports - GROWING_TICKS]
   if not (last.turns and earlier and earlier.turns and earlier.turns.line == last.turns.line) then return false end
   local turns = last.turns.done - earlier.turns.done
-  return turns > GROWING_TICKS and last.turns.left / turns * (last.time_s - earlier.time_s) > STEADY_S / 2
+  return turns > GROWING_TICKS and last.turns.left / turns * (last.time_s - earlier.time_s) > STEADY_S
 end
 
 ---@param run moonpool.FitRun

@@ -15,6 +15,8 @@ from moonpool._fake.passes import Passes
 from moonpool._fake.phases import Phases
 from moonpool._runtime.imports import after
 
+_MOST_LAYERS = 1000  # Before any step, a loop with no more turns may be building the model.
+
 
 def _without_none(facts: dict[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in facts.items() if value is not None}
@@ -67,11 +69,11 @@ class Steering:
     def _turns(self) -> dict[str, object] | None:
         """How far the main thread is in its outermost loop that has no steps. Another thread asks."""
         frame = None if jumps.are_pending() else sys._current_frames().get(threading.main_thread().ident or 0)
-        found = None
+        found, fewest = None, 0 if self.phases.steps else _MOST_LAYERS
         for loop in loop_frames.around(frame, with_comprehensions=True):
             if loop.node in self._loops.stepping or self._trainers.mover:
                 break
-            if loop.done is not None and loop.length < loop_frames.NEVER:
+            if loop.done is not None and fewest < loop.length < loop_frames.NEVER:
                 left = min(loop.length - loop.done - 1, loop.turns_to_exit(lasting=False))
                 line = f"{os.path.basename(loop.frame.f_code.co_filename)}:{loop.node.lineno}"
                 found = {"line": line, "done": loop.done, "left": left} if not found or loop.done else found

@@ -66,6 +66,7 @@ for epoch in range(50):
     del outputs
     best = block(1000) if epoch == 0 else best
     torch.save({"weights": best}, "best.pt")
+assert torch.load("best.pt", mmap=True, map_location="cpu")["weights"].shape == best.shape
 """
 
 
@@ -92,6 +93,10 @@ for it in range(600000):
         block(900000)
 with torch.inference_mode():
     loss_of(5000)
+@torch.jit.script
+def scripted(x):
+    with torch.no_grad():
+        return x + 1
 """
 
 
