@@ -294,6 +294,7 @@ def install() -> None:
 
     send("import")
     cards.watch()
+    session.census.watch_calls()
     guide.watch()
     register_optimizer_step_post_hook(_disable_dynamo(lambda *_: after_optimizer()))
     session.on_start.append(on_start)
