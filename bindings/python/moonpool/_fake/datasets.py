@@ -57,6 +57,8 @@ class Data:
         self.shards = next((sharding[1] for each in _samplers(loader)[-1:] if (sharding := _sharding(each))), 1)
         self.trains = self.evaluates = self.was_scanned = self.varies = False
         self.scan: float | None = None  # how many more batches training will take, while a scan is due
+        self.is_sampled = False  # Each step begins a pass, for one batch.
+        self.sampled_at_step: int | None = None
         self.error: str | None = None  # why no more can be learnt of it
         self._records = Records()
         self._early_records = Records()  # of the first step, which runs before the optimiser has any state

@@ -53,7 +53,7 @@ class Passes:
 
     def end_step(self) -> None:
         for each in self.feeding:
-            each.notice_training()
+            each.end_step()
         counts = {each: count for each, count in self.feeding.items() if each.trains}
         self.fed, self.feeding = list(counts) or self.fed, {}
         if counts:  # A wrapper takes more as an epoch begins, and fewer as it ends.
@@ -78,7 +78,7 @@ class Passes:
             @patch.replace
             def beginning(iterator: Any, loader: DataLoader[Any], *arguments: object, **options: object) -> None:
                 begin(iterator, loader, *arguments, **options)
-                iterator._moonpool_pass = Pass(self, loader)
+                iterator._moonpool_pass = Pass(self, loader, iterator)
 
         note_calls(_BEGIN)
         note_calls(_BEGIN_AGAIN)
@@ -92,12 +92,13 @@ class Passes:
 
 
 class Pass:
-    def __init__(self, passes: Passes, loader: DataLoader[Any]) -> None:
+    def __init__(self, passes: Passes, loader: DataLoader[Any], iterator: object) -> None:
         self._passes, self._phases = passes, passes.phases
         self.loader, self.data = weakref.ref(loader), datasets.of(loader)
         self._length = datasets.length_of(loader)
         self.yielded = self._read = self._typical = 0
-        self.trains = self._evaluates = self._is_exhausted = False
+        self._iterator = weakref.ref(iterator)
+        self.trains, self._evaluates, self._is_exhausted = self.data.is_sampled, False, False
         self.began_at_step = self._phases.steps
         self._backwards = self._quiet_stretches = self._allocated_bytes = 0
         self._was_large = self._may_empty = False
@@ -163,7 +164,17 @@ class Pass:
         if self._phases.link:
             self._phases.link.tell(event, yielded=self.yielded, **facts)
 
-    def notice_training(self) -> None:
+    def end_step(self) -> None:
+        """A job may look at one batch of any loader. It trains on that only if it does so in each step."""
+        if self.yielded == 1 and not self._iterator() and not self._is_exhausted:
+            self.data.is_sampled |= self.data.sampled_at_step == self._phases.steps - 1
+            self.data.sampled_at_step = self._phases.steps
+            if not self.data.is_sampled:
+                return
+        if not (self._evaluates and self._is_exhausted):
+            self._notice_training()
+
+    def _notice_training(self) -> None:
         if self.yielded and self._phases.backwards != self._backwards and self._ending is None:
             self.trains = self.data.trains = self._phases.has_training_loader = True
             self._evaluates = False
@@ -186,7 +197,7 @@ class Pass:
             self._tell("fetch")
         if not self.yielded:
             self._backwards, self._quiet_stretches = self._phases.backwards, self._phases.quiet_stretches
-        self.notice_training()
+        self._notice_training()
         self._notice_evaluation()
         if self.trains or self.data.trains and not self.yielded and torch.is_grad_enabled():
             self._phases.resume_training()

@@ -53,6 +53,7 @@ def collate(row):
     return {"items": [torch.zeros(length) for length in row]}
 loader = DataLoader(rows, batch_size=None, collate_fn=collate)
 validation = DataLoader(range(2000), batch_size=None)
+shown = next(iter(DataLoader(range(70))))
 for epoch in range(50):
     for at, batch in enumerate(loader):
         lengths = [len(item) for item in batch.pop("items")]
@@ -318,6 +319,16 @@ def test_a_job_that_fails_for_its_skipped_steps_keeps_the_verdict_on_what_it_did
     answer = fit(MODEL + script, tmp_path)
     assert answer["needed_bytes"] / MIB == about(700) and "end" in answer["unreached"]
     assert "IndexError" in answer["notes"][0]
+
+
+@pytest.mark.slow
+def test_a_job_that_samples_its_loader_anew_in_each_step_gets_its_longest_batch(tmp_path):
+    script = """
+loader = DataLoader([10] * 999 + [2500], batch_size=None, shuffle=True)
+for it in range(10**6):
+    train(next(iter(loader)))
+"""
+    assert fit(MODEL + script, tmp_path)["needed_bytes"] / MIB == about(2500)
 
 
 @pytest.mark.slow
