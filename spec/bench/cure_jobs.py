@@ -216,5 +216,20 @@ def job(name: str, **settings: Any) -> None:
             model.train()
 
 
+def serve() -> None:
+    """Runs each job of the input in a fork, which saves seconds of imports, and leaves its snapshot."""
+    import transformers.models.llama.modeling_llama  # noqa: F401
+
+    import moonpool
+
+    for line in sys.stdin:
+        name, settings, path = json.loads(line)
+        if not (child := os.fork()):
+            job(name, **settings)
+            moonpool.snapshot(path)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], flush=True)
+
+
 if __name__ == "__main__":
-    job(sys.argv[1], **json.loads(sys.argv[2]))
+    job(sys.argv[1], **json.loads(sys.argv[2])) if sys.argv[1:] else serve()

@@ -4,12 +4,14 @@ import collections
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 MIB = 1 << 20
 MOST_ERROR = 0.05
 AMPLE = "1024GiB"
+SCRIPT = str(Path(__file__).with_name("cure_jobs.py"))
 HALF = {"dtype": "bfloat16"}
 
 # A name, the card in MiB, the model and its settings.
@@ -60,15 +62,45 @@ def fit(program: str, card: str, model: str, settings: dict[str, Any]) -> Any:
     ranks = settings.get("ranks")
     launcher = f"-m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node {ranks}".split() if ranks else []
     own = json.dumps({key: value for key, value in settings.items() if key != "ranks"})
-    job = [sys.executable, *launcher, str(Path(__file__).with_name("cure_jobs.py")), model, own]
+    job = [sys.executable, *launcher, SCRIPT, model, own]
     result = subprocess.run([program, "fit", "--json", "--card", card, "--", *job], capture_output=True, text=True)
     if result.returncode > 1:
         sys.exit(result.stderr)
     return json.loads(result.stdout)
 
 
+class Reruns:
+    """Runs a job on an ample card, and finds the smallest on which the trace of that run fits, as `fit` does."""
+
+    def __init__(self, program: str) -> None:
+        self._program, self._folder = program, tempfile.TemporaryDirectory()
+        words = [program, "run", "--fake", AMPLE, "--write", "--", sys.executable, "-B", SCRIPT]
+        self._server = subprocess.Popen(
+            words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=self._folder.name
+        )
+
+    def need(self, model: str, settings: dict[str, Any], overhead_bytes: int) -> int:
+        if "ranks" in settings:
+            return int(fit(self._program, AMPLE, model, settings)["needed_bytes"])
+        assert self._server.stdin and self._server.stdout
+        path = f"{self._folder.name}/rerun.pickle"
+        print(json.dumps([model, settings, path]), file=self._server.stdin, flush=True)
+        if self._server.stdout.readline().strip() != "0":
+            sys.exit(f"{model} failed with {settings}")
+        replayed = subprocess.check_output(
+            [self._program, "replay", path, "--policy", "default", "--smallest", "--json"]
+        )
+        return int(json.loads(replayed)[0]["smallest_capacity_bytes"]) + overhead_bytes
+
+    def close(self) -> None:
+        self._server.communicate()
+        self._folder.cleanup()
+
+
 def main(program: str, *words: str) -> int:
     errors, wrongly_enough = collections.defaultdict(list), 0
+    program = str(Path(program).resolve())
+    reruns = Reruns(program)
     print("| Job | Change | Foretold, MiB | Rerun, MiB | Error | Called enough | Is enough |\n" + "| --- " * 7 + "|")
     for name, card_mib, model, settings in JOBS:
         if not any(word in name for word in words or [""]):
@@ -76,16 +108,20 @@ def main(program: str, *words: str) -> int:
         answer = fit(program, f"{card_mib}MiB", model, settings)
         for entry in [*answer["changes"], *filter(None, [answer["combination"]])]:
             parts = entry.get("changes", [entry])
-            if entry["needed_bytes"] is None:
+            is_repeated = (
+                "changes" in entry and not parts[1:] and any(parts[0].items() <= c.items() for c in answer["changes"])
+            )
+            if entry["needed_bytes"] is None or is_repeated:
                 continue
             changed = settings | {key: value for part in parts for key, value in made(part).items()}
-            real = fit(program, AMPLE, model, changed)["needed_bytes"]
+            real = reruns.need(model, changed, answer["overhead_bytes"])
             error, is_enough = entry["needed_bytes"] / real - 1, real <= card_mib * MIB
             errors[entry.get("change", "several together")].append(error)
             wrongly_enough += entry["enough"] and not is_enough
             cells = name, " + ".join(part["change"] for part in parts), entry["needed_bytes"] // MIB, real // MIB
             print("| {} | {} | {:,} | {:,} |".format(*cells), end="")
             print(f" {error:+.1%} | {entry['enough']} | {is_enough} |", flush=True)
+    reruns.close()
     print("\n| Change | Reruns | Lowest error | Highest error |\n" + "| --- " * 4 + "|")
     for change, found in sorted(errors.items()):
         print(f"| {change} | {len(found)} | {min(found):+.1%} | {max(found):+.1%} |")
