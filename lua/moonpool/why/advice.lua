@@ -265,7 +265,7 @@ function advice.actions(d)
   add_changes(d, add)
   add_spill(d, add)
   local missing, first = d.plan.needed_bytes - d.plan.room_bytes, d.plan.outcomes[1]
-  if missing > 0 and not d.plan.is_bound and not (first and first.changes[1].mistake.is_final) then
+  if missing > 0 and not d.plan.is_bound and not (first and first.changes[1].found.is_final) then
     local bytes = math.ceil(missing + plan.ERROR_SHARE * d.plan.needed_bytes)
     add("%s a card with %s more.", actions[1] and "Or use" or "Use", size.format(bytes))
   end

@@ -14,6 +14,7 @@ local calls = {}
 ---@field sequels table<string, true>?
 ---@field facts moonpool.CallFacts? Of an outermost one.
 ---@field is_evaluation boolean? The same.
+---@field is_used_later boolean? It is in no pass, but a backward pass goes through it.
 
 ---What follows the requests of one stack: the next stack, and how many requests it makes if it is the module's own.
 ---@param job moonpool.Job

@@ -10,6 +10,7 @@ local passes = {}
 local GRAPH_SHARE, GRAPH_BLOCKS = 1 / 4, 3
 -- A forward pass casts the weights if it has blocks for so large a share of their bytes.
 local CAST_SHARE = 0.9
+local LATER_PASSES = 3
 
 ---Its forward pass made the blocks from `first` on, and its backward pass those from `backward` to `last`.
 ---@class moonpool.Pass
@@ -138,6 +139,21 @@ local function add_open_pass(job, first)
   if start then add_pass(job, start, job.count + 1, job.count) end
 end
 
+---Whether a later backward pass than the next frees what a call has saved, as with the generator of a GAN.
+---@param job moonpool.Job
+---@param call moonpool.Call
+---@param number integer That of the next pass.
+---@return boolean
+local function is_used_later(job, call, number)
+  for at = number, math.min(number + LATER_PASSES, #job.passes) do
+    local pass = job.passes[at]
+    for id = call.first, call.last - 1 do
+      if job.died[id] > pass.turn and job.died[id] <= job.born[pass.last] then return true end
+    end
+  end
+  return false
+end
+
 ---A call that no backward pass follows is evaluation, unless every step makes it, as with a teacher or a rollout.
 ---@param job moonpool.Job
 local function sort_calls(job)
@@ -150,6 +166,8 @@ local function sort_calls(job)
     if pass and pass.first <= call.last then
       pass.first, is_trained[call.site] = math.min(pass.first, call.first), true
       table.insert(pass.calls, call)
+    elseif is_used_later(job, call, number) then
+      call.is_used_later, is_trained[call.site] = true, true
     elseif steps[call.site] ~= step then
       steps[call.site], counts[call.site] = step, (counts[call.site] or 0) + 1
     end

@@ -121,7 +121,7 @@ local function cheapest(self, candidates)
   end
   for at = best.is_enough and #best.changes or 0, 1, -1 do
     local rest = { unpack(best.changes) }
-    local outcome = not table.remove(rest, at).mistake.is_final and rest[1] and outcome_of(self, rest)
+    local outcome = not table.remove(rest, at).found.is_final and rest[1] and outcome_of(self, rest)
     best = outcome and outcome.is_enough and outcome or best
   end
   return best.is_enough and best.changes[1] and best or nil
@@ -151,7 +151,7 @@ function plan.of(job, room_bytes)
   for order, change in ipairs(candidates) do
     local outcome = least_degree(self, {}, change)
     local rank = rank_of(self, outcome)
-    if rank and change.mistake.is_final then
+    if rank and change.found.is_final then
       ranked = { { outcome = outcome } }
       candidates = outcome.is_rough and {} or candidates
       break

@@ -23,7 +23,7 @@ function spill.bytes(d)
   local missing = d.plan and not d.plan.is_bound and d.plan.needed_bytes - d.plan.room_bytes or 0
   if missing <= 0 or d.request.pool ~= 0 or d.request.capturing or d.request.waking or d.limited then return nil end
   local first = d.plan.outcomes[1]
-  local is_leak = d.plan.job.leaks or first and first.changes[1].mistake.is_final
+  local is_leak = d.plan.job.leaks or first and first.changes[1].found.is_final
   return not is_leak and missing <= d.plan.room_bytes and missing + d.host_live + headroom_bytes(d) or nil
 end
 

@@ -142,3 +142,13 @@ def test_the_census_keeps_nothing_alive_and_allocates_nothing():
     assert [reference() for reference in gone] == [None, None] and torch.cuda.memory_allocated() == 0
     kept = alloc(LAYER_MIB)  # at the weight's address
     assert run_out()["kinds"]["other"] == kept.nbytes
+
+
+@on_moonpool(MOONPOOL_OUT="none")
+def test_the_state_of_a_compiled_optimiser_is_no_buffer():
+    model = nn.Linear(2048, 2048, bias=False, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.empty(1, 2048, device="cuda")).sum().backward()
+    torch.compile(optimizer.step, backend="eager")()
+    run_out()
+    assert in_mib(why(), "optimizer", "buffers") == [pytest.approx(2 * 16, abs=0.1), 0]

@@ -106,6 +106,27 @@ def pipeline(offloads):
     return decoder(hidden.repeat(1, 128, 1))
 
 
+def adversaries():
+    """The generator's graph outlives the first backward pass, and the second goes through it."""
+    generator, critic = layers(256, 4), layers(256, 1)
+    optimizers = [torch.optim.SGD(model.parameters()) for model in (generator, critic)]
+    try:
+        for samples in 4, 4, 64:
+            made = generator(torch.empty(samples, 512, 256, device="cuda"))
+            critic(made.detach()).sum().backward()
+            critic(made).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    except torch.OutOfMemoryError:
+        return why()
+
+
+def test_a_graph_that_a_later_backward_pass_uses_is_no_mistake():
+    found = changes(run(adversaries, "default", 1024, has_values=False, MOONPOOL_OUT="none"))
+    assert found[0] == "shorter_batch" and not {"no_grad", "leak"} & set(found)
+
+
 SHORT = {"batch": 1, "length": 64}
 LLAMA = {"model": "llama", "dtype": "bfloat16", "checkpointing": True, "fused_optimizer": True}
 

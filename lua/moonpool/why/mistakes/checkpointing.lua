@@ -24,12 +24,14 @@ end
 ---@param layer moonpool.Call
 ---@return number bytes The most that it has at once of what it makes.
 local function peak_within(edit, layer)
-  local most = 0
-  for last = layer.first, layer.last do
-    local bytes = 0
-    for id = layer.first, last do
-      bytes = bytes + (edit.died[id] > edit.born[last] and edit.job.kind[id] == "activations" and edit.size[id] or 0)
+  local freed, moment, bytes, most = {}, edit.born[layer.first], 0, 0
+  for id = layer.first, layer.last do
+    for at = moment + 1, edit.born[id] do
+      bytes = bytes - (freed[at] or 0)
     end
+    local size = edit.job.kind[id] == "activations" and edit.size[id] or 0
+    moment, freed[edit.died[id]] = math.max(moment, edit.born[id]), (freed[edit.died[id]] or 0) + size
+    bytes = bytes + size
     most = math.max(most, bytes)
   end
   return most

@@ -4,7 +4,8 @@
 ---A mistake is its sign, its edit of the job's trace, and its words. plan.lua judges whether it is worth telling.
 ---
 ---A sign gives nothing if the job has not made the mistake, and otherwise a table, which is `found` below. It may have
----`degrees`, a list of how far the change can be taken; `is_rough`; and `is_certain`, if it is told whatever it saves.
+---`degrees`, a list of how far the change can be taken; `is_rough`; `is_certain`, if it is told whatever it saves;
+---and `is_final`, if nothing else is told beside it.
 ---@class moonpool.Mistake
 ---@field change string Its name in JSON, and that of its file.
 ---@field sign fun(job: moonpool.Job): table|false|nil
@@ -14,7 +15,6 @@
 ---@field hint (fun(facts: moonpool.Facts, call: moonpool.CallFacts): any)? For an OOM's message, which has no trace.
 ---@field is_rough boolean? The edit cannot be held to a real run, so no figure is given.
 ---@field is_fault boolean? The job gains nothing by it, so it comes first even if more is needed.
----@field is_final boolean? Where it is told, nothing else is.
 ---@field is_for_training boolean?
 ---@field is_made_last boolean? Its edit copies blocks, and so follows those that resize them.
 ---@field unless string? An earlier change whose sign makes this one needless.

@@ -37,7 +37,6 @@ end
 return {
   change = "leak",
   is_fault = true,
-  is_final = true, -- All else only puts the OOM off.
   sign = function(job)
     local found = { bytes = 0 }
     for _, rise in ipairs(repeats.rises(job)) do
@@ -46,6 +45,7 @@ return {
       end
     end
     found.is_rough, found.is_certain = not found[1], job.leaks or job.grows_on
+    found.is_final = found.is_certain or found.bytes > job.live_bytes / 4 -- All else only puts the OOM off.
     return (found[1] or job.leaks) and found
   end,
   edit = function(edit, job, found)

@@ -16,7 +16,7 @@ local function judge(job, call)
   local has_done_without, trains_elsewhere = false, false
   for _, other in ipairs(job.calls) do
     local pass = job.pass[other.first]
-    local is_trained = pass ~= nil and pass.backward <= pass.last
+    local is_trained = other.is_used_later or pass ~= nil and pass.backward <= pass.last
     if is_trained and other.site == call.site then return false, false end
     trains_elsewhere = trains_elsewhere or is_trained and job.ends[1] ~= nil
     if other.site == call.site and not pass and not has_done_without then
@@ -32,13 +32,12 @@ end
 return {
   change = "no_grad",
   is_fault = true,
-  is_final = true,
   is_rough = true,
   sign = function(job)
     local call = signs.current_call(job)
     if not (call and passes.has_graph(job, call)) or call.facts and call.facts.has_graph == false then return nil end
     local is_unused, is_sure = judge(job, call)
-    return is_unused and { call = call, is_sure = is_sure }
+    return is_unused and { call = call, is_final = is_sure }
   end,
   edit = function(edit, job, found)
     for _, call in ipairs(job.calls) do
@@ -48,7 +47,7 @@ return {
     end
   end,
   words = function(_, found)
-    local advice = found.is_sure and "Put the call at %s under `with torch.no_grad():`."
+    local advice = found.is_final and "Put the call at %s under `with torch.no_grad():`."
       or "Unless a backward pass is to follow, put the call at %s under `with torch.no_grad():`."
     return advice:format(signs.own_caller(found.call))
       .. " It keeps every layer's activations, which eval() does not stop."

@@ -8,6 +8,9 @@ return {
   is_for_training = true,
   sign = function(job)
     local found = { state = job:of_kind("optimizer"), temporaries = job:of_kind("optimizer_temporaries"), largest = 0 }
+    found.state = job:select(function(id) -- Master weights were not made by the optimiser, and would stay.
+      return job.origin[id]:find("^optimizer") or not job.frames[id] or not job.path[id].outer
+    end, found.state)
     for _, id in ipairs(job:of_kind("gradients")) do
       found.largest = math.max(found.largest, job.frames[id] and job.size[id] or 0)
     end

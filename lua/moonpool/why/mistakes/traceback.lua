@@ -26,7 +26,7 @@ end
 ---What was made below that line and is still live. Nil if the line went on, as it does when cuDNN catches an OOM.
 ---@param job moonpool.Job
 ---@param oom {index: integer, path: moonpool.Path}
----@return {ids: integer[], try: moonpool.Path?}?
+---@return {ids: integer[], try: moonpool.Path?, is_final: true}?
 local function abandoned(job, oom)
   local try = line_of_try(oom.path, job.path[job.newest])
   local is_below = paths.any(function(frame)
@@ -40,14 +40,13 @@ local function abandoned(job, oom)
     local is_of_attempt = try and is_below(job.path[id]) or not try and job.facts.handles_oom and job.pass[id]
     return is_of_attempt and job.born[id] < oom.index and (job.kind[id] == "activations" or job.kind[id] == "other")
   end, job.live)
-  return ids[1] and { ids = ids, try = try }
+  return ids[1] and { ids = ids, try = try, is_final = true }
 end
 
 ---@type moonpool.Mistake
 return {
   change = "traceback",
   is_fault = true,
-  is_final = true,
   is_rough = true,
   sign = function(job)
     if job.facts.handles_oom == false and not job.in_backward[job.newest] then return nil end
