@@ -114,7 +114,7 @@ end
 
 ---@param trial moonpool.Trial
 ---@param parts moonpool.FitPart[]
----@param outcome moonpool.Outcome
+---@param outcome moonpool.Effect
 ---@return moonpool.FitCure
 local function cure_of(trial, parts, outcome)
   local needed_bytes = not outcome.is_rough and need_after(trial, parts, outcome.changes) or nil
@@ -176,6 +176,7 @@ function changes.section(trial, width)
       bullet(change, "")
     end
   end
+  ---@type string?
   local title = together and "\nChanges, each made alone" or "What to change"
   for _, cure in ipairs(cures) do
     if cure ~= together then

@@ -198,14 +198,15 @@ end
 local function add_unknown_need(d, add)
   local sentence = "The whole need is unknown: the trace stops at the request that failed, and no earlier step shows "
     .. "the rest. So a change may not be enough."
-  if d.is_own and not d.plan.job.facts.is_known and not d.plan.job:uses(".py") then return add(sentence) end
+  local is_pytorchs = not d.is_own or d.plan.job.facts.is_known or d.plan.job:uses(".py")
   local card = d.capacity and size.format(d.capacity):gsub("[ ,]", "") or "CARD"
-  add("%s `moonpool fit --card %s -- COMMAND` finds the need, and which changes are enough.", sentence, card)
+  local way = " `moonpool fit --card %s -- COMMAND` finds the need, and which changes are enough."
+  add("%s%s", sentence, is_pytorchs and way:format(card) or "")
 end
 
 ---The changes that are worth telling. Beside one that is enough, those that fall short are not, unless they are faults.
 ---@param d moonpool.Diagnosis
----@return moonpool.Outcome[]
+---@return moonpool.Effect[]
 function advice.outcomes(d)
   local listed = {}
   for _, outcome in ipairs(d.plan and d.plan.outcomes or {}) do
@@ -217,7 +218,7 @@ function advice.outcomes(d)
 end
 
 ---@param d moonpool.Diagnosis
----@param outcome moonpool.Outcome
+---@param outcome moonpool.Effect
 ---@return string
 local function effect(d, outcome)
   if outcome.is_rough or d.plan.is_bound then return "" end

@@ -58,6 +58,7 @@ end
 ---@param said table
 ---@return moonpool.CallFacts
 local function call_of(said)
+  ---@type table<string, any>, integer[]
   local call, shape = { model = as_count(said.model), batch = as_count(said.batch) }, {}
   for key in ("has_graph has_autocast is_training has_idle_checkpoints"):gmatch("%S+") do
     call[key] = as_flag(said[key])

@@ -21,7 +21,7 @@ local MOST_DOUBT_SHARE = 0.04
 ---@field degree number?
 
 ---Changes that are made together.
----@class moonpool.Outcome
+---@class moonpool.Effect
 ---@field changes moonpool.Change[]
 ---@field peak_bytes integer
 ---@field is_rough boolean The peak is good only for putting changes in order, and is never shown.
@@ -34,8 +34,8 @@ local MOST_DOUBT_SHARE = 0.04
 ---@field needed_bytes integer
 ---@field room_bytes number
 ---@field is_bound boolean The job may need any amount more, so nothing is enough.
----@field outcomes moonpool.Outcome[] Each of one change. The most useful is first.
----@field combination moonpool.Outcome? The cheapest changes that are enough together.
+---@field outcomes moonpool.Effect[] Each of one change. The most useful is first.
+---@field combination moonpool.Effect? The cheapest changes that are enough together.
 
 ---@param job moonpool.Job
 ---@param changes moonpool.Change[]
@@ -57,7 +57,7 @@ end
 
 ---@param self moonpool.Plan
 ---@param changes moonpool.Change[]
----@return moonpool.Outcome
+---@return moonpool.Effect
 local function outcome_of(self, changes)
   local job, is_rough, has_doubt = self.job, false, false
   for _, change in ipairs(changes) do
@@ -81,7 +81,7 @@ end
 ---@param self moonpool.Plan
 ---@param others moonpool.Change[]
 ---@param change moonpool.Change
----@return moonpool.Outcome
+---@return moonpool.Effect
 local function least_degree(self, others, change)
   local outcome
   for _, degree in ipairs(change.found.degrees or { false }) do
@@ -111,7 +111,7 @@ end
 ---Changes are added from the cheapest on, and then each that the rest can do without is taken out again.
 ---@param self moonpool.Plan
 ---@param candidates moonpool.Change[]
----@return moonpool.Outcome?
+---@return moonpool.Effect?
 local function cheapest(self, candidates)
   local best = outcome_of(self, {})
   for _, change in ipairs(candidates) do
@@ -128,7 +128,7 @@ local function cheapest(self, candidates)
 end
 
 ---@param self moonpool.Plan
----@param outcome moonpool.Outcome
+---@param outcome moonpool.Effect
 ---@return integer? rank The lower the more useful. Nil if it is not worth telling.
 local function rank_of(self, outcome)
   local job, mistake = self.job, outcome.changes[1].mistake

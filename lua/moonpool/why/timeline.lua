@@ -15,6 +15,9 @@ local timeline = {}
 local LASTING = { parameters = true, buffers = true, gradients = true, optimizer = true, graph_pools = true }
 LASTING.communication = true
 
+local LISTS = "size born died stream frames path origin in_backward in_evaluation is_workspace is_fixed kind call pass "
+  .. "calls passes ends ooms tags"
+
 ---By column. A block is live from the moment `born` until before `died`.
 ---@class moonpool.Job
 ---@field count integer
@@ -121,13 +124,9 @@ end
 ---@return fun(frames: any): moonpool.JobPart, boolean
 local function read(snap, device, index, held, is_whole)
   local b, trace, own = snap:lifetimes(device).blocks, snap:trace(device), snap.own[device]
+  ---@type table<string, any>
   local self = { count = 0, index = index, last = is_whole and trace.count or index, is_whole = is_whole, from = 0 }
-  for column in
-    (
-      "size born died stream frames path origin in_backward in_evaluation is_workspace is_fixed kind call pass "
-      .. "calls passes ends ooms tags"
-    ):gmatch("%S+")
-  do
+  for column in LISTS:gmatch("%S+") do
     self[column] = {}
   end
   self.paths, self.facts, self.base_bytes = paths.new(), facts.of(snap), 0
