@@ -130,7 +130,9 @@ class Gate:
             (_generations.add if self._steps in (None, steps) else _generations.discard)(loop)
             self._steps = steps
         for way in ways:
-            if way.loop not in _generations and not isinstance(way.node, ast.Raise):
+            # A library's trainer hands its metrics to the callbacks that also count its steps. See stoppers.py.
+            is_trainer = steps and way.depth > 1 and "-packages" in frames[way.depth].f_code.co_filename
+            if not is_trainer and way.loop not in _generations and not isinstance(way.node, ast.Raise):
                 Watch.stay_in(frames[way.depth], way.loop).unclear[way.node] = self._tell
 
     def answer(
