@@ -89,7 +89,7 @@ def compare_titan(build: Path, clone: Path, rows: list[titan.Row]) -> None:
             options = [f"--card={titan.CARD}", *["--ranks=0"] * (row.machines == 1)]
             job = [*row.command.split(), "--training.dataset=c4_test"]
             settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if row.machines == 1 else {}
-            answer = fit(build, options, python, row.machines, job, Path(folder), **settings)
+            answer = fit(build, options, python, row.machines, job, Path(folder), **titan.VARIABLES, **settings)
         if answer["fits"] is None or not answer["pytorch"]["fits"]:
             print_row(row.name, 8 * row.machines, row.gib, answer.get("reason", "does not fit"))
             continue
