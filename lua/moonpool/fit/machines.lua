@@ -28,9 +28,6 @@ local MOST_MACHINES, MOST_DEVICES, MOST_CHOSEN = 16384, 64, 256
 ---@class moonpool.Trial
 ---@field ranks moonpool.FitRanks
 
----@class moonpool.FitProcess
----@field place moonpool.RankPlace?
-
 ---@param word string
 ---@return integer?
 ---@return string?
@@ -55,7 +52,7 @@ local function parse_ranks(word)
   return list
 end
 
----@type moonpool.FitTopic
+---@class moonpool.FitMachinesTopic: moonpool.FitTopic
 local machines = {
   FLAGS = {
     { name = "nnodes", value = "N", parse = parse_machines, help = "the job's machines, if its command does not say" },
