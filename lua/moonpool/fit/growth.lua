@@ -63,7 +63,7 @@ function Projection:add_steps(process, watch)
     if spans[at].live < (spans[first].live + spans[last].live) / 2 then
       count, to = 0, at
       for _, move in ipairs(process.moves) do
-        count = count and move.at >= watch.at and move.at < at and (move.skips and count + move.skips) or count
+        if count and move.at >= watch.at and move.at < at then count = move.skips and count + move.skips end
       end
       break
     end

@@ -20,20 +20,20 @@ def _sharding(sampler: Any) -> tuple[str, int] | None:
     return None
 
 
-def _samplers(loader: DataLoader[Any]) -> list[Any]:
+def _samplers(index_sampler: Any) -> list[Any]:
     """From the outermost to the one that shards, if any does."""
-    chain: list[Any] = [loader._index_sampler]
+    chain: list[Any] = [index_sampler]
     if not _sharding(chain[0]) and hasattr(chain[0], "sampler"):
         chain.append(chain[0].sampler)
     return chain if _sharding(chain[-1]) else []
 
 
-def batches_of_other_ranks(loader: DataLoader[Any], most: int | None) -> Iterator[object]:
-    samplers = _samplers(loader)
+def batches_of_other_ranks(iterator: Any, most: int | None) -> Iterator[object]:
+    samplers = _samplers(iterator._index_sampler)
     if not samplers or not (sharding := _sharding(samplers[-1])):
         return
     fetcher = _DatasetKind.create_fetcher(
-        loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
+        iterator._dataset_kind, iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._drop_last
     )
     for shard in sorted({*range(sharding[1])} - {getattr(samplers[-1], sharding[0])}):
         copies = [copy.copy(each) for each in samplers]
@@ -54,7 +54,8 @@ class Data:
         self.length = length_of(loader)  # in batches, like all that follows
         self.wanted: int | None = None  # what the job will take, if that is less
         self.read = self.read_for_others = 0
-        self.shards = next((sharding[1] for each in _samplers(loader)[-1:] if (sharding := _sharding(each))), 1)
+        shardings = map(_sharding, _samplers(loader._index_sampler))
+        self.shards = next((each[1] for each in shardings if each), 1)
         self.trains = self.evaluates = self.was_scanned = self.varies = False
         self.scan: float | None = None  # how many more batches training will take, while a scan is due
         self.is_sampled = False  # Each step begins a pass, for one batch.

@@ -5,6 +5,7 @@ import collections
 import math
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
+from types import CodeType
 
 from moonpool._fake import branches, jumps, loop_frames
 from moonpool._fake.expressions import Slot
@@ -46,8 +47,14 @@ class _Nest:
 
 
 class LoopMover:
-    def __init__(self, position_in: Callable[[object], int | None], batches_per_step: Callable[[], int]) -> None:
-        """`position_in` gives how many batches the job has taken from a loader."""
+    def __init__(
+        self,
+        position_in: Callable[[object], int | None],
+        batches_per_step: Callable[[], int],
+        made_by: Callable[[CodeType, range], tuple[object, int] | None],
+    ) -> None:
+        """`position_in` gives how many batches the job has taken from a loader, and `made_by` one that some lines made."""
+        self._made_by = made_by
         self._position_in, self._batches_per_step = position_in, batches_per_step
         self._values: dict[Slot, collections.deque[int]] = {}  # as the latest steps ended
         self._strides: dict[Slot, int] = {}
@@ -82,6 +89,11 @@ class LoopMover:
 
     def _nest(self, notes_values: bool) -> _Nest:
         found = list(loop_frames.around(sys._getframe()))
+        for loop in found:
+            is_unnamed = isinstance(loop.node, ast.For) and loop.source is None and not loop.is_range
+            if is_unnamed and (made := self._made_by(loop.frame.f_code, jumps.lines_of(loop.node))):
+                is_repeated = any(word in ast.unparse(loop.node).partition("\n")[0] for word in ("cycle(", "chain("))
+                loop.source, loop.length = made[0], loop.length if is_repeated else min(loop.length, made[1])
         if notes_values:
             self._note_values(found)
             self.stepping |= {loop.node for loop in found}
@@ -138,7 +150,7 @@ class LoopMover:
             for counter in loop.counters:
                 if (count := self._next_count(nest, at, counter)) is not None:
                     turns = (count - max(counter.value, self._reached.get(counter.slot, 0))) // counter.stride - 1
-                    skips = nest.steps_within(at) + (turns and turns * nest.steps_per_turn[at])
+                    skips = nest.steps_within(at) if at else turns * nest.steps_per_turn[0]
                     move = {"loop": at, "name": str(counter.slot[1]), "count": str(count), "skips": _known(skips)}
                     return move | {"times": _known(nest.in_all[at] + 1 if at else self._times(nest, counter, count))}
             is_epoch = at == 1 and loop.source is None and nest.left[1] > 0 and nest.lengths[0] > _SHORT_TURNS

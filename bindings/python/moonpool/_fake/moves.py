@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     from moonpool._fake.phases import Phases
 
-# It goes to lua/moonpool/fit, which gives one rank's to all. Each has `skips`, the steps that it passes over, if known.
+# It goes to lua/moonpool/fit, which gives one rank's to all. Each has `skips`, the steps that it passes over
+# in this epoch, and may have `times`, how often the job would do what it leads to.
 Move = dict[str, Any]
 
 

@@ -12,12 +12,13 @@ import statistics
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from moonpool._fake import datasets, loop_frames
+from moonpool._fake import branches, datasets, loop_frames
 from moonpool._fake.batches import Kept, Measures
 from moonpool._fake.expressions import Slot
 from moonpool._fake.moves import Trainers
@@ -62,9 +63,16 @@ class Passes:
 
     def position_in(self, source: object) -> int | None:
         """A trainer's wrapper has its loader's length."""
+        if isinstance(source, Pass):
+            return source.yielded
         length = datasets.length_of(source) if source is not None else None
         passes = (each for each in self.fed if each.loader() is source or length and each.data.length == length)
         return next((each.yielded for each in passes), None)
+
+    def made_by(self, code: CodeType, lines: range) -> "tuple[Pass, int] | None":
+        """The pass that a loop has begun over a loader with no name, and its length."""
+        made = (each for each in self.fed if each.made_at[0] is code and each.made_at[1] in lines)
+        return next(((each, each.data.length) for each in made if each.data.length), None)
 
     def is_busy(self) -> bool:
         return any((each.data.scan is not None or each.data.due) and each.data.length != 1 for each in self.fed)
@@ -97,6 +105,11 @@ class Pass:
         self.loader, self.data = weakref.ref(loader), datasets.of(loader)
         self._length = datasets.length_of(loader)
         self.yielded = self._read = self._typical = 0
+        frame = sys._getframe()
+        while frame.f_back and branches.is_foreign(frame.f_code.co_filename):
+            frame = frame.f_back
+        self.made_at = frame.f_code, frame.f_lineno
+        del frame
         self._iterator = weakref.ref(iterator)
         self.trains, self._evaluates, self._is_exhausted = self.data.is_sampled, False, False
         self.began_at_step = self._phases.steps
@@ -132,8 +145,8 @@ class Pass:
                     yield
             except StopIteration:
                 pass
-        if with_others and not data.read_for_others and (loader := self.loader()):
-            for index, batch in enumerate(datasets.batches_of_other_ranks(loader, data.wanted)):
+        if with_others and not data.read_for_others and (iterator := self._iterator()):
+            for index, batch in enumerate(datasets.batches_of_other_ranks(iterator, data.wanted)):
                 data.note(batch, index % (data.length or index + 1), has_run=False, is_early=False)
                 data.read_for_others += 1
                 del batch

@@ -28,7 +28,7 @@ class Steering:
         self.phases = Phases()
         self._trainers = Trainers(self.phases)
         self._passes = Passes(self._trainers)
-        self._loops = LoopMover(self._passes.position_in, lambda: self._passes.batches_per_step)
+        self._loops = LoopMover(self._passes.position_in, lambda: self._passes.batches_per_step, self._passes.made_by)
         self.has_begun = False
         self._steps_left = math.inf
 

@@ -17,7 +17,7 @@ class Stopped(Exception):
 
 def taken_ahead(script, folder):
     """Gives what the script has noted, and the outlook after each step."""
-    mover, notes, outlooks = LoopMover(lambda _: None, lambda: 1), [], []
+    mover, notes, outlooks = LoopMover(lambda _: None, lambda: 1, lambda *_: None), [], []
 
     def note(*words):
         notes.append(words)
