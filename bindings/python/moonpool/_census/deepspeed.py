@@ -1,6 +1,9 @@
 """Finds what DeepSpeed's ZeRO holds: it keeps shards and flat buffers that no module or optimiser has."""
 
+import functools
+import gc
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,12 +44,19 @@ def _of_optimizer(attributes: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "OPTIMIZER", list(getattr(attributes.get("optimizer"), "state", {}).values())
 
 
+@functools.lru_cache(maxsize=1)
+def _engines(engine_class: type, _module_count: int) -> list[weakref.ref[Any]]:
+    """An engine registers no member, so it has to be searched for. That is slow, and is done as modules come and go."""
+    return [weakref.ref(thing) for thing in gc.get_objects() if issubclass(type(thing), engine_class)]
+
+
 def held(modules: list[nn.Module]) -> Iterator[tuple[str, object, str | None]]:
     """The name of a kind, tensors or collections of them, and their owner. A storage's first kind is the right one."""
     engine_class = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
     if not engine_class:
         return
-    engines = [module for module in modules if isinstance(module, engine_class) and "module" in module._modules]
+    alive: list[Any] = [found() for found in _engines(engine_class, len(modules))]
+    engines = [engine for engine in alive if engine is not None and "module" in engine._modules]
     owners = {id(inner): type(engine.module).__name__ for engine in engines for inner in engine.modules()}
     for module in modules:
         for parameter in list(module._parameters.values()):

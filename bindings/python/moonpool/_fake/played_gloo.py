@@ -197,6 +197,8 @@ def _library(device: str) -> torch.library.Library:
 
 
 def follow(group: dist.ProcessGroup, ranks: Sequence[int]) -> None:
+    if group.size() != len(ranks):  # PyTorch 2.16 asks a group's default backend for its rank and size, if it has one.
+        group._set_default_backend(dist.ProcessGroup.BackendType.UNDEFINED)
     for device in group._device_types:
         _groups.pop((group.group_name, device.type), None)  # A name is used again once all groups have been destroyed.
         if isinstance(group._get_backend(device), dist.ProcessGroupGloo) and not all(map(roster.runs, ranks)):
