@@ -20,7 +20,8 @@ return {
     -- Each chunk makes a gradient for the head's weights, beside the sum of those before it, and its logits again.
     for _, head in ipairs(found.heads) do
       local moment = job.born[head.gradient]
-      edit:add(job.size[head.gradient] + edit.size[head.loss], moment, moment + 1)
+      edit:add(job.size[head.gradient], job.pass[head.loss].turn + 1, moment + 1)
+      edit:add(edit.size[head.loss], moment, moment + 1)
     end
   end,
   words = function(job, found)
