@@ -29,7 +29,7 @@ JOBS: list[tuple[str, int, str, dict[str, Any]]] = [
     ("Wide, short batch", 22000, "wide", {"batch": 1, "length": 256}),
     ("Wide, late zero_grad", 16000, "wide", {"batch": 8, "zero_grad": False, "fused_optimizer": True, **HALF}),
     ("Wide, frozen", 5000, "wide", {"batch": 1, "length": 128, "frozen": True, "autocast": True}),
-    ("Wide, DDP", 14000, "wide", {"batch": 1, "length": 256, "fused_optimizer": True, "ranks": 2, **HALF}),
+    ("Wide, DDP", 13000, "wide", {"batch": 1, "length": 256, "fused_optimizer": True, "ranks": 2, **HALF}),
     ("nn.Transformer layers", 5000, "encoder", {"batch": 16}),
     ("nn.Transformer, a table", 4000, "encoder", {"batch": 4, "table_mib": 2000}),
     ("Convolutions", 3000, "convnet", {"batch": 64}),

@@ -19,7 +19,8 @@ local MOST_HALVINGS = 6
 function batch.sign(job, is_evaluation)
   local samples, degrees = signs.batch(job, is_evaluation), {}
   local ids = job:select(function(id)
-    return job.kind[id] == "activations" and not job.is_fixed[id] and (job.in_evaluation[id] or false) == is_evaluation
+    local grows = job.kind[id] == "activations" and not (job.is_fixed[id] or job.is_lasting[id])
+    return grows and (job.in_evaluation[id] or false) == is_evaluation
   end)
   for halvings = 1, samples and math.log(samples + 0.5, 2) or MOST_HALVINGS do
     degrees[halvings] = samples and math.floor(samples / 2 ^ halvings) / samples or 2 ^ -halvings

@@ -14,6 +14,7 @@ local calls = {}
 ---@field sequels table<string, true>?
 ---@field facts moonpool.CallFacts? Of an outermost one.
 ---@field is_evaluation boolean? The same.
+---@field is_repeat boolean? The call before it came from the same site.
 ---@field is_used_later boolean? It is in no pass, but a backward pass goes through it.
 
 ---What follows the requests of one stack: the next stack, and how many requests it makes if it is the module's own.
@@ -75,6 +76,7 @@ function calls.find(job)
           table.insert(outer.inner, call)
         elseif not job.in_backward[id] then
           keys[call.site] = keys[call.site] or paths.key(call.site.caller)
+          call.is_repeat = job.calls[1] and job.calls[#job.calls].site == call.site
           job.calls[#job.calls + 1], call.facts = call, job.facts.calls[keys[call.site]]
         end
         open[depth] = call

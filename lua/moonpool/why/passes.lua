@@ -94,11 +94,18 @@ end
 function passes.has_graph(job, call, later)
   local is_checkpoint, moment = paths.in_file("utils/checkpoint.py"), later or job.born[call.last]
   local made, kept, count, facts = 0, 0, 0, not later and call.facts or {}
+  local places, place_count = {}, 0
   for id = call.first, call.last do
     if is_checkpoint(job.path[id]) then return true end
     local is_kept = job.died[id] > moment and id ~= job.request and not job.is_workspace[id]
     made, kept, count = made + job.size[id], kept + (is_kept and job.size[id] or 0), count + (is_kept and 1 or 0)
+    if is_kept and not places[job.path[id]] then
+      places[job.path[id]], place_count = true, place_count + 1
+    end
   end
+  -- Each call in generation makes its cache again, from a place or two.
+  local is_in_loop = call.is_repeat and not job.passes[1] and not job.facts.has_optimizer
+  count = is_in_loop and place_count or count
   local keeps_much = kept > made * GRAPH_SHARE
   if facts.has_graph == nil then
     local is_likely = keeps_much and (job.facts.has_optimizer or #calls.layers({ call }) > 0)
@@ -190,6 +197,15 @@ local function sort_calls(job)
   end
 end
 
+---Whether it is live at the end of the step after its own.
+---@param job moonpool.Job
+---@param id integer
+---@return boolean
+local function outlives_steps(job, id)
+  local step_end = job.ends[passes.step_at(job, job.born[id]) + 1]
+  return step_end ~= nil and job.died[id] > step_end.index
+end
+
 ---@param job moonpool.Job
 ---@param id integer
 ---@return string
@@ -201,9 +217,22 @@ local function kind_of(job, id)
   if origin == "optimizer" then return died > end_after(job, born) and "optimizer" or "optimizer_temporaries" end
   if origin == "loading" or born == 0 or job.is_workspace[id] then return "other" end
   if pass and id >= pass.backward and died > pass.over and pass.over ~= job.cut then return "gradients" end
-  local outlives_steps = job.ends[passes.step_at(job, born) + 1]
-  local is_set_up = born < first_call and died > job.last
-  return (is_set_up or outlives_steps and died > job.last and not pass) and "other" or "activations"
+  local second, settled = job.calls[2], job.passes[1] and job.passes[1].over
+  local is_set_up = born < first_call and died > (settled or second and job.born[second.last] or job.last)
+  return (is_set_up or not pass and outlives_steps(job, id)) and "other" or "activations"
+end
+
+---Marks what outlasts the batch that it came with, such as a table that the first forward pass builds, or loaded data.
+---@param job moonpool.Job
+local function mark_lasting(job)
+  local number = 1
+  for id = 1, job.count do
+    while job.calls[number] and job.calls[number].first <= id do
+      number = number + 1
+    end
+    local later = not job.pass[id] and job.calls[number + 1]
+    if outlives_steps(job, id) or later and job.died[id] > job.born[later.last] then job.is_lasting[id] = true end
+  end
 end
 
 ---Marks the blocks of a call, or of a pass, that no batch changes: autocast's copies of weights, and their gradients.
@@ -234,7 +263,7 @@ local function mark_fixed(job, weights, span, has_autocast)
   end
 end
 
----Sets `passes`, and for each block its `pass`, `kind` if it has none, `in_evaluation` and `is_fixed`.
+---Sets `passes`, and for each block its `pass`, `kind` if it has none, `in_evaluation`, `is_lasting` and `is_fixed`.
 ---@param job moonpool.Job
 function passes.find(job)
   local first = find_whole_passes(job)
@@ -245,6 +274,7 @@ function passes.find(job)
     job.kind[id] = job.kind[id] or kind_of(job, id)
     if job.kind[id] == "parameters" then weights[job.size[id]] = (weights[job.size[id]] or 0) + 1 end
   end
+  mark_lasting(job)
   for _, pass in ipairs(job.passes) do
     local facts = pass.calls[1] and pass.calls[1].facts
     mark_fixed(job, weights, pass, facts and facts.has_autocast)

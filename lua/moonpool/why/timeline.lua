@@ -16,7 +16,7 @@ local LASTING = { parameters = true, buffers = true, gradients = true, optimizer
 LASTING.communication = true
 
 local LISTS = "size born died stream frames path origin in_backward in_evaluation is_workspace is_fixed kind call pass "
-  .. "calls passes ends ooms tags"
+  .. "is_lasting calls passes ends ooms tags"
 
 ---By column. A block is live from the moment `born` until before `died`.
 ---@class moonpool.Job
@@ -32,6 +32,7 @@ local LISTS = "size born died stream frames path origin in_backward in_evaluatio
 ---@field in_evaluation boolean[]
 ---@field is_workspace boolean[]
 ---@field is_fixed boolean[] An activation whose size is that of a weight, whatever the batch.
+---@field is_lasting boolean[] It outlasts the batch that it came with.
 ---@field kind string[]
 ---@field call moonpool.Call[] The innermost.
 ---@field pass moonpool.Pass[]

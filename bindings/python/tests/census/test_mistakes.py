@@ -1,15 +1,17 @@
 """Each known mistake is named, its advice makes the job finish, and a job that has not made it is not accused."""
 
 import functools
+import json
 import sys
 
 import pytest
 import torch
-from jobs import CHECKOUT, MIB, is_moonpool, run, why
+from jobs import CHECKOUT, MIB, MOONPOOL, command, is_moonpool, run, why
 from torch import nn
 
 sys.path.append(str(CHECKOUT / "spec/bench"))
 import cure_jobs
+import cures
 
 
 def gpt(model="gpt", **settings):
@@ -223,6 +225,8 @@ NEED_FACTS = {
     "mixed_precision",
     "shorter_inputs",
 }
+# PyTorch's allocator loses more, so on these cards it runs out for another reason.
+OTHER_CAUSE = {"fused_optimizer", "smaller_eval_batch"}
 IN_CI = "traceback no_grad views loaded_copy fused_attention smaller_weights chunked_loss tiling checkpointing".split()
 
 
@@ -275,7 +279,7 @@ def test_the_commonest_are_named_in_a_file_of_pytorchs(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CASES if name not in NEED_FACTS])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NEED_FACTS | OTHER_CAUSE])
 def test_all_that_need_no_census_are_named_in_a_file_of_pytorchs(name):
     assert CASES[name][0] in changes(attempt(name, CASES[name][2], policy=None))
 
@@ -295,3 +299,23 @@ def test_the_message_names_what_needs_no_trace(name, words):
 def test_evaluation_gets_no_remedy_for_training_and_a_batch_of_one_is_not_cut():
     assert set(changes(attempt("smaller_eval_batch", 2400))) <= {"smaller_eval_batch", "chunked_loss"}
     assert "smaller_batch" not in changes(attempt("shorter_inputs", 3000))
+
+
+def test_fit_foretells_each_change_and_the_cheapest_that_are_enough(tmp_path):
+    """The table is freed before the job ends, and is no activation."""
+    settings = {"batch": 4, "length": 512, "steps": 3, "table_mib": 500}
+    job = [sys.executable, cure_jobs.__file__, "gpt", json.dumps(settings)]
+    words = [MOONPOOL, "fit", "--json", "--card", "1900MiB", "--overhead", "0", "--", *job]
+    answer = json.loads(command(*words, cwd=tmp_path, status=1).stdout)
+    listed = {change["change"]: change for change in answer["changes"]}
+    batch = listed["smaller_batch"]
+    for change, mend in (listed["checkpointing"], {"checkpointing": True}), (batch, {"batch": batch["batch"]}):
+        peak = run(peak_of, "default", 4096, settings | mend, has_values=False)
+        assert change["needed_bytes"] == pytest.approx(peak, rel=0.05)
+    cheapest = {key: value for change in answer["combination"]["changes"] for key, value in cures.made(change).items()}
+    assert run(peak_of, "default", 1900, settings | cheapest, has_values=False)
+
+
+def peak_of(**settings):
+    cure_jobs.job("gpt", **settings)
+    return torch.cuda.max_memory_allocated()
