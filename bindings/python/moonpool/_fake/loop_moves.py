@@ -53,7 +53,7 @@ class LoopMover:
         batches_per_step: Callable[[], int],
         made_by: Callable[[CodeType, range], tuple[object, int] | None],
     ) -> None:
-        """`position_in` gives how many batches the job has taken from a loader, and `made_by` one that some lines made."""
+        """`position_in` gives the batches taken from a loader, and `made_by` the loader that some lines made."""
         self._made_by = made_by
         self._position_in, self._batches_per_step = position_in, batches_per_step
         self._values: dict[Slot, collections.deque[int]] = {}  # as the latest steps ended
