@@ -148,7 +148,8 @@ return {
 
     local changed_files
     local answers = comparison.run(jobs, function(what, larger)
-      local label, judged, largest = jobs[2] and "the job on " .. what.card.label or "the job", nil, {}
+      local label, largest = jobs[2] and "the job on " .. what.card.label or "the job", {}
+      local judged
       if flags.largest then
         judged, largest = find_largest(what, flags.largest, label)
       else

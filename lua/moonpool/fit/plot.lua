@@ -223,7 +223,10 @@ end
 ---@param title string
 function plot.write(path, trial, title)
   local found = gathered[trial.users[1]]
-  if not found then return terminal.say("there is no plot, since no run showed the job's whole need") end
+  if not found then
+    terminal.say("there is no plot, since no run showed the job's whole need")
+    return
+  end
   local outside_bytes = trial:overhead().bytes + sharing.others_bytes(trial.users[1], "default")
   local data =
     { line = found.line, earlier = found.earlier, outside_bytes = outside_bytes, card_bytes = trial.card_bytes }

@@ -32,7 +32,7 @@ local MOST_ROWS = 10
 ---@field card integer
 ---@field tenants moonpool.Tenant[] The largest first.
 ---@field user moonpool.FitUser The largest that left a trace.
----@field apart_bytes integer How far their peaks add up to more than the card's. Below 0 if some process never reported.
+---@field apart_bytes integer The sum of their peaks, less the card's. It is below 0 if a process never reported.
 
 ---@param process moonpool.FitProcess
 ---@param time_s number
@@ -63,6 +63,19 @@ local function tenants_by_card(processes, users)
   return lists
 end
 
+---@param snap moonpool.Snapshot
+---@param device integer
+---@return string? site The one that holds the most at the peak.
+local function largest_site(snap, device)
+  local blocks = {}
+  for _, segment in ipairs(moment.segments(snap, device, (moment.peak(snap, device)))) do
+    for _, block in ipairs(segment.blocks) do
+      blocks[#blocks + 1] = block.state == "live" and block or nil
+    end
+  end
+  return blocks[1] and stacks.by_site(blocks)[1].site
+end
+
 ---A card belongs to the rank that has it at its local rank, or else to the lowest.
 ---@param tenants moonpool.Tenant[]
 local function find_strays(tenants)
@@ -78,13 +91,7 @@ local function find_strays(tenants)
     local rank, user = tenant.process.last.rank, tenant.user
     if rank and rank ~= assert(owner).process.last.rank and not tenant.owner then
       tenant.owner, tenant.copies = owner, machines.place_of(tenant.process).stands_for
-      local snap, blocks = user and snapshot.open(user.path), {}
-      for _, segment in ipairs(snap and moment.segments(snap, tenant.device, (moment.peak(snap, tenant.device))) or {}) do
-        for _, block in ipairs(segment.blocks) do
-          blocks[#blocks + 1] = block.state == "live" and block or nil
-        end
-      end
-      tenant.site = blocks[1] and stacks.by_site(blocks)[1].site
+      tenant.site = user and largest_site(snapshot.open(user.path), tenant.device)
     end
   end
 end

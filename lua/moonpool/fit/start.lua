@@ -16,6 +16,8 @@ local start = {}
 ---@field machines moonpool.FitMachines
 ---@field overhead_bytes integer? In place of what the context and NCCL would take.
 ---@field steps integer? How many to watch.
+---@field scan_s number? How long to read ahead in the data.
+---@field plot string? The file for it.
 ---@field writes boolean?
 
 ---@param what moonpool.FitJob

@@ -29,9 +29,9 @@ local function kinds_of_blocks(snap, device)
   seen[3] = last_end and holdings.at(snap, device, last_end.index)
   for _, held in ipairs(seen) do
     for _, row in ipairs(held.rows) do
-      local stack = row.frames or false
-      alike[stack] = alike[stack] or {}
-      found[row.id], alike[stack][row.size] = found[row.id] or row.kind, row.kind
+      local by_size = alike[row.frames or false] or {}
+      alike[row.frames or false], by_size[row.size] = by_size, row.kind
+      found[row.id] = found[row.id] or row.kind
     end
   end
   for id = 1, b.count do
@@ -55,9 +55,9 @@ function timeline.of(snap, device)
   ---@param to integer
   ---@param sign integer
   local function add(id, from, to, sign)
-    for index, bytes in pairs(from < to and { [from] = sign * b.requested[id], [to] = -sign * b.requested[id] } or {}) do
-      changes[index] = { kind = kind_of[id], bytes = bytes, next = changes[index] }
-    end
+    if from >= to then return end
+    changes[from] = { kind = kind_of[id], bytes = sign * b.requested[id], next = changes[from] }
+    changes[to] = { kind = kind_of[id], bytes = -sign * b.requested[id], next = changes[to] }
   end
 
   for id = 1, b.count do

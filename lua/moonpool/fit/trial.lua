@@ -106,8 +106,8 @@ end
 ---@param what moonpool.FitJob
 ---@param label string
 ---@param hints {ample_first: boolean?, larger: moonpool.Trial?}
----With `ample_first`, a live peak above the card spares the other run. `larger` was on a card that differs only in size,
----and holds for any.
+---With `ample_first`, a live peak above the card spares the other run. `larger` was on a card that differs only in
+---size, and holds for any.
 ---@return moonpool.Trial
 function trial.run(what, label, hints)
   local ample_bytes, ample = math.max(size.TiB, 2 * what.card.bytes), nil

@@ -16,6 +16,7 @@ import psutil
 import titan
 
 HERE = Path(__file__).resolve().parent
+DEMO = HERE.parents[2] / "docs/demo"
 GIB = 1 << 30
 LIMIT_S, LIMIT_GIB, SAMPLE_S = 120, 6, 0.25
 LLAMAS = {"70B": 8, "405B": 128}  # and their machines
@@ -68,7 +69,7 @@ def time_llamas(build: Path, sizes: list[str]) -> bool:
     print_head("Model", "Ranks", "Need, GiB", "Time, s", "Processor time, s", "Host memory, GiB")
     is_within = True
     for size in sizes:
-        answer = fit(build, ["--card=h100"], Path(sys.executable), LLAMAS[size], ["llama.py", size], HERE)
+        answer = fit(build, ["--card=h100"], Path(sys.executable), LLAMAS[size], ["llama.py", size], DEMO)
         need = answer["reason"] if answer["fits"] is None else f"{answer['needed_bytes'] / GIB:.1f}"
         took = f"{answer['wall_s']:.0f}", f"{answer['cpu_s']:.0f}", f"{answer['host_gib']:.1f}"
         print_row(f"Llama 3.1 {size}", f"{8 * LLAMAS[size]:,}", need, *took)

@@ -1,4 +1,4 @@
-"""Trains a Llama 3.1 of 70B or 405B parameters under FSDP2, on one sequence of 4,096 tokens for each rank."""
+"""Trains a Llama 3.1 under FSDP2, on one sequence of 4,096 tokens for each rank. Usage: llama.py 70B|405B"""
 
 import os
 import sys
