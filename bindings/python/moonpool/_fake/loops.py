@@ -2,13 +2,10 @@
 
 import ast
 import math
-import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
-from moonpool._fake import flow
+from moonpool._fake import flow, tracing
 from moonpool._fake.flow import Exit, Findings, Known, Loop
 from moonpool._fake.sources import name_of
 
@@ -24,18 +21,6 @@ _generations: set[Loop] = set()
 _given_up: set[Loop] = set()
 
 
-class _Tracing(threading.local):
-    watches = 0
-    before: Any = None
-
-
-_tracing = _Tracing()
-
-
-def _trace_no_more(*_: object) -> None:
-    """A frame's own trace function is called only while the thread has one."""
-
-
 class Stay:
     """One run of a loop."""
 
@@ -48,26 +33,22 @@ class Stay:
 
 
 class Watch:
-    """The trace function of a frame, for as long as it is in a loop that a guess may end."""
+    """Follows a frame for as long as it is in a loop that a guess may end."""
 
     def __init__(self) -> None:
         self._stays: dict[Loop, Stay] = {}
 
     @staticmethod
     def stay_in(frame: FrameType, loop: Loop) -> Stay:
-        if not isinstance(watch := frame.f_trace, Watch):
-            watch = frame.f_trace = Watch()
-        if not watch._stays:
-            if not _tracing.watches:
-                _tracing.before = sys.gettrace()
-                sys.settrace(_trace_no_more)
-            _tracing.watches += 1
+        watch = next((each for each in tracing.watchers_of(frame) if isinstance(each, Watch)), None)
+        if not watch:
+            tracing.watch(frame, watch := Watch())
         if loop not in watch._stays:
             stay = watch._stays[loop] = Stay(loop)
             stay.last_way = stay.ways.get(frame.f_lineno, loop if frame.f_lineno < loop.body[0].lineno else None)
         return watch._stays[loop]
 
-    def __call__(self, frame: FrameType, event: str, _: object) -> "Watch":
+    def __call__(self, frame: FrameType, event: str) -> bool:
         line = frame.f_lineno or 0
         for loop, stay in list(self._stays.items()):
             if event == "line" and line in stay.lines:
@@ -75,16 +56,12 @@ class Watch:
                 stay.last_way = stay.ways.get(line, None if is_past_test else stay.last_way)
             elif event == "return" or (event == "line" and (stay.last_way or line > stay.lines[0])):
                 self._end(loop)
-        return self
+        return not self._stays
 
     def _end(self, loop: Loop) -> None:
         stay = self._stays.pop(loop)
         if stay.last_way in stay.unclear and loop not in _generations:
             stay.unclear[stay.last_way]("exit")
-        if not self._stays:
-            _tracing.watches -= 1
-            if not _tracing.watches:
-                sys.settrace(_tracing.before)
 
 
 def _is_counted(loop: Loop) -> bool:
