@@ -4,6 +4,7 @@ It calls none of the job's functions, and computes only with plain numbers and s
 """
 
 import ast
+import ctypes
 import numbers
 import operator
 from collections.abc import Callable, Mapping
@@ -72,6 +73,7 @@ def scope_of(frame: FrameType) -> Scope:
 def forget_locals(frame: FrameType, names: object) -> None:
     """Before Python 3.13 a frame keeps the dictionary that f_locals has made, which would keep old tensors alive."""
     if isinstance(names, dict) and frame.f_code.co_flags & 1:  # CO_OPTIMIZED: it is a function's.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # Or its next line would fill it again.
         names.clear()
 
 
