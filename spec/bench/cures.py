@@ -39,6 +39,8 @@ JOBS: list[tuple[str, int, str, dict[str, Any]]] = [
     ("Llama, in eval mode", 4000, "llama", {"checkpointing": True, "train_mode": False, **HALF}),
     ("GPT-2", 6000, "gpt2", {"vocabulary": 50257, "autocast": True}),
     ("BERT, eager", 6000, "bert", {"batch": 16, "length": 512, "fused_attention": False}),
+    ("GPT, on a tiny card", 1700, "gpt", {"vocabulary": 32000, **HALF}),
+    ("nn.Transformer, on a tiny card", 1700, "encoder", {"batch": 16, "autocast": True}),
     ("ViT", 4000, "vit", {"batch": 64, "vocabulary": 1000}),
 ]
 

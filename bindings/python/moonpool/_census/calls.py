@@ -85,7 +85,7 @@ def look(only_larger: bool = False) -> bool:
 
     With `only_larger`, a site keeps the largest input that it has had, and the backward pass is passed over.
     """
-    if (node := torch._C._current_autograd_node()) is not None:  # type: ignore[attr-defined]
+    if (node := torch._C._current_autograd_node()) is not None:
         if not only_larger:
             _note(_IN_BACKWARD, _describe_backward(node))
     elif found := _outermost_call():
