@@ -17,7 +17,7 @@ local timeline = require("moonpool.why.timeline")
 ---@type moonpool.FitTopic
 local changes = {}
 
-local MOST_PARTS, MOST_CHANGES = 6, 6
+local MOST_PARTS, MOST_CHANGES, MOST_RETRIES = 6, 6, 3
 -- Ranks whose peaks are this close are taken to do the same work. The allocator loses about as much.
 local SLIGHT_SHARE = 0.01
 
@@ -142,6 +142,14 @@ local function cures_of(trial)
       or cures.combination
   end
   cures.combination = cures.combination or together and cure_of(trial, parts, together)
+  -- The plan goes by live bytes. If the replay has lost more than that allows for, it is made again with less room.
+  for _ = 1, MOST_RETRIES do
+    local needed_bytes = cures.combination and not cures.combination.is_enough and cures.combination.needed_bytes
+    if not (needed_bytes and together) then break end
+    local excess_bytes = needed_bytes * (1 + plan.ERROR_SHARE) - trial.card_bytes
+    together = plan.of(parts[1].job, together.peak_bytes * (1 + plan.ERROR_SHARE) - excess_bytes).combination
+    cures.combination = together and cure_of(trial, parts, together)
+  end
   cures.combination = cures.combination and cures.combination.is_enough and cures.combination or nil
   known[trial] = cures
   return cures
