@@ -5,7 +5,7 @@ local growth = require("moonpool.fit.growth")
 local json = require("moonpool.json")
 local size = require("moonpool.size")
 
----@type moonpool.FitTopic
+---@class moonpool.CoverageTopic: moonpool.FitTopic
 local coverage = {}
 
 local PHASES = { "setup", "train", "eval", "save" }
@@ -27,6 +27,9 @@ local NOISE_BYTES = size.MiB
 ---@field is_sure boolean What was skipped holds nothing new, since a known trainer said so.
 ---@field has_ended boolean
 ---@field setback moonpool.FitFault?
+
+---@class moonpool.Trial
+---@field coverage moonpool.Coverage
 
 ---@type table<moonpool.FitUser, moonpool.Growth>
 local growths = setmetatable({}, { __mode = "k" })

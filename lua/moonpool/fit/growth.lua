@@ -217,7 +217,7 @@ function Projection:add_turns()
     end
   end
   local turns = first and self.reports[last].turns.done - self.reports[first].turns.done or 0
-  if turns <= 0 then return end
+  if turns <= 0 or not first then return end
   local bytes = (self:peak_of(first, last) - self.spans[first].peak) / turns
   self.result.batch_bytes, self.result.batches = bytes, self.reports[last].turns.left
   self:add(last, last, bytes * self.result.batches)

@@ -60,7 +60,7 @@ end
 function Passes:batch(process, report, state)
   local before, total, count = state.asked, report.own_data.total, report.yielded
   if not (self.may_cut and report.can_end and before and before.yielded * 2 == count) then return {} end
-  local batch_s, left = (report.time_s - before.time_s) / before.yielded, (total or 2 * count) - count
+  local batch_s, left = (report.time_s - before.time_s) / before.yielded, (total or (2 * count)) - count
   local device_bytes = math.max(0, report.live - before.live) / before.yielded
   local host_bytes = math.max(0, state.resident_bytes - before.resident_bytes) / before.yielded
   local limit_s = process.steps == 0 and EARLY_WHOLE_S or state.cuts > 0 and AGAIN_WHOLE_S or WHOLE_S

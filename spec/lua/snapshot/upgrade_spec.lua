@@ -22,7 +22,7 @@ describe("a snapshot of an earlier release", function()
     for kind, bytes in pairs(why.kinds) do
       assert.equal(({ parameters = 40, gradients = 40, optimizer = 80, other = 7 * 40 })[kind] or 0, bytes / MiB)
     end
-    assert.same({ { change = "leak", saves_bytes = 6 * 40 * MiB } }, why.changes)
+    assert.same({ { change = "leak", saves_bytes = 6 * 40 * MiB, enough = true } }, why.changes)
     assert.same({ { name = "losses", bytes = 280 * MiB, kind = "other", site = "train.py:40 log" } }, why.labels)
     assert.same({ "Model", 160 * MiB }, { why.modules[1].name, why.modules[1].bytes })
     assert.equal(500 * MiB, shell.json("replay", RELEASE_2, "--capacity", "1GiB")[1].peak_live_bytes)

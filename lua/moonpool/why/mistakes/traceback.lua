@@ -62,7 +62,7 @@ return {
   end,
   words = function(job, found)
     local place = found.try and " at " .. stacks.site(paths.frames(found.try)) or ""
-    local advice = "Retry after the `except` block, not inside it: set a flag there, and test it below. The traceback "
+    local advice = "Retry after the `except` block, not inside it: set a flag there, and test it later. The traceback "
       .. "of the attempt that failed%s still holds %s."
     return advice:format(place, size.format(job:held(found.ids)))
   end,
