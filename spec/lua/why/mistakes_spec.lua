@@ -139,7 +139,9 @@ describe("the known mistakes", function()
       gpu:set_tag(tag)
       gpu:alloc("60MiB")
       gpu:set_tag(nil)
-      return spec.why((select(2, gpu:try_alloc("50MiB"))))
+      local _, message = gpu:try_alloc("50MiB")
+      gpu:exit() -- It waits for the plots, which are written beside the snapshot.
+      return spec.why(message)
     end
 
     it("come first, with the saving if the policy gives one", function()
