@@ -145,7 +145,7 @@ class Pass:
                     yield
             except StopIteration:
                 pass
-        if with_others and not data.read_for_others and (iterator := self._iterator()):
+        if with_others and not data.read_for_others and (iterator := self._iterator()) is not None:
             for index, batch in enumerate(datasets.batches_of_other_ranks(iterator, data.wanted)):
                 data.note(batch, index % (data.length or index + 1), has_run=False, is_early=False)
                 data.read_for_others += 1
@@ -179,7 +179,7 @@ class Pass:
 
     def end_step(self) -> None:
         """A job may look at one batch of any loader. It trains on that only if it does so in each step."""
-        if self.yielded == 1 and not self._iterator() and not self._is_exhausted:
+        if self.yielded == 1 and self._iterator() is None and not self._is_exhausted:
             self.data.is_sampled |= self.data.sampled_at_step == self._phases.steps - 1
             self.data.sampled_at_step = self._phases.steps
             if not self.data.is_sampled:
