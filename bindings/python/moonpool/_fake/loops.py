@@ -108,7 +108,8 @@ class Gate:
             self._steps = steps
         for way in ways:
             # A library's trainer hands its metrics to the callbacks that also count its steps. See stoppers.py.
-            is_trainer = steps and way.depth > 1 and "-packages" in frames[way.depth].f_code.co_filename
+            is_far = way.depth > 1 or way.depth == 1 and flow.trains(way.loop.body)
+            is_trainer = steps and is_far and "-packages" in frames[way.depth].f_code.co_filename
             if not is_trainer and way.loop not in _generations and not isinstance(way.node, ast.Raise):
                 Watch.stay_in(frames[way.depth], way.loop).unclear[way.node] = self._tell
 
