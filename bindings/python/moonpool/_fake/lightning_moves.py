@@ -28,7 +28,8 @@ class _Mover:
 
     def _would_validate(self, batches_left: float) -> bool:
         trainer = self._trainer
-        if not trainer.enable_validation or not sum(trainer.num_val_batches):
+        batches = trainer.num_val_batches  # It is empty until the first epoch that validates.
+        if not trainer.enable_validation or batches and not sum(batches):
             return False
         if getattr(trainer, "_val_check_time_interval", None) is not None or math.isinf(batches_left):
             return True
