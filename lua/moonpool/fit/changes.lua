@@ -185,7 +185,7 @@ function changes.section(trial, width)
     end
   end
   ---@type string?
-  local title = together and "\nChanges, each made alone" or "What to change"
+  local title = together and "\nOther changes, each made alone" or "What to change"
   for _, cure in ipairs(cures) do
     if cure ~= together then
       lines[#lines + 1], title = title, nil

@@ -8,5 +8,5 @@ RECIPES = transcripts.sections("docs/recipes.md")
 
 @pytest.mark.parametrize("name", ["A leak", "A long batch", "A server", "RL on one card"])
 def test_recipe(name, tmp_path):
-    assert len(RECIPES) == 5  # test_manual.py runs the check before the queue.
+    assert len(RECIPES) == 4
     transcripts.check(RECIPES[name], tmp_path)

@@ -2,7 +2,7 @@
 
 local checkpointing = require("moonpool.why.mistakes.checkpointing")
 
-local WORDS = "Gradient checkpointing is on but idle, since the model is in eval mode, as from_pretrained() leaves it."
+local WORDS = "Gradient checkpointing is on but idle in eval mode, which eval() and from_pretrained() both set."
 
 ---@type moonpool.Mistake
 return {
