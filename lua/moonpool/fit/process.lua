@@ -8,6 +8,8 @@ local process = {}
 local NOISE_BYTES, ALIKE_STEPS, UNLIKE_STEPS, MOST_STEPS = 2 ^ 20, 3, 20, 100
 local BUSY_S, STUCK_S, RECOVERY_S, MOST_OOMS = 120, 30, 10, 20
 local LEAST_REQUESTS = 30 -- in a second. A job that makes fewer is only polling.
+local EMPTY_BYTES = 64 * 2 ^ 20 -- Warming CUDA up takes less, with cuBLAS's workspace.
+local FILLING_S = 60 -- for a queue that has a limit
 local PATIENCE = 10 -- times as long, for steps that were asked for
 local EVALUATION_SHARE = 0.01 -- of what a step allocates. Less is only bookkeeping.
 
@@ -42,6 +44,7 @@ local EVALUATION_SHARE = 0.01 -- of what a step allocates. Less is only bookkeep
 ---@field last_step moonpool.FitReport?
 ---@field highest {live: integer, peak: integer}
 ---@field quiet_steps integer
+---@field full_at_step integer? When a queue that is being waited for has reached its limit.
 ---@field busy_s integer On the GPU, since the last step or the last rise of its peak.
 ---@field tick_peak integer?
 ---@field ooms integer
@@ -168,6 +171,12 @@ end
 function Process:judge_steps()
   if self.wanted_steps then return self.steps >= self.wanted_steps and "counted" or nil end
   local steps, growth_bytes = self.steps - self.earlier_steps, self:latest_growth()
+  -- Growth that may end at a queue's limit is watched until it has.
+  local to_fill = self.outlook.steps_to_fill
+  if growth_bytes > NOISE_BYTES / ALIKE_STEPS and to_fill and to_fill * self.step_s <= FILLING_S then
+    self.full_at_step = self.full_at_step or self.steps + to_fill
+  end
+  if growth_bytes > 0 and self.full_at_step and self.steps <= self.full_at_step + UNLIKE_STEPS then return nil end
   if steps <= UNLIKE_STEPS and growth_bytes * (self.outlook.steps_left or 0) > NOISE_BYTES then return nil end
   if self.quiet_steps >= UNLIKE_STEPS then return "settled" end
   if self.quiet_steps >= ALIKE_STEPS and self:are_alike_from(self.steps - ALIKE_STEPS + 1) then return "settled" end
@@ -177,7 +186,7 @@ function Process:judge_steps()
     if not has_risen and not self:is_out_of_memory(0) then return "settled" end
   end
   local leaks = steps > UNLIKE_STEPS and growth_bytes > NOISE_BYTES / ALIKE_STEPS
-  return (leaks or steps >= MOST_STEPS) and "rising" or nil
+  return (leaks or steps >= MOST_STEPS + (self.full_at_step or 0)) and "rising" or nil
 end
 
 ---@param report moonpool.FitReport
@@ -270,6 +279,11 @@ function Process:was_stopped_by_oom()
   if self.last.traceback then return self.last.is_oom or false end
   local oom = self.oom
   return oom ~= nil and oom.steps == self.steps and (self.last.total == oom.total or self.ooms > MOST_OOMS)
+end
+
+---@return boolean is_so It has started CUDA, and loaded nothing.
+function Process:is_empty()
+  return self.last.peak < EMPTY_BYTES
 end
 
 ---As against a helper, which its parent may end as it likes.

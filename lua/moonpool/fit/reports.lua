@@ -51,6 +51,7 @@ local reports = {}
 ---As in _fake/moves.py and _fake/steering.py.
 ---@class moonpool.Outlook
 ---@field steps_left integer?
+---@field steps_to_fill integer? A queue that the loop bounds.
 ---@field move table?
 ---@field last_move table?
 ---@field is_moving boolean?

@@ -38,6 +38,22 @@ describe("a process under fit", function()
     assert.same({ "counted", 30, 0 }, watched(alike, 30))
   end)
 
+  it("is watched until a queue with a limit is full, and leaks if it grows beyond that", function()
+    for most, expected in pairs({ [300] = "settled", [math.huge] = "rising" }) do
+      local process = process_of({ pid = 1 })
+      while not process.outcome do
+        local step = process.steps + 1
+        local live = 16 * MiB * math.min(step, most)
+        local report =
+          { event = "step", live = live, peak = live, total = step * MiB, time_s = step / 10, overhead = {} }
+        report.outlook = { steps_left = 1e5, steps_to_fill = step < 300 and 300 - step or nil }
+        process:add(report, 0)
+      end
+      assert.equal(expected, process.outcome)
+      assert.is_true(process.steps > 300)
+    end
+  end)
+
   it("leaks if a library's own memory grows", function()
     local function library_leaks(step)
       return 100, 50, 4 * step

@@ -23,8 +23,9 @@ class _Change:
     def at_return(self, frame: FrameType) -> None:
         pass
 
-    def begin(self, frame: FrameType) -> None:
-        _pending.add(self)
+    def begin(self, frame: FrameType, is_awaited: bool = True) -> None:
+        if is_awaited:
+            _pending.add(self)
         tracing.watch(frame, self._at_event)
 
     def _at_event(self, frame: FrameType, event: str) -> bool:
@@ -52,22 +53,25 @@ def lines_of(statement: ast.stmt) -> range:
 
 
 class _Assignment(_Change):
-    def __init__(self, name: str, value: int, after: ast.stmt, loop: ast.stmt) -> None:
+    def __init__(self, name: str, value: int, after: ast.stmt, loop: ast.stmt, owner: object) -> None:
         self._name, self._value, self._after, self._loop = name, value, lines_of(after), loop
-        self._has_begun = False
+        self._owner, self._has_begun = owner, False
 
     def at_line(self, frame: FrameType) -> bool:
         if frame.f_lineno in self._after:
             self._has_begun = True
+        elif self._has_begun and self._owner is not None:
+            setattr(self._owner, self._name, self._value)
+            return True
         elif self._has_begun:
             _names_with(self._name, frame)[self._name] = self._value
             return True
         return not self._loop.lineno <= frame.f_lineno <= (self._loop.end_lineno or 0)
 
 
-def assign(frame: FrameType, name: str, value: int, after: ast.stmt, loop: ast.stmt) -> None:
-    """Sets a variable once the statement `after` has next given it a value, if that is before the loop ends."""
-    _Assignment(name, value, after, loop).begin(frame)
+def assign(frame: FrameType, name: str, value: int, after: ast.stmt, loop: ast.stmt, owner: object = None) -> None:
+    """Sets a variable, or an attribute of `owner`, once `after` has next given it a value, if the loop still runs."""
+    _Assignment(name, value, after, loop, owner).begin(frame)
 
 
 class _Nothing:
@@ -132,9 +136,9 @@ def can_end(loop: ast.stmt, following: ast.stmt | None) -> bool:
     return following is not None
 
 
-def end(frame: FrameType, loop: ast.stmt, following: ast.stmt | None) -> None:
+def end(frame: FrameType, loop: ast.stmt, following: ast.stmt | None, is_awaited: bool = True) -> None:
     """Ends a loop after its present turn. `following` is the statement after it, if there is one."""
     if isinstance(loop, ast.For) and (root := _root_of(loop.iter)):
-        _Exhaustion(loop, root).begin(frame)
+        _Exhaustion(loop, root).begin(frame, is_awaited)
     elif isinstance(loop, ast.While) and following:
-        _Break(loop, following).begin(frame)
+        _Break(loop, following).begin(frame, is_awaited)

@@ -1,10 +1,11 @@
 """Reads a loop that the job is in: its counters, its branches, and how many turns it has left."""
 
 import ast
+import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -86,9 +87,13 @@ class Loop:
         return found
 
     def _add_own(self, target: ast.expr | None, start: int, stride: int) -> None:
-        if isinstance(target, ast.Name) and type(value := self._value(target)) is int and stride > 0:
+        if isinstance(target, ast.Name | ast.Attribute) and type(value := self._value(target)) is int and stride > 0:
             self.done = (value - start) // stride
-            self.counters.append(Counter(self.scope.slot_of(target.id), value, stride, start, self.node))
+            if isinstance(target, ast.Name):
+                self.counters.append(Counter(self.scope.slot_of(target.id), value, stride, start, self.node))
+            else:
+                owner = self._value(target.value)
+                self.counters.append(Counter((id(owner), target.attr), value, stride, start, self.node, owner))
 
     def _value(self, node: ast.expr) -> object:
         with contextlib.suppress(UnknownError):
@@ -163,6 +168,30 @@ class Loop:
         chosen = [each for each in self.counters if (each.stop is None) == lasting]
         counts = [(self.exit_count(each), each) for each in chosen]
         return min(((count - each.value) // each.stride for count, each in counts if count), default=math.inf)
+
+    def tables(self) -> Iterator[Sequence[object] | Mapping[object, object]]:
+        """Those in which the body looks up something for each turn, as with `widths[trial]`."""
+        own = {each.slot[1] for each in self.counters if each.stop is not None}
+        for node in branches.within(self.node):
+            if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+                is_by_turn = any(getattr(each, "id", None) in own for each in ast.walk(node.slice))
+                table = self._value(node.value) if is_by_turn else None
+                if isinstance(table, list | tuple | dict) and len(table) >= self.length:
+                    yield table
+
+    def queue_rooms(self) -> Iterator[int]:
+        """The items that each queue may still take: a deque with a limit, or a list whose length is tested."""
+        for node in branches.within(self.node):
+            match node:
+                case ast.Call(ast.Attribute(queue, "append" | "appendleft")):
+                    if isinstance(items := self._value(queue), collections.deque) and items.maxlen:
+                        yield items.maxlen - len(items)
+        for test in (test for branch in self.branches for test in branch.tests):
+            for node in test.node, *branches.within(test.node):
+                match node:
+                    case ast.Compare(ast.Call(ast.Name("len")) as length, [_], [limit]):
+                        with contextlib.suppress(UnknownError, TypeError, OverflowError):
+                            yield int(Evaluator().plain(limit, test.scope) - Evaluator().plain(length, test.scope))
 
     def can_end(self) -> bool:
         is_endless = isinstance(self.node, ast.While) and isinstance(self.node.test, ast.Constant)

@@ -2,10 +2,12 @@
 
 import ast
 import collections
+import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import CodeType
+from typing import cast
 
 from moonpool._fake import branches, jumps, loop_frames
 from moonpool._fake.expressions import Slot
@@ -63,10 +65,20 @@ class LoopMover:
         self._taken: dict[object, set[int]] = collections.defaultdict(set)
         self._restarted: set[ast.AST] = set()
         self.stepping: set[ast.AST] = set()  # the loops that steps have ended in
+        self._building: set[ast.AST] = set()  # those that an optimiser has been made in
         self._turns_per_step, self._wait_steps = 1.0, 0
 
+    def note_optimizer(self) -> None:
+        with contextlib.suppress(Exception):  # A job's source and objects may be anything.
+            self._building |= {loop.node for loop in loop_frames.around(sys._getframe())}
+
+    def _is_of_stages(self, nest: _Nest, at: int) -> bool:
+        """Whether each turn is a training of its own, as in a sweep, so that none may be skipped."""
+        loop, is_short = nest.loops[at], all(length <= _SHORT_TURNS for length in nest.lengths[at:])
+        return at > 0 and is_short and (loop.node in self._building or any(loop.tables()))
+
     def _stride_of(self, slot: Slot, value: int) -> int | None:
-        values = self._values.get(slot, ())
+        values = list(self._values.get(slot, ()))
         if slot not in self._strides and len(values) == 3 and values[0] < values[1] < values[2]:
             self._strides[slot] = max(1, round((values[2] - values[1]) / self._turns_per_step))
         return self._strides.get(slot)
@@ -105,8 +117,9 @@ class LoopMover:
         return _Nest(found, self._done, self._turns_per_step)
 
     def _branches_on(self, nest: _Nest, counter: Counter) -> Iterator[branches.Branch]:
-        found = {each.key: each for loop in nest.loops for each in loop.branches if not each.is_exit}
-        return (each for each in found.values() if counter.slot in branches.variables_of(each))
+        """An outer loop sees a branch of a function that it calls too, but not that function's own counter."""
+        found = (each for loop in nest.loops for each in loop.branches if not each.is_exit)
+        return iter({each.key: each for each in found if counter.slot in branches.variables_of(each)}.values())
 
     def _note_taken(self, nest: _Nest, counter: Counter, count: int) -> None:
         """What the job did only at its first count, it did before the optimiser had any state."""
@@ -130,6 +143,9 @@ class LoopMover:
         uses = (each for each in branches.within(loop.node) if isinstance(each, ast.Name) and each.id == slot[1])
         has_last = loop.is_range and counter.stop is not None and (at > 0 or len(list(uses)) > 1)
         planned = [*counts[-1:]] if has_last and counts.stop < NEVER else []
+        for table in loop.tables() if counter.stop is not None else ():  # such as one of lengths, by epoch
+            if not isinstance(table, Mapping) and all(type(each) is int for each in table):
+                planned += [count for count in [table.index(max(cast(list[int], table)))] if count in counts]
         for count, branch in sorted(wanted, key=lambda each: -each[0]):
             is_last_only = at == 0 and len(self._taken[branch.key, slot]) == 0 and count + counter.stride in counts
             others = planned[bool(has_last and is_last_only) :]
@@ -147,6 +163,8 @@ class LoopMover:
         for at, loop in enumerate(nest.loops):
             if not all(each.can_end() or each.length <= _SHORT_TURNS for each in nest.loops[:at]):
                 break
+            if self._is_of_stages(nest, at):
+                break
             for counter in loop.counters:
                 if (count := self._next_count(nest, at, counter)) is not None:
                     turns = (count - max(counter.value, self._reached.get(counter.slot, 0))) // counter.stride - 1
@@ -161,6 +179,8 @@ class LoopMover:
     def _count_to_end(self, nest: _Nest) -> int:
         """How many of the loops can be ended. One over a list outside the others may do new things in each turn."""
         for at, loop in enumerate(nest.loops):
+            if self._is_of_stages(nest, at):
+                return at
             is_innermost = all(length <= _SHORT_TURNS for length in nest.lengths[:at])
             has_exit = loop.turns_to_exit(lasting=True) < NEVER
             is_alike = loop.is_range and loop.done is not None or is_innermost and loop.length > _SHORT_TURNS
@@ -176,7 +196,8 @@ class LoopMover:
         steps_left = nest.in_all[0] / self._turns_per_step if nest.loops else math.inf
         self._wait_steps -= 1
         if not with_moves:
-            return Outlook(steps_left)
+            rooms = [room for loop in nest.loops[:1] for room in loop.queue_rooms() if room > 0]
+            return Outlook(steps_left, steps_to_fill=min(rooms, default=None))
         is_complete = self._is_understood(nest)
         if jumps.are_pending() or self._wait_steps > 0:
             return Outlook(steps_left, is_moving=True, is_complete=is_complete)
@@ -193,7 +214,8 @@ class LoopMover:
     def _set(self, loop: Loop, counter: Counter, count: int) -> None:
         self._reached[counter.slot] = count
         if counter.setter:
-            jumps.assign(loop.frame, str(counter.slot[1]), count, counter.setter, loop.node)
+            owner = counter.holder if counter.stop is not None else None  # as in `for self.epoch in`
+            jumps.assign(loop.frame, str(counter.slot[1]), count, counter.setter, loop.node, owner)
             self._wait_steps = 1 + (counter.stop is None)  # The branch may come after the next step.
         else:  # Where it is counted up is not known, so it is left one short.
             holder, name = counter.holder, counter.slot[1]
@@ -212,6 +234,10 @@ class LoopMover:
                 self._set(loop, exits[0][1], exits[0][0])
             elif loop.can_end() and (nest.lengths[at] > _SHORT_TURNS or at > 0):
                 jumps.end(loop.frame, loop.node, loop.following)
+        # A loop that was moved to its last turn would fall back, once such as `for phase in phases` has run its course.
+        for loop, left in list(zip(nest.loops, nest.left, strict=True))[move.get("ends", NEVER) :]:
+            if left <= 0 and loop.can_end() and any(each.slot in self._reached for each in loop.counters):
+                jumps.end(loop.frame, loop.node, loop.following, is_awaited=False)
         for loop in nest.loops[move.get("loop", NEVER) :][:1]:
             self._restarted.add(loop.node)
             for counter in loop.counters:

@@ -18,6 +18,7 @@ class Outlook(NamedTuple):
     move: Move | None = None  # to the next thing that the job does only now and then
     last_move: Move | None = None  # to the end of training
     is_complete: bool = False  # The moves lead to all that the job would do.
+    steps_to_fill: int | None = None  # a queue that the loop bounds
 
 
 class Mover(Protocol):

@@ -16,7 +16,7 @@ from moonpool._runtime.patches import Patch
 _BACKWARD = Patch("torch.autograd._make_grads", "outputs grads ...", "tell training from evaluation")
 _MODES = [
     (Patch(f"torch.{mode}.__enter__", "self", reason), Patch(f"torch.{mode}.__exit__", "self kind error trace", reason))
-    for mode in ("no_grad", "inference_mode")
+    for mode in ("no_grad", "inference_mode", "set_grad_enabled")
     for reason in ["find a job's evaluation"]
 ]
 
@@ -52,6 +52,7 @@ def _caller() -> tuple[str, int] | None:
 class Phases:
     def __init__(self) -> None:
         self.link: Link | None = None  # once CUDA has started
+        self.on_optimizer: Callable[[], None] | None = None
         self.name = "setup"
         self.steps = self.backwards = self.quiet_stretches = 0
         self.has_training_loader = False
@@ -120,7 +121,9 @@ class Phases:
         @entering.replace
         @untraced
         def enter_noted(context: object) -> object:
-            if torch.is_grad_enabled() and threading.current_thread() is main:
+            is_switch = isinstance(context, torch.set_grad_enabled)  # It has switched as it was made.
+            turns_off = vars(context)["prev"] and not vars(context)["mode"] if is_switch else torch.is_grad_enabled()
+            if turns_off and threading.current_thread() is main:
                 self._enter_quiet(context)
             return enter(context)
 
@@ -145,5 +148,9 @@ class Phases:
         @patches.OPTIMIZER_MADE.replace
         def on_optimizer(optimizer: object, *arguments: object, **options: object) -> None:
             add_group(optimizer, *arguments, **options)
-            if self.name == "setup" and not torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_dynamo_compiling():
+                return
+            if self.on_optimizer:
+                self.on_optimizer()
+            if self.name == "setup":
                 self._change("train")

@@ -29,6 +29,7 @@ class Steering:
         self._trainers = Trainers(self.phases)
         self._passes = Passes(self._trainers)
         self._loops = LoopMover(self._passes.position_in, lambda: self._passes.batches_per_step, self._passes.made_by)
+        self.phases.on_optimizer = self._loops.note_optimizer
         self.has_begun = False
         self._steps_left = math.inf
 

@@ -218,6 +218,72 @@ for width in [8, 64]:
         [("trained", 8), ("trained", 64)],
         None,
     ),
+    "stages by their number": (
+        """
+widths = [8, 64, 16]
+for trial in range(3):
+    width = widths[trial]
+    for it in range(1000):
+        step()
+    note("trained", width)
+""",
+        [("trained", 8), ("trained", 64), ("trained", 16)],
+        None,
+    ),
+    "a table of lengths": (
+        """
+lengths = [8] * 20 + [64] + [16] * 19
+for epoch in range(40):
+    for it in range(1000):
+        step()
+    note(lengths[epoch])
+""",
+        [(8,), (64,), (16,)],
+        None,
+    ),
+    "phases within epochs": (
+        """
+rows = {"train": [0] * 5000, "val": [0]}
+for epoch in range(25):
+    for phase in ["train", "val"]:
+        for row in rows[phase]:
+            if phase == "train":
+                step()
+        note(phase, epoch)
+note("end")
+""",
+        [("train", 0), ("val", 0), ("train", 24), ("val", 24), ("end",)],
+        None,
+    ),
+    "an attribute as the loop's variable": (
+        """
+class Trainer:
+    def fit(self):
+        for self.epoch in range(30):
+            for it in range(1000):
+                step()
+            if self.epoch == 12:
+                note("unfreeze")
+        note("end")
+Trainer().fit()
+""",
+        [("unfreeze",), ("end",)],
+        30 * 1000 - SETTLED,
+    ),
+    "a test in the function that runs an epoch": (
+        """
+def train(epoch):
+    for it in range(10000):
+        step()
+        if it % 3000 == 2000:
+            note("eval", epoch, it)
+for epoch in range(20):
+    train(epoch)
+note("end")
+""",
+        [("eval", 0, 2000), ("end",)],
+        20 * 10000 - SETTLED,
+    ),
     "several optimisers": (
         """
 import itertools
@@ -255,6 +321,14 @@ def test_a_loop_that_may_do_more_than_can_be_read_says_so(tmp_path, line, is_com
     start = "import time\nkept = []\ndef save(it): pass\ndef run_all(hooks, it):\n  for hook in hooks: hook(it)\n"
     script = f"{start}for it in range(9000):\n  step()\n  {line}"
     assert taken_ahead(script, tmp_path)[1][-1].is_complete == is_complete
+
+
+@pytest.mark.parametrize(
+    ("queue", "line"), [("collections.deque(maxlen=64)", ""), ("[]", "if it and len(kept) > 64: kept.pop(0)")]
+)
+def test_a_queue_with_a_limit_tells_when_it_is_full(tmp_path, queue, line):
+    script = f"import collections\nkept = {queue}\nfor it in range(9000):\n  kept.append(it)\n  step()\n  {line}"
+    assert taken_ahead(script, tmp_path)[1][SETTLED - 1].steps_to_fill == 64 - SETTLED
 
 
 def test_no_variable_of_the_jobs_is_kept_alive(tmp_path):
