@@ -1,9 +1,11 @@
 -- How much of a job was seen, and what each of its phases needs.
 
+local faults = require("moonpool.fit.faults")
 local grid = require("moonpool.grid")
 local growth = require("moonpool.fit.growth")
 local json = require("moonpool.json")
 local size = require("moonpool.size")
+local text = require("moonpool.text")
 
 ---@class moonpool.CoverageTopic: moonpool.FitTopic
 local coverage = {}
@@ -26,6 +28,7 @@ local NOISE_BYTES = size.MiB
 ---@field has_skipped boolean
 ---@field is_sure boolean What was skipped holds nothing new, since a known trainer said so.
 ---@field has_ended boolean
+---@field unloaded string? The script of a process that was ended while it waited, with nothing loaded.
 ---@field setback moonpool.FitFault?
 
 ---@class moonpool.Trial
@@ -74,6 +77,10 @@ function coverage.gather(trial, run)
     end
     if process.moves[1] then
       found.has_skipped, found.is_sure = true, found.is_sure and process.outlook.is_complete or false
+    end
+    local was_ended = not process.ended_s or faults.DISMISSED[process.status] or not process.has_ended
+    if was_ended and not process:trains() and process:is_empty() and process.last.peak > 0 and run:steps() > 0 then
+      found.unloaded = text.one_line(process.script or "python")
     end
     found.has_ended = found.has_ended and (process.ended_s ~= nil or not process:trains() and run:steps() > 0)
   end
@@ -133,6 +140,7 @@ local function gaps(trial)
   end
   list[#list + 1] = shares[1] and "read only " .. listed(shares, "and") or nil
   list[#list + 1] = places[1] and "did not reach " .. listed(places, "or") or nil
+  list[#list + 1] = found.unloaded and ("saw another process (%s) load next to nothing"):format(found.unloaded)
   return list
 end
 

@@ -48,7 +48,6 @@ end
 ---@field passes moonpool.Passes
 ---@field limits moonpool.Limits
 ---@field ranks_course moonpool.Course?
----@field importers table<integer, number> When each process imported PyTorch.
 ---@field cpu_steps {first_s: number, last_s: number}? Of an optimiser, before CUDA has started.
 ---@field worked_s number When a process last used the GPU.
 ---@field setback moonpool.FitFault? Why the job was not followed further. What came before that counts.
@@ -98,6 +97,7 @@ function Run:add_report(process, report)
     self.standstill:add_sign(self.now_s)
   end
   process:add(report, self.now_s)
+  if report.event == "step" then self.standstill:notice_newcomers(self.now_s) end
   if not process.course and (process.steps > 0 or report.has_optimizer) then self:join_course(process) end
   if report.is_asking then
     local answer = self.passes:answer(process, report, self:count_ranks() >= (report.world_size or 0))
@@ -119,7 +119,7 @@ function Run:read_reports()
     if report.guess then
       guesses.add(self.guesses, report.guess)
     elseif event == "import" then
-      self.importers[report.pid] = self.now_s
+      self.standstill:add_newcomer(report.pid, self.now_s)
     elseif event == "cpu_step" then
       self.cpu_steps = { first_s = self.cpu_steps and self.cpu_steps.first_s or self.now_s, last_s = self.now_s }
     elseif event == "start" then
@@ -207,18 +207,21 @@ function Run:end_if_seen()
   end
 end
 
----A course waits before its last move for the processes that it would really run beside.
+---A course waits before its last move, or in its last steps, for the processes that it would really run beside.
 function Run:follow_courses()
-  local courses, is_any_unsettled = {}, false
+  local courses, is_any_unsettled, is_any_loading = {}, false, limits.is_any_loading(self)
   for _, process in ipairs(self.processes) do
     if process.course and not process.has_ended and not process.is_gone then
       courses[process.course], is_any_unsettled = true, is_any_unsettled or not process.outcome
+      if is_any_loading and process.is_waiting then self.standstill:add_sign(self.now_s) end -- fit itself holds it.
     end
   end
   local started, expected = self:count_ranks()
   for each in pairs(courses) do
-    each.is_alone = not is_any_unsettled and not limits.is_any_loading(self)
-    each:give_orders(self.now_s, self.now_s - self.standstill.worked_s, started >= expected)
+    each.is_alone = not is_any_unsettled and not is_any_loading
+    if not (is_any_loading and (each:outlook("steps_left") or math.huge) <= 1) then
+      each:give_orders(self.now_s, self.now_s - self.standstill.worked_s, started >= expected)
+    end
   end
 end
 
@@ -317,7 +320,6 @@ local function run_once(what, capacity_bytes, label, spared)
     spared = spared,
     passes = passes.new(what.scan_s, not (what.steps or spared.evaluation or spared.all)),
     limits = limits.new(native.now()),
-    importers = {},
     worked_s = native.now(),
     now_s = native.now(),
   }, Run)

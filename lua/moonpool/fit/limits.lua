@@ -101,13 +101,13 @@ function limits.is_any_loading(run)
     if not process.course and not process.has_ended and not process.is_gone then
       local is_serving = now_s < (process.worked_s or 0) + QUIET_S
       local is_preparing = not is_serving and standstill:has_worked(process.pid, now_s - QUIET_S)
-      local quiet_s = is_preparing and LOADING_S or process.last.peak == 0 and EMPTY_QUIET_S or QUIET_S
+      local quiet_s = is_preparing and LOADING_S or process:is_empty() and EMPTY_QUIET_S or QUIET_S
       if now_s < process.grew_s + quiet_s then return true end
     end
   end
-  for pid, imported_s in pairs(run.importers) do
-    local is_starting = now_s < imported_s + LOADING_S and not standstill:has_started_any(pid, run.processes)
-    if is_starting and standstill:has_worked(pid, now_s - QUIET_S) then return true end
+  for pid, began_s in pairs(standstill.newcomers) do
+    local is_new = now_s < began_s + LOADING_S and not standstill:has_started_any(pid, run.processes)
+    if is_new and standstill:may_be_starting(pid, now_s - QUIET_S) then return true end
   end
   return false
 end

@@ -7,6 +7,7 @@ local read = require("moonpool.store").read
 local standstill = {}
 
 local TICKS_PER_S, STACK_SIGNAL, STACK_WAIT_S, MOST_ASKED = 100, 61, 0.3, 8
+local YOUTH_S = 1 -- Until a look that comes so late, a new process cannot be called idle.
 
 ---Launchers, monitors and heartbeats use less than these while they wait. What the job prints does not count.
 local LEAST_CPU_SHARE = 0.1 -- of a core, in one process
@@ -82,6 +83,7 @@ end
 ---@field received_s number The same for a download.
 ---@field busy_s table<integer, number> When each process last computed or read.
 ---@field parents table<integer, integer>
+---@field newcomers table<integer, number> When each process began that may yet start CUDA.
 ---@field resident_bytes number The most that the job has held, as of that progress.
 ---@field unspent table<string, number> Bytes since that progress.
 ---@field counts table<string, table<any, number>> At the last look.
@@ -101,6 +103,7 @@ function standstill.new(keeper, now_s)
     received_s = now_s,
     busy_s = {},
     parents = {},
+    newcomers = {},
     resident_bytes = 0,
     unspent = { received = 0, written = 0, read = 0 },
     printed_bytes = 0,
@@ -113,6 +116,34 @@ end
 ---@param now_s number
 function Standstill:add_sign(now_s)
   self.worked_s, self.bytes = now_s, { received = 0, written = 0, read = 0 }
+end
+
+---@param pid integer
+---@return string
+local function command_of(pid)
+  return read(("/proc/%d/cmdline"):format(pid))
+end
+
+---PyTorch's compilers and multiprocessing's tracker never use the GPU.
+---@param pid integer
+---@param now_s number
+function Standstill:add_newcomer(pid, now_s)
+  local command = command_of(pid)
+  local is_aide = command:find("compile_worker", 1, true) or command:find("resource_tracker", 1, true)
+  self.newcomers[pid] = not is_aide and now_s or nil
+end
+
+---Finds each new Python, and each shell that may start one. A fork that can still use CUDA reports itself.
+---@param now_s number
+function Standstill:notice_newcomers(now_s)
+  for _, each in ipairs(processes_under(self.keeper)) do
+    self.parents[each.pid] = each.parent
+    if not self.newcomers[each.pid] then
+      local program = (native.disk.read_link(("/proc/%d/exe"):format(each.pid)) or ""):match("[^/]*$")
+      local may_run_python = program:find("^python") or program:find("sh$") or program == "uv"
+      if may_run_python and command_of(each.pid) ~= command_of(each.parent) then self:add_newcomer(each.pid, now_s) end
+    end
+  end
 end
 
 ---@param before table<any, number>
@@ -129,6 +160,7 @@ end
 ---@param now_s number
 ---@param printed_bytes number In all.
 function Standstill:look(now_s, printed_bytes)
+  self:notice_newcomers(now_s)
   local processes, counts = processes_under(self.keeper), { cpu = {}, received = {}, written = {}, read = {} }
   for _, each in ipairs(processes) do
     local io_counts, pid = "\n" .. read(("/proc/%d/io"):format(each.pid)), each.pid
@@ -141,7 +173,7 @@ function Standstill:look(now_s, printed_bytes)
     local pid = each.pid
     local computes = counts.cpu[pid] - (self.counts.cpu[pid] or 0) >= least_cpu_s
     local reads = (counts.read[pid] or 0) - (self.counts.read[pid] or 0) >= LEAST_BYTES.read
-    self.busy_s[pid], self.parents[pid] = (computes or reads) and now_s or self.busy_s[pid], each.parent
+    self.busy_s[pid] = (computes or reads) and now_s or self.busy_s[pid]
     resident_bytes, works = resident_bytes + host.resident_bytes(pid), works or computes
   end
   count_received(processes, counts.received)
@@ -167,6 +199,16 @@ end
 ---@return boolean
 function Standstill:has_worked(pid, since_s)
   return self.counts.cpu[pid] ~= nil and (self.busy_s[pid] or -math.huge) >= since_s
+end
+
+---Whether a newcomer is at work, or too young for that to be known.
+---@param pid integer
+---@param since_s number
+---@return boolean
+function Standstill:may_be_starting(pid, since_s)
+  if self.looked_s >= self.newcomers[pid] + YOUTH_S then return self:has_worked(pid, since_s) end
+  local found = standstill.process(pid)
+  return found ~= nil and not found.is_zombie
 end
 
 ---Whether a process has started one that trains, as a launcher has.

@@ -72,6 +72,25 @@ local function user_of(run, process, snap, device)
   return user, is_lost and { reason = reason } or nil
 end
 
+---A helper that its parent has ended, such as an inference engine, leaves no trace. Beside a user it needs none.
+---@param process moonpool.FitProcess
+---@param list moonpool.FitUser[]
+---@return boolean
+local function is_counted_as_neighbour(process, list)
+  local is_shared = {}
+  for _, user in ipairs(list) do
+    for _, shared in ipairs(user.shared_cards) do
+      for _, tenant in ipairs(shared.tenants) do
+        if tenant.process == process then is_shared[tenant.device + 1] = true end
+      end
+    end
+  end
+  for at, peaks in ipairs(process.last.devices) do
+    if peaks.peak_bytes > 0 and not is_shared[at] then return false end
+  end
+  return not process:trains()
+end
+
 ---@param run moonpool.FitRun
 ---@return moonpool.FitUser[] list The largest on the fullest card is first.
 ---@return moonpool.FitFault?
@@ -96,7 +115,8 @@ function users.of(run)
     return a.demand.device < b.demand.device
   end)
   for _, process in ipairs(run.processes) do
-    if not process.has_ended and (not list[1] or process.last.peak > list[1].demand.peak_live) then
+    local is_lost = not process.has_ended and not is_counted_as_neighbour(process, list)
+    if not process.has_ended and not list[1] or is_lost and process.last.peak > list[1].demand.peak_live then
       fault =
         { reason = ("process %d of %s was killed before it could leave its figures"):format(process.pid, run.label) }
     end

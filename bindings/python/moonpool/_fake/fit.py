@@ -292,7 +292,12 @@ def install() -> None:
         if not session.core.started and os.getpid() == pid and hasattr(sys, "last_value") and sys.argv[:1] != ["-c"]:
             send("crash", **_described(sys.last_value))
 
+    def after_fork() -> None:
+        if not session.core.started:  # Otherwise the child cannot use CUDA.
+            send("import")
+
     send("import")
+    os.register_at_fork(after_in_child=after_fork)
     cards.watch()
     session.census.watch_calls()
     guide.watch()

@@ -338,6 +338,48 @@ def test_steps_that_are_asked_for_run_as_they_come(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for it in range(10**6):\n    train(2000)\n    if it == 5000:\n        start()",
+        "for it in range(3):\n    if it == 0:\n        start()\n    train(2000)",
+    ],
+)
+def test_an_engine_that_has_only_just_been_started_is_waited_for(tmp_path, loop):
+    engine = PRELUDE + "kept = block(8000)\ntime.sleep(1e6)"
+    started = f"subprocess.Popen([sys.executable, '-c', {engine!r}])"
+    script = f"import subprocess\nkept = []\nstart = lambda: kept.append({started})"
+    answer = fit(f"{script}{MODEL}{loop}\nkept[0].terminate()", tmp_path)
+    assert answer["needed_bytes"] / MIB == pytest.approx(10000, abs=100)
+
+
+@pytest.mark.slow
+def test_an_engine_that_never_loads_stands_in_the_verdict(tmp_path):
+    (tmp_path / "engine.py").write_text(PRELUDE + "kept = block(1)\ntime.sleep(1e6)")
+    script = f"import subprocess\nengine = subprocess.Popen([sys.executable, 'engine.py']){MODEL}"
+    printed = fit(script + "for it in range(10**6):\n    train()\nengine.kill()", tmp_path, text=True).stdout
+    assert "so far: fit saw another process (engine.py) load next to nothing." in " ".join(printed.split())
+
+
+@pytest.mark.slow
+def test_each_trial_of_a_sweep_is_run(tmp_path):
+    script = """
+def run(trial):
+    optimizer, kept = torch.optim.SGD(model.parameters()), block(3000 if trial == 2 else 100)
+    for it in range(10**5):
+        loss_of(1).backward()
+        optimizer.step()
+        if it == 5000:
+            with torch.set_grad_enabled(False):
+                block(500)
+for trial in range(5):
+    run(trial)
+"""
+    found = needs(fit(MODEL.replace("optimizer = ", "# ") + script, tmp_path))
+    assert (found["train"], found["eval"]) == (about(3000), about(3500))
+
+
+@pytest.mark.slow
 def test_an_engine_that_is_still_loading_is_waited_for(tmp_path):
     engine = "kept = []\nfor _ in range(8):\n    time.sleep(3)\n    kept.append(block(1000))\ntime.sleep(1e6)"
     script = f"import subprocess\nsubprocess.Popen([sys.executable, '-c', {PRELUDE + engine!r}])\n"
