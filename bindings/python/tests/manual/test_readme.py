@@ -3,9 +3,9 @@
 import pytest
 import transcripts
 
-MANY_RANKS = pytest.param("Will all of it fit?", marks=pytest.mark.slow)
+SLOW = [pytest.param(question, marks=pytest.mark.slow) for question in ("Will it fit?", "Will all of it fit?")]
 
 
-@pytest.mark.parametrize("question", ["Why did it run out?", "Will it fit?", MANY_RANKS, "Make it fit"])
+@pytest.mark.parametrize("question", ["Why did it run out?", "Make it fit", *SLOW])
 def test_answer(question, tmp_path):
     transcripts.check(transcripts.sections("README.md")[question], tmp_path)
