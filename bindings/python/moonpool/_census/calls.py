@@ -46,6 +46,13 @@ def _shapes(value: object, depth: int = 4) -> Iterator[list[int]]:
             yield from _shapes(item, depth - 1)
 
 
+def _has_autocast() -> bool | None:
+    """Within an operator that it has cast for, autocast reads as off. So in one of its blocks, off means unknown."""
+    torch.autocast_increment_nesting()
+    is_in_block = torch.autocast_decrement_nesting() > 0
+    return torch.is_autocast_enabled("cuda") or (None if is_in_block else False)
+
+
 def _describe(model: nn.Module, shapes: list[list[int]]) -> dict[str, Any]:
     parts = list(model.modules())
     is_time_first = any(vars(part).get("batch_first") is False for part in parts)
@@ -56,7 +63,7 @@ def _describe(model: nn.Module, shapes: list[list[int]]) -> dict[str, Any]:
         "shape": shapes[0] if shapes else None,
         "batch": shapes[0][0] if has_batch else None,
         "has_graph": torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()),
-        "has_autocast": torch.is_autocast_enabled("cuda"),
+        "has_autocast": _has_autocast(),
         "is_training": any(part.training for part in parts),
         "has_idle_checkpoints": any(vars(p).get("gradient_checkpointing") is True and not p.training for p in parts),
     }

@@ -468,10 +468,11 @@ class Body:
     def _value(self, node: ast.AST | None, state: State) -> Value:
         if node is None or isinstance(node, ast.Constant | ast.Lambda):
             return None
-        if self.trail and node is self.given[0]:
+        is_read = node is self.given[0]
+        if self.trail and is_read:
             self.trail = frozenset()
             return self.given[1]
-        if node is self.given[0] and self._turns and self._walk.first:
+        if is_read and self._turns and self._walk.first:
             self._turns[-1].counts = False  # The next number decides from here on.
         if isinstance(node, ast.Name | ast.Attribute):
             return self._variable(node, state)

@@ -9,6 +9,8 @@ import torch
 from jobs import CHECKOUT, MIB, MOONPOOL, command, is_moonpool, run, why
 from torch import nn
 
+from moonpool._census import calls
+
 sys.path.append(str(CHECKOUT / "spec/bench"))
 import cure_jobs
 import cures
@@ -319,3 +321,15 @@ def test_fit_foretells_each_change_and_the_cheapest_that_are_enough(tmp_path):
 def peak_of(**settings):
     cure_jobs.job("gpt", **settings)
     return torch.cuda.max_memory_allocated()
+
+
+def run_out_in_a_cast_product():
+    model = torch.nn.Sequential(torch.nn.Linear(4096, 64), torch.nn.Linear(64, 1 << 16)).cuda()
+    with pytest.raises(torch.OutOfMemoryError), torch.autocast("cuda", torch.bfloat16):
+        model(torch.empty(1 << 14, 4096, device="cuda"))
+    return [call.get("has_autocast") for call in calls.seen.values()]
+
+
+def test_autocast_is_not_taken_for_off_within_an_operator():
+    [said] = run(run_out_in_a_cast_product, "default")
+    assert said is not False

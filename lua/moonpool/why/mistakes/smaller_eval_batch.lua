@@ -7,7 +7,9 @@ local signs = require("moonpool.why.signs")
 return {
   change = "smaller_eval_batch",
   sign = function(job)
-    return signs.trains(job) and batch.sign(job, true)
+    local found = signs.trains(job) and batch.sign(job, true)
+    -- A change with no figure is listed whatever it saves, so it has to concern the peak.
+    return found and (found.samples or job.in_evaluation[job.newest]) and found
   end,
   edit = batch.edit,
   words = function(job, found, share)
