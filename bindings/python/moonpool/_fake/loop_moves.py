@@ -75,7 +75,7 @@ class LoopMover:
     def _is_of_stages(self, nest: _Nest, at: int) -> bool:
         """Whether each turn is a training of its own, as in a sweep, so that none may be skipped."""
         loop, is_short = nest.loops[at], all(length <= _SHORT_TURNS for length in nest.lengths[at:])
-        return at > 0 and is_short and (loop.node in self._building or any(loop.tables()))
+        return at > 0 and (loop.node in self._building or (is_short and any(loop.tables())))
 
     def _stride_of(self, slot: Slot, value: int) -> int | None:
         values = list(self._values.get(slot, ()))

@@ -380,6 +380,20 @@ for trial in range(5):
 
 
 @pytest.mark.slow
+def test_a_long_sweep_is_not_skipped_and_the_verdict_says_that_it_was_cut_short(tmp_path):
+    script = """
+for trial in range(50):
+    optimizer, kept = torch.optim.SGD(model.parameters()), block(3000 if trial == 3 else 100)
+    for it in range(10**5):
+        loss_of(1).backward()
+        optimizer.step()
+    del kept
+"""
+    answer = fit(MODEL.replace("optimizer = ", "# ") + script, tmp_path)
+    assert needs(answer)["train"] == about(3000) and "end" in answer["unreached"]
+
+
+@pytest.mark.slow
 def test_an_engine_that_is_still_loading_is_waited_for(tmp_path):
     engine = "kept = []\nfor _ in range(8):\n    time.sleep(3)\n    kept.append(block(1000))\ntime.sleep(1e6)"
     script = f"import subprocess\nsubprocess.Popen([sys.executable, '-c', {PRELUDE + engine!r}])\n"
