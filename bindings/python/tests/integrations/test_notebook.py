@@ -100,7 +100,7 @@ def test_after_an_oom_why_names_the_cells_and_the_cure_frees_the_tracebacks_tens
     shown = notebook.run("moonpool.why()")
     text = shown["text/plain"]
     assert re.match("Device 0 ran out of memory.*, asking for 100 MiB", text) and note[0] in text
-    assert "<Cell In[3]>:7 forward" in text and "<Cell In[1]>" not in text and re.search(r"MiB +Wide +mostly", text)
+    assert "<Cell In[3]>:7 forward" in text and "<Cell In[1]>:4 train" in text and re.search(r"MiB +Wide +mostly", text)
     assert "&lt;Cell In[3]&gt;:7" in shown["text/html"] and "<Cell" not in shown["text/html"]
 
     assert notebook.run(note[2])["error"] is None and notebook.allocated_mib() == 20
