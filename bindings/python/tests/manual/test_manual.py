@@ -123,6 +123,7 @@ def test_each_way_to_start_a_job_works(tmp_path):
 
 def test_each_fit_example_gives_a_verdict(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
+    (tmp_path / "train.sbatch").write_text("srun python train.py\n")
     commands = [line for text in examples("sh") for line in text.replace("&&\n", "&&").splitlines()]
     lines = {line for line in commands if line.startswith("moonpool fit")}
     assert lines
