@@ -95,6 +95,7 @@ def test_cards_that_differ_only_in_size_share_two_runs(tmp_path):
     assert answer["fits"] is False and (tmp_path / "runs").read_text() == "xx"
 
 
+@pytest.mark.slow
 def test_a_job_that_sizes_itself_by_its_card_is_run_on_each(tmp_path):
     printed = fit(TRAIN, "--card 2GiB,32GiB --overhead 0", "adapts", cwd=tmp_path)
     assert printed.startswith("It fits on 2GiB and 32GiB.")

@@ -46,6 +46,7 @@ def beside_all_ranks(job, machines, per_machine, cwd):
     return played
 
 
+@pytest.mark.slow
 def test_ddp_needs_what_all_ranks_do(tmp_path):
     assert beside_all_ranks(["ddp"], 2, 2, tmp_path)["kinds"]["parameters"] == 4 * PARAMETERS
 
