@@ -11,6 +11,7 @@ local KEYS = {
   per_process_memory_fraction = { type = "string" },
   roundup_power2_divisions = { type = "string" },
   expandable_segments = { type = "boolean" },
+  throw_on_cudamalloc_oom = { type = "boolean" },
 }
 local options = mp.options(KEYS)
 local environment, variable = mp.torch_conf()
@@ -24,6 +25,15 @@ local function setting(key, expected, parse)
   local text = options[key] or environment[key]
   local source = options[key] and "option" or variable
   return text and (parse(text) or error(('%s "%s" must be %s, not "%s"'):format(source, key, expected, text)))
+end
+
+---@param key string
+---@return boolean
+local function switch(key)
+  if options[key] ~= nil then return options[key] end
+  return setting(key, "True or False", function(text)
+    return (text == "True" or text == "False") and text or nil
+  end) == "True"
 end
 
 ---@param text string
@@ -75,12 +85,7 @@ local fraction = setting("per_process_memory_fraction", "from 0 to 1", function(
   local number = tonumber(text)
   return number and number >= 0 and number <= 1 and number or nil
 end)
-local expandable = options.expandable_segments
-if expandable == nil then
-  expandable = setting("expandable_segments", "True or False", function(text)
-    return (text == "True" or text == "False") and text or nil
-  end) == "True"
-end
+local expandable, rejects = switch("expandable_segments"), switch("throw_on_cudamalloc_oom")
 if fraction then mp.set_limit_fraction(fraction) end
 
 ---@param idle moonpool.Idle[]
@@ -182,6 +187,7 @@ return mp.policy({
   end,
 
   oom = function(oom)
+    if rejects and not oom.limit and oom.reserved + oom.needed > oom.capacity then return "fail" end
     if oom.attempt == 1 and max_split < math.huge and not oom.small and oom.pool == 0 then return "collect" end
     if oom.tried.release == 0 then return "release" end
     if oom.tried.host == 0 then return "host" end

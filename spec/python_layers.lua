@@ -11,8 +11,8 @@ local PYTHON_ORDER = [[/_census /_runtime /_integrations /_fake/reports.py /_fak
   /_fake/course /_fake/ranks /_fake/fit /_fake / /_boot]]
 
 -- The allocator's own parts, then history, then tensors that are shared between processes.
-local SHIM_ORDER = [[/common.hpp /driver.hpp /settings.hpp /stats.hpp /pools.hpp /regions.hpp /host.hpp
-  /stacks.h /stacks.c /no_stacks.c /history.hpp /frames.hpp
+local SHIM_ORDER = [[/common.hpp /driver.hpp /limits.hpp /settings.hpp /stats.hpp /sources.hpp /pools.hpp
+  /regions.hpp /host.hpp /stacks.h /stacks.c /no_stacks.c /history.hpp /frames.hpp
   /share_protocol.hpp /receivers.hpp /exports.hpp /page_server.hpp /page_client.hpp /imports.hpp
   /allocator.cpp]]
 

@@ -11,6 +11,7 @@ typedef struct {
   uint64_t pool;
   int64_t time_us;
   bool capturing, waking; /* The second: it was a region's pages, and no request. */
+  bool by_pool_allocator; /* Its pool's own source of segments refused, though the device had room. */
   size_t free, limit;
 
   /* The parts, which add up to what is reserved on the device itself. lua/moonpool/why/parts.lua describes them. */

@@ -61,6 +61,14 @@ describe("the pytorch policy", function()
     end
   end)
 
+  it("fails a request past the card at once under throw_on_cudamalloc_oom, and keeps its cache", function()
+    local env = { PYTORCH_ALLOC_CONF = "throw_on_cudamalloc_oom:True" }
+    local gpu = spec.device({ policy = "pytorch", env = env, capacity = "1GiB" })
+    gpu:free(gpu:alloc(600 * MiB))
+    assert.is_nil((gpu:try_alloc(700 * MiB)))
+    assert.same({ "600MiB idle" }, gpu:layout())
+  end)
+
   it("says which keys it ignores", function()
     local env = { PYTORCH_ALLOC_CONF = "backend:cudaMallocAsync,pinned_num_register_threads:8" }
     local log = spec.device({ policy = "pytorch", env = env }):log()

@@ -25,7 +25,7 @@ static const struct {
     {"pytorch",
      {"max_split_size_mb=20", "max_split_size_mb=48", "max_non_split_rounding_mb=64",
       "garbage_collection_threshold=0.4", "per_process_memory_fraction=0.8", "roundup_power2_divisions=4",
-      "roundup_power2_divisions=[4:1,32:2,>:8]", "expandable_segments=true"}},
+      "roundup_power2_divisions=[4:1,32:2,>:8]", "expandable_segments=true", "throw_on_cudamalloc_oom=true"}},
     {"serving", {NULL}},
     {"snapshot_window", {"skip=0", "steps=1", "file=window.json", "remote=copies", "overwrite=true"}},
     {"spill", {"budget=0", "budget=70MiB", "headroom=0", "headroom=30MiB"}},

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace cache = c10::cuda::CUDACachingAllocator;
 
@@ -22,9 +23,19 @@ static void sort_for_registration(auto &segments) {
   }
 }
 
+static void observe_rejections_of(auto *allocator, size_t *figures) {
+  auto note = [=](int64_t, size_t size, size_t reserved, size_t capacity) {
+    std::ranges::copy(std::array{size, reserved, capacity}, figures);
+  };
+  if constexpr (requires { allocator->attachOomRejectionObserver(note); }) allocator->attachOomRejectionObserver(note);
+}
+
 extern "C" {
 
 int supplied, taken_back;
+size_t rejection[3];
+
+void observe_rejections() { observe_rejections_of(cache::get(), rejection); }
 
 // Each event is a line: its action, size, pool, and whether its memory was there at the time.
 void track() {
@@ -76,6 +87,13 @@ void *supply_downwards(size_t size, int, void *) {
 }
 
 void keep(void *, size_t, int, void *) {}
+
+void *refuse(size_t, int, void *) { return nullptr; }
+
+void take_back_and_throw(void *segment, size_t, int, void *) {
+  cudaFree(segment);
+  throw std::runtime_error("it was not mine");
+}
 
 size_t registration_order(uint64_t first, uint64_t second, size_t *addresses) {
   auto segments = cache::snapshot({first, second}).segments;

@@ -143,6 +143,8 @@ static int give_up(mp_device *device, const mp_recipe *recipe, const mp_oom_ques
     device->cache.ledger.counts.ooms++;
     mp_log_event(&device->cache, MP_EVENT_OOM, oom->free, recipe->key.size, recipe->heap);
     *report = (mp_miss_report){MP_ON_OOM, mp_usage(&device->view), mp_gather_oom(&device->pools, oom)};
+    report->oom.info.by_pool_allocator =
+        mp_pool_of(recipe->heap)->options.alloc && !oom->by_limit && oom->needed + oom->headroom <= oom->free;
     device->cache.ledger.last_oom = report->oom.info;
   }
   mp_unlock(&device->cache);

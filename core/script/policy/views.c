@@ -145,6 +145,7 @@ void mp_set_oom(lua_State *L, const char *key, const mp_oom_info *oom) {
   if (oom->asleep_live) FIGURE(asleep_live);
   mp_set_boolean(L, "capturing", oom->capturing);
   if (oom->waking) mp_set_boolean(L, "waking", true);
+  if (oom->by_pool_allocator) mp_set_boolean(L, "by_pool_allocator", true);
   if (oom->findings[0]) mp_set_string(L, "findings", oom->findings);
   lua_setfield(L, -2, key);
 }

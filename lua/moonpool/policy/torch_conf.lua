@@ -6,6 +6,9 @@ local torch_variables = require("moonpool.torch_variables")
 
 local torch_conf = {}
 
+---The keys that the binding obeys, whatever the policy.
+local BINDING = { expandable_segments = true, per_process_memory_fraction = true, throw_on_cudamalloc_oom = true }
+
 ---Takes `key:value,key:[a,b]` apart.
 ---@param conf string
 ---@return {key: string, value: string}[] settings In order, as far as they can be made out.
@@ -63,7 +66,7 @@ function torch_conf.warn(taken)
   local ignored = {}
   for _, setting in ipairs(settings) do
     local key, value = setting.key, setting.value
-    local harmless = key:find("^pinned_") or key == "expandable_segments" or value == "False" or value == "native"
+    local harmless = key:find("^pinned_") or BINDING[key] or value == "False" or value == "native"
     if not harmless and not taken[key] then ignored[#ignored + 1] = key end
   end
   if #ignored == 0 or core.replaces or output.run_info().local_rank ~= 0 then return end

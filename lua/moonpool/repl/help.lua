@@ -12,7 +12,7 @@ Ask the snapshot
   snap:owner(block.address + 100)                             -- the block that has an address
   snap:former_tenants(block)                                  -- what its bytes last held
   stack(block)
-Where they apply, blocks have host_bytes, region and asleep too.
+Where they apply, blocks have host_bytes, region and asleep too. snap:pinned() lists pinned host memory.
 Lists have :where, :by, :by_site, :top, :first, :last, :count and :sum. Tab completes names and fields.
 
 Look again

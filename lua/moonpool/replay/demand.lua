@@ -40,7 +40,7 @@ local demand = {}
 ---@field capacity integer? What the job had reserved then, and what was free.
 
 local FREES, RESERVED_SIGNS = traces.FREES, traces.RESERVED_SIGNS
-local OTHER_ACTIONS = { free_requested = true, snapshot = true }
+local OTHER_ACTIONS = { annotate = true, free_requested = true, snapshot = true }
 
 ---The blocks that were live when the trace began, by address, found by undoing it from the final segments.
 ---@param segments moonpool.Segment[]

@@ -20,7 +20,7 @@ local listing = {}
 
 local LINE_TO_SIZE = "%9s %11s  %-14s %-8s %11s"
 local LINE_TO_STREAM, LINE = LINE_TO_SIZE .. "  %s", LINE_TO_SIZE .. "  %-14s %s"
-local PREFIXES = { alloc = "b", free = "b", free_requested = "b", free_completed = "b" }
+local PREFIXES = { alloc = "b", annotate = "b", free = "b", free_requested = "b", free_completed = "b" }
 PREFIXES.segment_alloc, PREFIXES.segment_free = "s", "s"
 
 ---Gives a function to call for each entry in turn. It gives the entry's name, and where its block was allocated.
@@ -92,6 +92,7 @@ local function line_of(event, name, start_us, trace, words)
   local free = event.action == "oom" and tonumber(trace:column("device_free")[event.index])
   local detail = event.site ~= stacks.NONE and event.site or ""
   local fact = free and ("with %s free"):format(size.format(free))
+    or event.action == "annotate" and event.label and ('"%s"'):format(text.one_line(event.label))
     or name == "" and traces.RESERVED_SIGNS[event.action] and "at " .. size.hex(event.address)
   if fact then detail = detail == "" and fact or fact .. "  " .. detail end
   local seconds = event.time_us and start_us and ("%.6f"):format((event.time_us - start_us) / 1e6) or ""

@@ -61,13 +61,12 @@ local function add_device(snap, device, totals)
   return totals
 end
 
----@param snap moonpool.Snapshot
----@param devices integer[]
+---@param ... moonpool.Segment[]
 ---@return moonpool.Site[]
-local function sites_of(snap, devices)
+local function sites_of(...)
   local live = {}
-  for _, device in ipairs(devices) do
-    for _, segment in ipairs(snap:segments_of(device)) do
+  for _, segments in ipairs({ ... }) do
+    for _, segment in ipairs(segments) do
       for _, block in ipairs(segment.blocks) do
         live[#live + 1] = block.state == "live" and block or nil
       end
@@ -76,20 +75,34 @@ local function sites_of(snap, devices)
   return stacks.by_site(live)
 end
 
+---@param snap moonpool.Snapshot
+---@return table<string, any>? totals Nil if the file has no pinned host memory.
+local function pinned_totals(snap)
+  local totals = zeros()
+  for _, segment in ipairs(snap.pinned_segments or {}) do
+    add_segment(segment, totals)
+  end
+  totals.host_live_bytes, totals.asleep_bytes, totals.events, totals.ooms = nil, nil, nil, nil
+  return totals.segments > 0 and totals or nil
+end
+
 ---For JSON.
 ---@param snap moonpool.Snapshot
 ---@param device integer? By default, all.
 ---@return table<string, any>
 function summary.data(snap, device)
   local totals, devices, counted = zeros(), snap:choose_devices(device), {}
-  totals.devices, totals.sites = {}, why.sites_data(sites_of(snap, devices), LISTED)
+  local segments = {}
+  totals.devices, totals.pinned = {}, pinned_totals(snap)
   for index, number in ipairs(devices) do
     local one = add_device(snap, number, zeros())
     for name, value in pairs(one) do
       totals[name] = totals[name] + value
     end
     one.device, totals.devices[index], counted[number] = number, one, true
+    segments[index] = snap:segments_of(number)
   end
+  totals.sites = why.sites_data(sites_of(unpack(segments)), LISTED)
   for number, trace in pairs(device and {} or snap.traces) do
     if not counted[number] then totals.events = totals.events + trace.count end
   end
@@ -163,7 +176,7 @@ local function totals_table(totals, width)
     { "in host memory", totals.host_live_bytes, "of what is allocated" },
     { "asleep", totals.asleep_bytes, "of what is reserved" },
   }) do
-    rows[#rows + 1] = row[2] > 0 and { "", row[1], size.format(row[2]), row[3] } or nil
+    rows[#rows + 1] = (row[2] or 0) > 0 and { "", row[1], size.format(row[2]), row[3] } or nil
   end
   return grid.format(rows, "llrl", width)
 end
@@ -175,7 +188,8 @@ end
 function summary.text(snap, device, width)
   local sections, totals = {}, summary.data(snap, device)
   for _, one in ipairs(totals.devices) do
-    local segments, sites = snap:segments_of(one.device), sites_of(snap, { one.device })
+    local segments = snap:segments_of(one.device)
+    local sites = sites_of(segments)
     local title = "Device %d, with %s and %s\n"
     sections[#sections + 1] = title:format(one.device, size.counted(one.events, "event"), size.counted(one.ooms, "OOM"))
       .. totals_table(one, width)
@@ -185,6 +199,11 @@ function summary.text(snap, device, width)
     if segments[1] then sections[#sections + 1] = segments_table(segments, width) end
   end
   if #totals.devices ~= 1 then table.insert(sections, 1, "All devices\n" .. totals_table(totals, width)) end
+  if totals.pinned then
+    local sites = sites_of(snap.pinned_segments)
+    sections[#sections + 1] = "Pinned host memory\n" .. totals_table(totals.pinned, width)
+    sections[#sections + 1] = sites[1] and "Call sites that pin the most\n" .. why.sites_table(sites, LISTED, width)
+  end
   return text.one_line(snap.path) .. "\n\n" .. table.concat(sections, "\n\n") .. "\n"
 end
 

@@ -15,7 +15,7 @@ local model = {}
 ---The methods that are for users.
 ---@type table<string, boolean>
 model.PUBLIC_METHODS = {}
-for name in ("segments blocks events streams pools at peak owner former_tenants devices"):gmatch("%S+") do
+for name in ("segments blocks events streams pools at peak owner former_tenants devices pinned"):gmatch("%S+") do
   model.PUBLIC_METHODS[name] = true
 end
 
@@ -65,6 +65,7 @@ end
 ---@field tree table As the file has it.
 ---@field own table<integer, moonpool.OwnDevice> By device.
 ---@field by_device table<integer, moonpool.Segment[]> By address.
+---@field pinned_segments moonpool.Segment[]? PyTorch's pinned host memory. An earlier moment has none.
 ---@field traces table<integer, moonpool.Trace> By device, from 0.
 ---@field step_times integer[] The times at which the optimiser finished a step, in order.
 ---@field known_lifetimes table<integer, moonpool.Lifetimes>
@@ -72,6 +73,7 @@ end
 local Snapshot = {
   segments = rows.segments,
   blocks = rows.blocks,
+  pinned = rows.pinned,
   events = rows.events,
   streams = rows.streams,
   pools = rows.pools,

@@ -24,7 +24,7 @@ local NAMING_MARKS = { phase = true, tag = true, region = true, sleep = true, wa
 
 local OOM_FIGURES = "size stream pool free limit time_us "
   .. "live rounding pending split other_streams private_pools releasable"
-local ADDRESSED = "alloc free free_completed segment_alloc segment_free segment_map segment_unmap"
+local ADDRESSED = "alloc annotate free free_completed segment_alloc segment_free segment_map segment_unmap"
 
 ---The actions that need a size, and whether they need an address too.
 local SIZED_ACTIONS = { oom = false }
@@ -93,21 +93,22 @@ end
 
 ---@param raw table
 ---@param index integer
+---@param kind "segment"|"host segment"
 ---@return moonpool.Segment
-local function read_segment(raw, index)
+local function read_segment(raw, index, kind)
   ---@type moonpool.Segment
   local segment = {
-    device = whole(raw, "device", 0, "segment", index),
-    address = whole(raw, "address", nil, "segment", index),
+    device = kind == "segment" and whole(raw, "device", 0, kind, index) or -1,
+    address = whole(raw, "address", nil, kind, index),
     size = 0,
-    stream = whole(raw, "stream", 0, "segment", index),
+    stream = whole(raw, "stream", 0, kind, index),
     pool = kinds.pool_number(raw.segment_pool_id) or 0,
     mapped = raw.is_expandable == true,
     small = raw.segment_type == "small",
     blocks = {},
   }
-  local what = ("segment %d, block"):format(index - 1)
-  for at, block in ipairs(list(raw.blocks, ('"blocks" of segment %d'):format(index - 1))) do
+  local what = ("%s %d, block"):format(kind, index - 1)
+  for at, block in ipairs(list(raw.blocks, ('"blocks" of %s %d'):format(kind, index - 1))) do
     local size = whole(dict(block, what, at), "size", nil, what, at)
     local state = STATES[block.state] or failure.raise('"state" of %s %d is %s', what, at - 1, show(block.state))
     -- The first generation has these two in a list of the block's tenants.
@@ -263,7 +264,7 @@ end
 
 ---Raises a failure, which does not name the file, for a tree that is no snapshot. Its traces become columns in place.
 ---@param tree any
----@return {tree: table, own: table, by_device: table, traces: table, step_times: integer[]}
+---@return {tree: table, own: table, by_device: table, pinned_segments: table, traces: table, step_times: integer[]}
 function read.tree(tree)
   local is_bare_list = type(tree) == "table" and type(tree[1]) == "table" and tree[1].blocks ~= nil
     or getmetatable(tree) == kinds.LIST and tree[1] == nil
@@ -274,7 +275,7 @@ function read.tree(tree)
   end
   local own, by_device, all_traces = read_own(tree.moonpool), {}, {}
   for index, raw in ipairs(list(tree.segments, '"segments"')) do
-    local segment = read_segment(dict(raw, "segment", index), index)
+    local segment = read_segment(dict(raw, "segment", index), index, "segment")
     by_device[segment.device] = by_device[segment.device] or {}
     table.insert(by_device[segment.device], segment)
   end
@@ -286,9 +287,20 @@ function read.tree(tree)
     all_traces[index - 1] = read_trace(raw, index - 1)
     tree.device_traces[index] = all_traces[index - 1]
   end
+  local pinned = {}
+  for index, raw in ipairs(is_absent(tree.host_segments) and {} or list(tree.host_segments, '"host_segments"')) do
+    pinned[index] = read_segment(dict(raw, "host segment", index), index, "host segment")
+  end
   local step_times = read_steps(tree.external_annotations)
   code.learn(tree.moonpool and tree.moonpool.code)
-  return { tree = tree, own = own, by_device = by_device, traces = all_traces, step_times = step_times }
+  return {
+    tree = tree,
+    own = own,
+    by_device = by_device,
+    pinned_segments = pinned,
+    traces = all_traces,
+    step_times = step_times,
+  }
 end
 
 return read

@@ -43,6 +43,12 @@ end
 
 ---@param snap moonpool.Snapshot
 ---@return moonpool.List
+function rows.pinned(snap)
+  return rows.add_blocks(snap.pinned_segments or {}, query.list({}))
+end
+
+---@param snap moonpool.Snapshot
+---@return moonpool.List
 function rows.segments(snap)
   local list = query.list({})
   for _, device in ipairs(snap:devices()) do
@@ -93,7 +99,7 @@ end
 ---@return table
 function rows.event(snap, device, index)
   local trace = snap:trace(device)
-  local frames = trace:column("frames")[index]
+  local frames, label = trace:column("frames")[index], trace:column("user_metadata")[index]
   return {
     device = device,
     index = index,
@@ -102,6 +108,7 @@ function rows.event(snap, device, index)
     size = number(trace:column("size")[index]) or 0,
     stream = number(trace:column("stream")[index]),
     time_us = number(trace:column("time_us")[index]),
+    label = type(label) == "string" and label ~= "" and label or nil,
     site = stacks.site(frames),
     frames = type(frames) == "table" and frames or nil,
   }

@@ -29,7 +29,8 @@ trace.FREES = { free_completed = true, free = true }
 ---Every action, with the entries that it stands for. No file has `free`, but people ask for it.
 ---@type table<string, table<string, boolean>>
 trace.ACTIONS = { free = { free = true, free_requested = true, free_completed = true } }
-local NAMES = "alloc free_requested free_completed segment_alloc segment_free segment_map segment_unmap oom snapshot"
+local NAMES = "alloc annotate free_requested free_completed oom snapshot "
+  .. "segment_alloc segment_free segment_map segment_unmap"
 for name in NAMES:gmatch("%S+") do
   trace.ACTIONS[name] = { [name] = true }
 end

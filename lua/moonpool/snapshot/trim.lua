@@ -54,6 +54,8 @@ function trim.to_last(tree, count)
   for slot, trace in ipairs(type(tree.device_traces) == "table" and tree.device_traces or {}) do
     drop(tree, slot, trace.count - count)
   end
+  local pinned = type(tree.host_traces) == "table" and tree.host_traces or {}
+  if #pinned > count then tree.host_traces = table.move(pinned, #pinned - count + 1, #pinned, 1, kinds.list({})) end
 end
 
 ---Drops what came before the end of a step, in a tree of moonpool's own.

@@ -40,6 +40,8 @@ function advice.verdict(d)
     return "The cause is a limit: the driver had room for the request."
   elseif d.cause == "limit" then
     return ("The cause is the limit of %s%s."):format(size.format(d.limit), more)
+  elseif d.cause == "pool_allocator" then
+    return causes.POOL_ALLOCATOR
   elseif d.cause == "foreign" then
     return ("The cause is memory outside the allocator: others held %s%s."):format(size.format(d.foreign), more)
   elseif d.request then
@@ -261,6 +263,7 @@ end
 function advice.actions(d)
   local actions = {}
   if not d.plan then return actions end
+  if d.cause == "pool_allocator" then return { "Look for that allocator's own errors or limits in the job's log." } end
 
   ---@param format string
   ---@param ... any

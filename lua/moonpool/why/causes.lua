@@ -10,7 +10,8 @@ local SLIGHT, LARGE = 100, 10
 -- A process's own context and libraries may take so much, and nothing can be done about those.
 local OWN_CONTEXT_BYTES = 1.25 * 2 ^ 30
 
----@alias moonpool.Cause "live"|"fragmentation"|"other_streams"|"pending"|"private_pools"|"foreign"|"limit"
+---@alias moonpool.IdleCause "fragmentation"|"other_streams"|"pending"|"private_pools"
+---@alias moonpool.Cause moonpool.IdleCause|"live"|"foreign"|"limit"|"pool_allocator"
 
 ---@type table<moonpool.Cause, string>
 causes.NAMES = {
@@ -21,7 +22,10 @@ causes.NAMES = {
   private_pools = "private pools",
   foreign = "memory outside the allocator",
   limit = "the limit",
+  pool_allocator = "the MemPool's custom allocator",
 }
+
+causes.POOL_ALLOCATOR = "The cause is the MemPool's custom allocator, which returned null though the device had room."
 
 ---The causes whose bytes were there but could not be used. `where` is for the OOM's message, and the rest for `why`.
 ---@type table<moonpool.Cause, {where: string, verdict: string, action: string}>
@@ -53,6 +57,7 @@ causes.IDLE = {
 ---A request that failed, and its device.
 ---@class moonpool.Refusal
 ---@field size integer
+---@field by_pool_allocator boolean?
 ---@field parts moonpool.Parts
 ---@field free integer
 ---@field limit number math.huge if there is none, as for the capacity.
@@ -104,7 +109,10 @@ function causes.judge(refusal)
       found.cause, found.largest_idle_bytes = cause, bytes[cause]
     end
   end
-  if found.shortfall > 0 then
+  if refusal.by_pool_allocator then
+    found.cause = "pool_allocator"
+    return found
+  elseif found.shortfall > 0 then
     found.cause = needed > refusal.capacity and "live" or refusal.limit <= ours and "limit" or "foreign"
   end
   if found.cause ~= "limit" and not is_to_blame(refusal, found, room) then found.cause = "live" end

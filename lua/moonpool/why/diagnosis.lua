@@ -34,6 +34,7 @@ local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * 2 ^ 20
 ---@field origin moonpool.JobPart? "backward" for all that is within that pass.
 ---@field capturing boolean?
 ---@field waking boolean? It was a region's pages.
+---@field by_pool_allocator boolean? Its pool's own allocator refused it.
 ---@field time_us number?
 
 ---What a file cannot show is nil.
@@ -213,6 +214,7 @@ local function name_cause(self)
   end
   local verdict = causes.judge({
     size = size or 0,
+    by_pool_allocator = self.request and self.request.by_pool_allocator,
     parts = self.parts,
     free = free or 0,
     limit = limit or math.huge,
@@ -246,7 +248,7 @@ local function find_remedies(self, snap, job)
     self.plan.outcomes, self.plan.combination = {}, nil
   end
   -- No policy makes live memory smaller, or does more for a leak than put its end off.
-  if self.plan.needed_bytes > self.room_bytes then return end
+  if self.plan.needed_bytes > self.room_bytes or self.cause == "pool_allocator" then return end
   if self.cause == "live" and self.trend and self.trend.pattern == "growth" then return end
   self.other_policies[1] = not (own and snap.tree.moonpool.policy == "default") and "default" or nil
   if not own and not snap:is_expandable(self.device) then
@@ -335,7 +337,7 @@ function diagnosis.of(snap, device)
   if own_oom then
     self.request =
       { size = own_oom.size, stream = own_oom.stream, pool = own_oom.pool, capturing = own_oom.capturing == true }
-    self.request.waking = own_oom.waking == true
+    self.request.waking, self.request.by_pool_allocator = own_oom.waking == true, own_oom.by_pool_allocator == true
     self.free, self.limit, self.request.frames = own_oom.free, tonumber(own_oom.limit), entry and entry.frames
   elseif entry then
     local pool = containers.pool_number(entry.pool_id) or 0

@@ -53,6 +53,7 @@ end
 local function live_rows(snap, device, index, segments)
   local b, trace, own = snap:lifetimes(device).blocks, snap:trace(device), snap.own[device]
   local census, ids, declared, labels, rows = own and own.census, {}, {}, {}, {}
+  local annotations = {} ---@type table<integer, string> By block. The last one names it.
   local taken_at = census and census_moment(trace, census.allocations_since) or -1
   for id = 1, b.count do
     if b.born[id] <= index and index < b.died[id] then ids[b.address[id]] = id end
@@ -65,6 +66,11 @@ local function live_rows(snap, device, index, segments)
   end
   for at, label in pairs(trace:column("user_metadata")) do
     if type(label) == "string" and label ~= "" then labels[at] = text.one_line(label) end
+  end
+  local action, addr = trace:column("action"), trace:column("addr")
+  for at = 1, index do
+    local id = action[at] == "annotate" and ids[addr[at]]
+    if id and b.born[id] < at then annotations[id] = labels[at] end
   end
   for _, segment in ipairs(segments) do
     for _, block in ipairs(segment.blocks) do
@@ -81,7 +87,7 @@ local function live_rows(snap, device, index, segments)
           born = b.born[id],
           kind = kinds.LABELS[holding.kind] and holding.kind or nil,
           owner = type(holding.owner) == "string" and text.one_line(holding.owner) or nil,
-          label = stacks.place(b.frames[id]).label or labels[b.born[id]],
+          label = stacks.place(b.frames[id]).label or annotations[id] or labels[b.born[id]],
           is_seen = survives and b.born[id] <= taken_at,
         }
       end

@@ -97,6 +97,7 @@ local function find(facts)
     trend = step_trend,
     verdict = causes.judge({
       size = oom.size,
+      by_pool_allocator = oom.by_pool_allocator,
       parts = oom,
       free = oom.free,
       limit = oom.limit or math.huge,
@@ -126,7 +127,9 @@ local function say_cause(facts, found, say)
   local verdict, name = found.verdict, causes.NAMES[found.verdict.cause]
   -- The rest of a pass through a model might not have fitted either. `why` finds that from the trace.
   local cause = (found.origin == "forward" or found.origin == "backward") and "likely cause" or "cause"
-  if verdict.cause == "foreign" then
+  if verdict.cause == "pool_allocator" then
+    say(causes.POOL_ALLOCATOR)
+  elseif verdict.cause == "foreign" then
     say("The cause is %s: other processes and CUDA hold %s.", name, verdict.foreign)
   elseif verdict.shortfall > 0 then
     say("The cause is %s: the job needs at least %s more.", name, verdict.shortfall)

@@ -67,6 +67,12 @@ void free_block(void *ptr) {
   if (profiled) tell_profiler(block, -1);
 }
 
+void *take_uncached(size_t size) {
+  void *ptr;
+  C10_CUDA_CHECK(cudaMalloc(&ptr, size));
+  return ptr;
+}
+
 void free_uncached(void *ptr) { C10_CUDA_CHECK_WARN(cudaFree(ptr)); }
 
 c10::DataPtr own(void *ptr, DeviceIndex device) { return {ptr, ptr, free_block, cuda(device)}; }
@@ -94,6 +100,8 @@ class Allocator final : public cache::CUDAAllocator {
     check(moonpool_set_reclaim(started, reclaim, nullptr));
     check(moonpool_set_stack_source(started, Frames::gather, nullptr));
     device_count_ = static_cast<DeviceIndex>(device_count);
+    settings.limits.start();
+    on_first_use = [](DeviceIndex device) { settings.limits.open(device); };
     core = started;
     pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
     settings.update();
@@ -109,21 +117,26 @@ class Allocator final : public cache::CUDAAllocator {
     }
     DeviceIndex device = c10::cuda::current_device();
     if (isEnabled()) return own(nullptr, device);
-    void *ptr = nullptr;
-    if (size) C10_CUDA_CHECK(cudaMalloc(&ptr, size));
+    void *ptr = size ? take_uncached(size) : nullptr;
     return {ptr, ptr, free_uncached, cuda(device)};
   }
 
   void *raw_alloc(size_t size) override { return take_raw(size, std::nullopt); }
   void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override { return take_raw(size, stream); }
-  void raw_delete(void *ptr) override { free_block(ptr); }
+  void raw_delete(void *ptr) override {
+    bool is_uncached = (has_raw_uncached_ || !isEnabled()) && !is_live(ptr);
+    is_uncached ? free_uncached(ptr) : free_block(ptr);
+  }
 
   // PyTorch compares this with a storage's own deleter, so with caching off it follows allocate().
   c10::DeleterFnPtr raw_deleter() const override { return isEnabled() ? free_block : free_uncached; }
 
   c10::DataPtr allocateWithAddress(size_t size, void *address) {
     DeviceIndex device = c10::cuda::current_device();
-    return size ? place(device, size, c10::cuda::getCurrentCUDAStream(device).stream(), address) : own(nullptr, device);
+    if (!size) return own(nullptr, device);
+    History::is_placing = true;
+    auto done = c10::make_scope_exit([] { History::is_placing = false; });
+    return place(device, size, c10::cuda::getCurrentCUDAStream(device).stream(), address);
   }
 
   void enable(bool value) override { enabled_ = value; }
@@ -139,6 +152,8 @@ class Allocator final : public cache::CUDAAllocator {
   void emptyCache(MempoolId_t id) override {
     if (is_forked) return;
     History::Scope scope(history, RecordContext::ALL);
+    bool outer = std::exchange(Sources::raises_errors, !number_of(id));
+    auto done = c10::make_scope_exit([outer] { Sources::raises_errors = outer; });
     for (DeviceIndex device = 0; device < device_count_; device++) {
       if (!is_used(device)) continue;
       if (!number_of(id)) {
@@ -156,12 +171,14 @@ class Allocator final : public cache::CUDAAllocator {
     cache::DeviceStats stats =
         convert(is_valid_and_used(device) ? stats_of(device) : moonpool_stats{.max_split_size = -1});
     pool_stats.add_to(stats, device);
+    settings.limits.add_to(stats, device);
     return stats;
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     if (is_valid_and_used(device)) check(moonpool_reset_accumulated_stats(core, device));
     pool_stats.reset(device, &Stat::reset_accumulated);
+    settings.limits.reset_rejections(device);
   }
 
   void resetPeakStats(DeviceIndex device) override {
@@ -175,9 +192,7 @@ class Allocator final : public cache::CUDAAllocator {
                                  : static_cast<double>(stats.limit_bytes) / static_cast<double>(stats.capacity_bytes);
   }
 
-  void setMemoryFraction(double fraction, DeviceIndex device) override {
-    check(moonpool_set_limit_fraction(core_for(device), device, fraction));
-  }
+  void setMemoryFraction(double fraction, DeviceIndex device) override { settings.limits.set(device, fraction); }
 
   // cudnn.benchmark sizes its workspace by this.
   void cacheInfo(DeviceIndex device, size_t *largest) override {
@@ -233,7 +248,11 @@ class Allocator final : public cache::CUDAAllocator {
   void setUserMetadata(const std::string &metadata) override { History::user_metadata = metadata; }
   std::string getUserMetadata() override { return History::user_metadata; }
   Context getContextForPointer(const void *ptr) { return history.context_of(ptr); }
-  void annotateMemory(const void *ptr, const std::string &metadata) { annotate<TraceEntry>(find_block(ptr), metadata); }
+
+  void annotateMemory(const void *ptr, const std::string &metadata) {
+    TORCH_CHECK(is_live(ptr), "moonpool: there is no live allocation at ", ptr, " to annotate");
+    annotate<TraceEntry>(find_block(ptr), metadata);
+  }
 
   void attachAllocatorTraceTracker(cache::AllocatorTraceTracker tracker) override {
     history.attach(std::move(tracker));
@@ -245,13 +264,15 @@ class Allocator final : public cache::CUDAAllocator {
     observers_.push_back(std::move(observer));
   }
 
-  // Only throw_on_cudamalloc_oom rejects a request beforehand, and no policy takes that key.
-  void attachOomRejectionObserver(cache::OutOfMemoryObserver) {}  // NOLINT(performance-*): PyTorch's signature
+  void attachOomRejectionObserver(cache::OutOfMemoryObserver observer) {
+    std::lock_guard lock(mutex_);
+    rejection_observers_.push_back(std::move(observer));
+  }
 
   // ---- Pools and graphs ----
 
 #if MP_TORCH_VERSION > 210
-  void createOrIncrefPool(DeviceIndex device, MempoolId_t id, Pools::Source source) override {
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t id, Source source) override {
     count_pools();
     pools.retain(device, number_of(id), std::move(source));
   }
@@ -261,7 +282,7 @@ class Allocator final : public cache::CUDAAllocator {
   }
 #else
   void createOrIncrefPool(DeviceIndex device, MempoolId_t id, CUDAAllocator *source) override {
-    pools.retain(device, number_of(id), Pools::Source(Pools::Source(), source));  // The job owns it.
+    pools.retain(device, number_of(id), Source(Source(), source));  // The job owns it.
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t id) override {
@@ -384,6 +405,10 @@ class Allocator final : public cache::CUDAAllocator {
 
   void *take_raw(size_t size, std::optional<cudaStream_t> given) {
     if (!size) return nullptr;
+    if (C10_UNLIKELY(!isEnabled())) {
+      has_raw_uncached_ = true;
+      return take_uncached(size);
+    }
     auto [device, stream] = see_request(given);
     return take(device, size, stream);
   }
@@ -425,7 +450,10 @@ class Allocator final : public cache::CUDAAllocator {
 
   c10::DataPtr place(DeviceIndex device, size_t size, void *stream, void *address) {
     History::Scope scope(history, RecordContext::STATE);
-    check(moonpool_alloc_at(core_for(device), device, size, stream, address));
+    int status = moonpool_alloc_at(core_for(device), device, size, stream, address);
+    TORCH_CHECK(status != MOONPOOL_ERROR_MISUSE, "moonpool: no block of ", size, " bytes can have the exact address ",
+                address, ". It must be aligned to kMinBlockSize (512 bytes), and idle on the block's stream.");
+    check(status);
     return own(announce(address), device);
   }
 
@@ -435,12 +463,17 @@ class Allocator final : public cache::CUDAAllocator {
     auto figures = std::exchange(refusal, std::nullopt);
     throw_held();
     if (status != MOONPOOL_ERROR_OOM) check(status);
+    // People search for these words, which come of a size that is negative or has overflowed.
+    TORCH_CHECK_WITH(OutOfMemoryError, size < 1ULL << 60,
+                     "CUDA out of memory. Tried to allocate more than 1EB memory.");
     moonpool_stats stats = stats_of(device);
     c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), stats.allocated_bytes.all.current,
                                      stats.reserved_bytes.all.current, cuda(device));
-    auto observers = (std::lock_guard(mutex_), observers_);
+    bool is_rejected = figures && settings.limits.reject(device, stats, size, figures->free);
+    auto observers = (std::lock_guard(mutex_), is_rejected ? rejection_observers_ : observers_);
     for (const auto &observer : observers) {
-      if (figures) observer(device, figures->request, figures->limit, figures->free);
+      if (is_rejected) observer(device, size, stats.reserved_bytes.all.current, stats.capacity_bytes);
+      if (figures && !is_rejected) observer(device, figures->request, figures->limit, figures->free);
     }
     TORCH_CHECK_WITH(OutOfMemoryError, false, message);
   }
@@ -478,12 +511,12 @@ class Allocator final : public cache::CUDAAllocator {
   cache::CUDAAllocator *const native_;
   std::once_flag native_started_;
   const bool caching_forbidden_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
-  std::atomic<bool> enabled_{true}, has_pools_{false};
+  std::atomic<bool> enabled_{true}, has_pools_{false}, has_raw_uncached_{false};
   std::atomic<int> marked_captures_[64] = {};
   std::atomic<uint64_t> seen_streams_[251] = {};
   DeviceIndex device_count_ = 0;
   std::mutex mutex_;
-  std::vector<cache::OutOfMemoryObserver> observers_;
+  std::vector<cache::OutOfMemoryObserver> observers_, rejection_observers_;
   Imports imports_{[this](DeviceIndex device) { return marked_captures_[device & 63] || pools.has_capture(device); }};
 };
 
@@ -522,10 +555,6 @@ extern "C" void moonpool_torch_begin_trial(bool refuses) {
 
 // The blocks that were taken for tensors, and that PyTorch has kept.
 extern "C" int moonpool_torch_end_trial() {
-  auto is_live = [](void *address) {
-    moonpool_block block{.struct_size = sizeof block};
-    return !moonpool_find_block(core, address, &block);
-  };
   auto trial = std::exchange(OutsideRegions::trial, std::nullopt);
   return trial ? static_cast<int>(std::ranges::count_if(trial->others, is_live)) : 0;
 }

@@ -23,8 +23,13 @@ inline std::atomic<uint64_t> used_devices;
 
 inline bool is_used(DeviceIndex device) { return used_devices.load(std::memory_order_relaxed) >> (device & 63) & 1; }
 
+inline void (*on_first_use)(DeviceIndex device);  // Set before `core`. Several threads may each call it.
+
 inline moonpool *core_for(DeviceIndex device) {
-  if (C10_UNLIKELY(!is_used(device))) used_devices |= 1ULL << (device & 63);
+  if (C10_UNLIKELY(!is_used(device))) {
+    if (core) on_first_use(device);
+    used_devices |= 1ULL << (device & 63);
+  }
   return core.load(std::memory_order_relaxed);
 }
 
@@ -70,6 +75,11 @@ inline moonpool_block find_block(const void *ptr) {
   moonpool_block block{sizeof block};
   check(moonpool_find_block(core, const_cast<void *>(ptr), &block));
   return block;
+}
+
+inline bool is_live(const void *ptr) {
+  moonpool_block block{sizeof block};
+  return !moonpool_find_block(core, const_cast<void *>(ptr), &block);
 }
 
 // By default, only the members whose cost does not grow with the job.

@@ -25,6 +25,7 @@ class History {
  public:
   static inline thread_local std::vector<std::string> compile_contexts;
   static inline thread_local std::string user_metadata;
+  static inline thread_local bool is_placing;  // The job has asked for a block at an address.
 
   // Gathers the thread's stack, which may take the GIL, for the events of the call that follows.
   class Scope {
@@ -84,6 +85,7 @@ class History {
                      event.size, static_cast<cudaStream_t>(event.stream), id_of(event.pool), c10::getApproximateTime(),
                      level_ >= RecordContext::ALLOC ? std::move(context) : nullptr,
                      compile_contexts.empty() ? "N/A" : compile_contexts.back(), metadata);
+    if (is_placing) mark_as_placed(entry);
     if (enabled_ && !(skipped_actions_ >> action & 1)) keep(traces_[event.device], entry);
     if (event.is_alias) return;  // The viewer needs a segment under each block, but a tracker would register it.
     auto trackers = trackers_;
@@ -180,6 +182,10 @@ class History {
     segment.allocated_size += info.allocated ? block.size : 0;
     segment.active_size += info.active ? block.size : 0;
     segment.requested_size += block.requested;
+  }
+
+  static void mark_as_placed(auto &entry) {
+    if constexpr (requires { entry.internal_metadata_; }) entry.internal_metadata_ = "mallocWithAddress";
   }
 
   // NCCL registers a pool's segments in this order, which must be the same on all ranks.

@@ -9,7 +9,7 @@
 #include <set>
 #include <thread>
 
-#include "common.hpp"
+#include "sources.hpp"
 
 namespace moonpool_torch {
 
@@ -44,7 +44,6 @@ class Pools {
   static inline thread_local Capture *watched;  // while this thread begins, ends or resets that graph
 
   using Filter = std::function<bool(cudaStream_t)>;
-  using Source = std::shared_ptr<cache::CUDAAllocator>;
 
   void retain(DeviceIndex device, uint64_t pool, Source source = nullptr) {
     std::lock_guard lock(mutex_);
@@ -52,18 +51,25 @@ class Pools {
     Pool &own = pools_[{device, pool}];
     own.uses++;
     if (!source) return;
-    own.options.alloc = supply;
-    own.options.free = take_back;
-    own.options.context = source.get();
-    sources_.emplace(source.get(), source);
+    own.source = std::move(source);
+    own.options.alloc = Sources::supply;
+    own.options.free = Sources::take_back;
+    own.options.context = &own.source;
     check(moonpool_pool_configure(core, device, pool, &own.options));
   }
 
   void release(DeviceIndex device, uint64_t pool) {
+    Source last;  // Its destructor may wait for Python's GIL, so it runs after the lock is given up.
     std::lock_guard lock(mutex_);
     if (is_watched(device, pool)) watched->has_reference = false;
     if (!pools_.contains({device, pool}) && abandoned_.erase({device, pool})) return;
     Pool &own = find(device, pool);
+    if (own.uses == 1 && own.source &&
+        !is_forked) {  // The core's pool lasts while it has blocks, and may be used again.
+      moonpool_pool_options none{sizeof none};
+      check(moonpool_pool_configure(core, device, pool, &none));
+    }
+    if (own.uses == 1) last = std::move(own.source);
     if (!is_forked) check(moonpool_pool_release(core, device, pool));
     if (!--own.uses) pools_.erase({device, pool});
   }
@@ -148,6 +154,7 @@ class Pools {
  private:
   struct Pool {
     int uses = 0;
+    Source source;
     moonpool_pool_options options{sizeof options};
   };
 
@@ -175,29 +182,10 @@ class Pools {
     return match;
   }
 
-  static void *supply(void *source, int device, size_t size, void *) {
-    void *segment = nullptr;
-    guarded([&] {
-      c10::cuda::CUDAGuard on_device(static_cast<DeviceIndex>(device));
-      c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-      segment = static_cast<cache::CUDAAllocator *>(source)->raw_alloc(size);
-      if (!segment) cudaGetLastError();  // A refusal must not fail the next kernel launch.
-    });
-    return segment;
-  }
-
-  static void take_back(void *source, int device, void *segment) {
-    guarded([&] {
-      c10::cuda::CUDAGuard on_device(static_cast<DeviceIndex>(device));
-      static_cast<cache::CUDAAllocator *>(source)->raw_delete(segment);
-    });
-  }
-
   std::mutex mutex_;
   std::map<std::pair<DeviceIndex, uint64_t>, Pool> pools_;
   std::set<std::pair<DeviceIndex, uint64_t>> abandoned_;
-  std::list<Route> routes_;           // newest first
-  std::map<void *, Source> sources_;  // Kept for good, since a segment can outlive its pool.
+  std::list<Route> routes_;  // newest first
 };
 
 }  // namespace moonpool_torch

@@ -9,7 +9,7 @@
 
 #include <mutex>
 
-#include "common.hpp"
+#include "limits.hpp"
 
 namespace moonpool_torch {
 
@@ -22,6 +22,8 @@ class Settings {
 
   // PyTorch's parser asserts that `backend` is the allocator's name, so meanwhile ours takes the name of PyTorch's.
   static inline thread_local bool is_parsing;
+
+  Limits limits;
 
   // There is room for one hook, so ours does the work of PyTorch's too.
   void watch() {
@@ -42,6 +44,7 @@ class Settings {
     bool plain = !may_map_ || plain_ == Plain::EVERYTHING;
     if (core && !is_forked && plain != std::exchange(core_is_plain_, plain)) check(moonpool_require_plain(core, plain));
     publish(!plain && is_mapping());
+    if (core) limits.read_settings();
   }
 
   // A job may still be about to set the environment, so before CUDA starts this reads none.
@@ -77,9 +80,10 @@ class Settings {
   // Some libraries write the whole string back to change one key, and the policy has seen those of the environment.
   static void warn_of_ignored(const std::string &changes) {
     for (const auto &key : Parsed::getKeys()) {
-      if (key == flag || key == "backend" || key.starts_with("pinned_")) continue;
+      bool is_limit = key == "per_process_memory_fraction" || key == "throw_on_cudamalloc_oom";
+      if (key == flag || key == "backend" || key.starts_with("pinned_") || is_limit) continue;
       if (mentions(changes, key) && !mentions(environment(), key)) {
-        TORCH_WARN_ONCE("moonpool ignores ", key, ": at run time it takes only expandable_segments");
+        TORCH_WARN_ONCE("moonpool ignores ", key, " when it is set at run time");
       }
     }
   }

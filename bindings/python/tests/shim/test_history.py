@@ -2,13 +2,14 @@
 
 import ctypes
 import inspect
+import json
 import pickle
 import sys
 import threading
 
 import pytest
 import torch
-from jobs import FOREVER, MIB, alloc, as_native, on_moonpool, probe
+from jobs import FOREVER, MIB, MOONPOOL, alloc, as_native, command, on_moonpool, probe
 from torch.cuda import _memory_viz, memory
 
 import moonpool
@@ -89,6 +90,26 @@ def test_annotations_and_metadata():
     snapshot = memory._snapshot()
     assert {"region"} == {entry["name"] for entry in snapshot["external_annotations"]}
     return comparable(snapshot)
+
+
+@pytest.mark.skipif(not hasattr(memory, "_annotate_tensor"), reason="this PyTorch has neither")
+@as_native()
+def test_our_commands_read_annotations_and_pinned_memory():
+    memory._record_memory_history(stacks="python", record_pinned_host_memory=True)
+    staging, cache = torch.empty(3 * MIB, dtype=torch.uint8, pin_memory=True), alloc(400)
+    memory._annotate_tensor(cache[1:], "kv cache")
+    with pytest.raises(RuntimeError, match="no live allocation"):
+        torch._C._cuda_annotateMemory(alloc(20).data_ptr(), "freed")
+    with pytest.raises(torch.OutOfMemoryError):
+        alloc(800)
+    memory._dump_snapshot("job.pickle")
+    summary, found = (
+        json.loads(command(MOONPOOL, name, "--json", "job.pickle", cwd=".", LD_PRELOAD="").stdout)
+        for name in ("summary", "why")
+    )
+    assert (summary["pinned"]["requested_bytes"], summary["pinned"]["reserved_bytes"]) == (staging.numel(), 4 * MIB)
+    assert [(label["name"], label["bytes"]) for label in found["labels"]] == [("kv cache", 400 * MIB)]
+    return [(entry["action"], entry["size"]) for entry in memory._snapshot()["host_traces"]]
 
 
 @as_native()

@@ -76,6 +76,9 @@ def test_caching_can_be_switched_off():
     torch.cuda.memory.caching_allocator_enable(False)
     direct = alloc(100)
     direct.record_stream(torch.cuda.Stream())
+    raw = torch.cuda.caching_allocator_alloc(50 * MIB)
+    assert torch.cuda.memory_allocated() == cached.numel() and torch.cuda.mem_get_info()[0] == 854 * MIB
+    torch.cuda.caching_allocator_delete(raw)
     assert torch.cuda.memory_allocated() == cached.numel() and torch.cuda.mem_get_info()[0] == 904 * MIB
     torch.cuda.memory.caching_allocator_enable(True)
     del direct
@@ -103,7 +106,7 @@ def test_an_observers_exception_reaches_the_job():
 
 @as_native()
 def test_an_absurd_size_is_an_oom():
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate more than 1EB memory"):
         alloc(2**41)
 
 

@@ -3,10 +3,11 @@
 import ctypes
 import gc
 import threading
+import weakref
 
 import pytest
 import torch
-from jobs import FOREVER, MIB, MOONPOOL, alloc, as_native, command, on_moonpool, probe, segment_of
+from jobs import FOREVER, MIB, MOONPOOL, alloc, as_native, command, on_moonpool, probe, segment_of, why
 
 import moonpool
 
@@ -137,23 +138,93 @@ def test_a_mem_pool_takes_segments_from_its_own_allocator():
 
 @pytest.mark.skipif(not hasattr(torch.cuda.MemPool, "from_py_allocator"), reason="this PyTorch has none")
 @as_native()
-def test_a_pools_allocator_may_be_python():
-    runtime, calls = probe(), []
+def test_a_pools_allocator_may_be_python_and_lasts_as_long_as_its_segments():
+    runtime, calls, side = probe(), [], torch.cuda.Stream()
     runtime.supply.restype = ctypes.c_void_p
 
     def supply(size, device, stream):
-        calls.append(size)
+        calls.append((size, stream))
         return runtime.supply(ctypes.c_size_t(size), 0, None)
 
     def take_back(address, size, device, stream):
-        calls.append(-size)
+        calls.append((-size, stream))
         runtime.take_back(ctypes.c_void_p(address), 0, 0, None)
 
     pool = torch.cuda.MemPool.from_py_allocator(supply, take_back)
     with torch.cuda.use_mem_pool(pool):
-        alloc(30)
-    del pool
-    assert calls == [30 * MIB, -30 * MIB]
+        block = torch.cuda.caching_allocator_alloc(30 * MIB, stream=side)
+    function = weakref.ref(take_back)
+    del pool, take_back
+    assert function()
+    torch.cuda.caching_allocator_delete(block)
+    torch.cuda.empty_cache()
+    assert calls == [(30 * MIB, side.cuda_stream), (-30 * MIB, side.cuda_stream)] and not function()
+
+
+@on_moonpool()
+def test_an_error_in_freeing_a_pools_segment_fails_only_the_emptying_of_the_cache():
+    allocator = torch.cuda.CUDAPluggableAllocator(probe()._name, "supply", "take_back_and_throw")
+
+    def outliving_its_pool():
+        with torch.cuda.use_mem_pool(torch.cuda.MemPool(allocator.allocator())):
+            alloc(20)  # The pool's destructor frees this one.
+            with torch.cuda.stream(torch.cuda.Stream()):
+                return alloc(600)
+
+    outliving_its_pool()
+    alloc(1000)
+    outliving_its_pool()
+    with pytest.raises(RuntimeError, match="it was not mine"):
+        torch.cuda.empty_cache()
+
+
+@on_moonpool()
+def test_a_pools_allocator_that_refuses_on_an_empty_card_is_the_cause():
+    allocator = torch.cuda.CUDAPluggableAllocator(probe()._name, "refuse", "keep")
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool(allocator.allocator())):
+        with pytest.raises(torch.OutOfMemoryError, match="The cause is the MemPool's custom allocator"):
+            alloc(20)
+        assert why()["cause"] == "pool_allocator"
+        with pytest.raises(torch.OutOfMemoryError, match="The cause is live memory"):
+            alloc(2000)
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_resize_with_addr_"), reason="this PyTorch has none")
+@as_native()
+def test_a_storage_gets_its_address_back_if_that_is_idle():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        first, second = alloc(0.25).untyped_storage(), alloc(0.25).untyped_storage()
+        address = second.data_ptr()
+        second.resize_(0)
+        for wrong, words in (first.data_ptr(), "exact address"), (address + 1, "aligned to kMinBlockSize"):
+            with pytest.raises(RuntimeError, match=words):
+                second._resize_with_addr_(4096, wrong)
+        torch.cuda.memory._record_memory_history(context=None)
+        second._resize_with_addr_(4096, address)
+    entry = torch.cuda.memory._snapshot()["device_traces"][0][-1]
+    assert (entry["addr"], entry["internal_metadata"]) == (address, "mallocWithAddress")
+
+
+@pytest.mark.skipif("by_private_pools" not in torch.cuda.memory_stats.__doc__, reason="this PyTorch has none")
+@as_native("pytorch")
+def test_each_private_pool_has_its_reserved_bytes_through_resets_and_its_end():
+    def figures():
+        return torch.cuda.memory_stats_as_nested_dict()["reserved_bytes_by_private_pools"]
+
+    pool, graph = torch.cuda.MemPool(), torch.cuda.CUDAGraph()
+    with torch.cuda.use_mem_pool(pool):
+        kept = [alloc(20), alloc(0.5)]
+    with torch.cuda.graph(graph):
+        kept.append(alloc(40).zero_())
+    seen = [figures()]
+    assert [seen[0][key]["all"]["current"] for key in (pool.id, graph.pool())] == [22 * MIB, 40 * MIB]
+    torch.cuda.reset_accumulated_memory_stats()
+    del kept, pool, graph
+    torch.cuda.empty_cache()
+    seen.append(figures())
+    torch.cuda.reset_peak_memory_stats()
+    return [*seen, figures()]
 
 
 @as_native()
