@@ -18,6 +18,7 @@
 # make bench-accuracy  the fake GPU's peaks beside those that others measured on real ones
 # make bench-machines  what fit takes for 64 and 1,024 ranks; BENCH_FLAGS=--torchtitan=CLONE adds its published runs
 # make bench-cures  what fit foretells of each change, beside a run with that change made
+# make bench-share  four jobs on one card, and what an ask costs
 # make bench-values what values cost a job on the fake GPU
 # make gpu-test     the cases in C that need a real GPU
 # make gpu-bundle   every check that needs a GPU, in one folder to copy there

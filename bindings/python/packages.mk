@@ -1,6 +1,6 @@
 # The wheel, the bundle of checks for a GPU machine, and the benchmarks that need PyTorch.
 
-.PHONY: wheel gpu-bundle bench-torch bench-values bench-accuracy bench-machines bench-cures search print-cuda-home cuda-headers
+.PHONY: wheel gpu-bundle bench-torch bench-values bench-accuracy bench-machines bench-cures bench-share search print-cuda-home cuda-headers
 
 JOBS ?= 200
 PIP := $(BUILD)/wheel/tools/bin/python -m pip
@@ -60,6 +60,9 @@ bench-machines: all $(TORCH_READY)
 
 bench-cures: all $(TORCH_READY)
 	@$(TORCH_PYTHON) -B spec/bench/cures.py $(PROGRAM) $(BENCH_FLAGS)
+
+bench-share: all $(TORCH_READY)
+	@PYTHONPATH=$(abspath $(BUILD))/$(PYTHON_HOME) $(TORCH_PYTHON) -B spec/bench/one_card.py
 
 search: all $(TORCH_READY)
 	@PYTHONPATH=$(abspath $(BUILD))/$(PYTHON_HOME) $(TORCH_PYTHON) -B spec/bench/search.py $(SEED) $(JOBS) $(BENCH_FLAGS)

@@ -8,6 +8,8 @@
 #include "alloc/policy/usage.h"
 #include "alloc/serve/collect.h"
 #include "alloc/serve/copy.h"
+#include "alloc/serve/giving.h"
+#include "alloc/serve/holders.h"
 #include "alloc/serve/notify.h"
 #include "alloc/serve/ticker.h"
 #include "support/error.h"
@@ -94,6 +96,33 @@ bool mp_install_explainer(moonpool *allocator, mp_explainer *explainer) {
 int mp_trim(moonpool *allocator, int ordinal, size_t bytes) {
   return mp_trim_device(allocator->devices[ordinal], bytes);
 }
+
+/* ---- Sharing a card ---- */
+
+void mp_set_neighbours(moonpool *allocator, mp_neighbours *neighbours) { allocator->neighbours = neighbours; }
+
+int mp_device_on(moonpool *allocator, const mp_card *card) {
+  MP_EACH_DEVICE (device, allocator) {
+    if (card->uuid[0] && !strcmp(device->gpu.card.uuid, card->uuid)) return device->gpu.ordinal;
+  }
+  return -1;
+}
+
+mp_standing mp_tell_standing(moonpool *allocator, int ordinal, size_t wanted) {
+  return mp_standing_of(allocator->devices[ordinal], wanted);
+}
+
+mp_given mp_answer_ask(moonpool *allocator, int ordinal, const mp_ask *ask, int64_t *claim) {
+  return mp_give(allocator->devices[ordinal], ask, claim);
+}
+
+void mp_drop_claim(moonpool *allocator, int ordinal, int64_t claim) {
+  mp_end_claim(allocator->devices[ordinal], claim);
+}
+
+mp_card mp_card_of(moonpool *allocator, int ordinal) { return mp_device_at(allocator, (unsigned)ordinal)->gpu.card; }
+
+mp_holders mp_holders_of(moonpool *allocator, int ordinal) { return mp_find_holders(allocator->devices[ordinal]); }
 
 /* ---- Looking ---- */
 

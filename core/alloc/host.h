@@ -51,6 +51,22 @@ bool mp_install_explainer(moonpool *allocator, mp_explainer *explainer);
 /* Has the policy choose idle memory to give back. The device must be open. */
 int mp_trim(moonpool *allocator, int device, size_t bytes);
 
+/* ---- Sharing a card ---- */
+
+/* Before any device is open. They must outlast the allocator. */
+void mp_set_neighbours(moonpool *allocator, mp_neighbours *neighbours);
+
+/* The open device that is this card, or -1. */
+int mp_device_on(moonpool *allocator, const mp_card *card);
+
+/* What a neighbour calls for, on an open device; see serve/giving.h. Only the second can take long. */
+mp_standing mp_tell_standing(moonpool *allocator, int device, size_t wanted);
+mp_given mp_answer_ask(moonpool *allocator, int device, const mp_ask *ask, int64_t *claim);
+void mp_drop_claim(moonpool *allocator, int device, int64_t claim);
+
+mp_card mp_card_of(moonpool *allocator, int device);
+mp_holders mp_holders_of(moonpool *allocator, int device);
+
 /* ---- Looking. A hook may call these. ---- */
 
 int mp_device_count(const moonpool *allocator);

@@ -58,14 +58,45 @@ static int change(mp_command_context *context, const mp_command *command) {
   return status;
 }
 
+/* ---- Neighbours ---- */
+
+static mp_reply figures_reply(const void *figures, size_t size) {
+  mp_message message = mp_format_figures(figures, size / sizeof(uint64_t));
+  mp_reply reply = {malloc(message.size), message.size};
+  if (reply.bytes) memcpy(reply.bytes, message.bytes, message.size);
+  return reply;
+}
+
+static mp_reply answer_neighbour(moonpool *allocator, const mp_command *command) {
+  int device = mp_device_on(allocator, &command->card);
+  if (device < 0) return mp_error_reply("it is not on that card");
+  if (command->kind == MP_STANDING) {
+    mp_standing standing = mp_tell_standing(allocator, device, command->bytes);
+    return figures_reply(&standing, sizeof standing);
+  }
+  int64_t claim = 0;
+  mp_given given = mp_answer_ask(allocator, device, &command->ask, &claim);
+  mp_reply reply = figures_reply(&given, sizeof given);
+  reply.device = device;
+  reply.claim = claim;
+  return reply;
+}
+
 /* ---- Answers ---- */
 
-static void push_device(lua_State *L, const mp_command_context *context, int device) {
+static void push_device(lua_State *L, const mp_command_context *context, int device, bool with_holders) {
   moonpool_stats stats = {.struct_size = sizeof stats};
   moonpool_get_stats(context->allocator, device, &stats);
   mp_push_stats(L, &stats);
   MP_SET_NUMBER(L, "device", device);
   MP_SET_NUMBER(L, "live", mp_levels_of(context->allocator, device).live);
+  if (with_holders) {
+    mp_holders holders = mp_holders_of(context->allocator, device);
+    mp_card card = mp_card_of(context->allocator, device);
+    mp_set_holders(L, &holders);
+    mp_set_string(L, "card", card.uuid);
+    MP_SET_NUMBER(L, "idle", mp_memory_of(context->allocator, device).releasable);
+  }
   lua_newtable(L);
   uint64_t end = context->sample_count, first = mp_excess(end, MP_SAMPLES - 1);
   for (uint64_t at = first; at < end; at++) {
@@ -78,6 +109,7 @@ static void push_device(lua_State *L, const mp_command_context *context, int dev
 typedef struct {
   const mp_command_context *context;
   const mp_snapshot *snapshot; /* or NULL */
+  bool with_holders;
   mp_reply reply;
 } answering;
 
@@ -97,7 +129,7 @@ static int answer_protected(lua_State *L) {
   mp_set_string(L, "folder", origin.folder);
   lua_newtable(L);
   MP_EACH_OPEN_DEVICE (device, allocator) {
-    push_device(L, job->context, device);
+    push_device(L, job->context, device, job->with_holders);
     lua_rawseti(L, -2, (int)lua_objlen(L, -2) + 1);
   }
   lua_setfield(L, -2, "devices");
@@ -112,13 +144,14 @@ static int answer_protected(lua_State *L) {
   return 0;
 }
 
-/* Every command is answered with the job's status. */
+/* Every command of a person's is answered with the job's status. */
 mp_reply mp_perform(mp_command_context *context, const mp_command *command) {
+  if (command->kind >= MP_STANDING) return answer_neighbour(context->allocator, command);
   if (command->kind >= MP_RELOAD && change(context, command)) return mp_error_reply(moonpool_last_error());
   mp_snapshot *snapshot = command->kind == MP_SNAPSHOT ? mp_take_snapshot(context->allocator) : NULL;
   mp_budget budget;
   lua_State *L = snapshot || command->kind != MP_SNAPSHOT ? mp_budget_state(&budget) : NULL;
-  answering job = {context, snapshot};
+  answering job = {context, snapshot, command->kind == MP_STATUS};
   if (L) lua_gc(L, LUA_GCSTOP, 0); /* All that it makes is needed until the end. */
   if (!L || lua_cpcall(L, answer_protected, &job)) {
     const char *cause = L ? lua_tostring(L, -1) : NULL;

@@ -19,9 +19,11 @@ typedef struct {
 typedef struct {
   char *bytes;
   size_t size;
+  int device;
+  int64_t claim; /* on that device, if memory was given. It lasts while the client stays. */
 } mp_reply;
 
-/* On any thread but the job's. It may take long. */
+/* On any thread but the job's. All but MP_STANDING may take long. */
 mp_reply mp_perform(mp_command_context *context, const mp_command *command);
 
 mp_reply mp_error_reply(const char *message);

@@ -26,7 +26,7 @@ enum {
 };
 #define MOST_UNSENT_BYTES (128 * MP_MIB)
 
-typedef enum { UNUSED, READING, QUEUED, WORKING, WRITING } stage;
+typedef enum { UNUSED, READING, QUEUED, WORKING, WRITING, CLAIMING } stage;
 
 typedef struct {
   mp_server *server;
@@ -61,8 +61,9 @@ static void drop(client *c) {
   close(c->socket);
   c->stage = UNUSED;
   pthread_mutex_unlock(&c->server->sockets_lock);
+  if (c->reply.claim) mp_drop_claim(c->server->context.allocator, c->reply.device, c->reply.claim);
   free(c->reply.bytes);
-  c->reply.bytes = NULL;
+  c->reply = (mp_reply){0};
 }
 
 static client *oldest_at(mp_server *server, stage wanted) {
@@ -94,6 +95,9 @@ static void read_some(client *c) {
   mp_parse parse = mp_parse_request(c->request, c->received, &c->command);
   if (parse == MP_MALFORMED) start_writing(c, mp_error_reply(moonpool_last_error()));
   if (parse == MP_COMPLETE) c->stage = QUEUED;
+  /* A neighbour that waits wants this often, and it is not worth a thread. */
+  if (parse == MP_COMPLETE && c->command.kind == MP_STANDING)
+    start_writing(c, mp_perform(&c->server->context, &c->command));
 }
 
 static void write_some(client *c) {
@@ -102,7 +106,10 @@ static void write_some(client *c) {
     c->sent += (size_t)count;
     c->since_ms = now_ms();
   }
-  if (c->sent == c->reply.size || (count < 0 && errno != EAGAIN)) drop(c);
+  if (c->sent == c->reply.size && c->reply.claim)
+    c->stage = CLAIMING;
+  else if (c->sent == c->reply.size || (count < 0 && errno != EAGAIN))
+    drop(c);
 }
 
 static void *work(void *argument) {
@@ -142,7 +149,7 @@ static void collect_answers(mp_server *server) {
 /* False if no connection can be taken now, as when the process has run out of files. */
 static bool admit(mp_server *server) {
   client *c = NULL;
-  static const stage by_worth[] = {UNUSED, READING, WRITING, QUEUED};
+  static const stage by_worth[] = {UNUSED, READING, WRITING, CLAIMING, QUEUED};
   for (size_t i = 0; !c && i < MP_COUNT(by_worth); i++) c = oldest_at(server, by_worth[i]);
   if (!c) return false;
   if (c->stage != UNUSED) drop(c);
@@ -164,7 +171,7 @@ static void serve_once(mp_server *server, bool *admitting, int timeout_ms) {
   for (size_t i = 0; i < MOST_CLIENTS; i++) {
     const client *c = &server->clients[i];
     short events = (short)(c->stage == READING ? POLLIN : c->stage == WRITING ? POLLOUT : 0);
-    watched[i] = (struct pollfd){events || c->stage == QUEUED ? c->socket : -1, events};
+    watched[i] = (struct pollfd){c->stage != UNUSED && c->stage != WORKING ? c->socket : -1, events};
   }
   if (poll(watched, MP_COUNT(watched), timeout_ms) < 0) mp_sleep_us(1000 * (int64_t)timeout_ms);
   if (watched[MOST_CLIENTS].revents & POLLNVAL) server->stopping = true; /* The job has closed all its files. */
@@ -172,7 +179,8 @@ static void serve_once(mp_server *server, bool *admitting, int timeout_ms) {
   for (size_t i = 0; i < MOST_CLIENTS; i++) {
     client *c = &server->clients[i];
     if (c->stage == UNUSED || c->stage == WORKING) continue;
-    bool given_up = c->stage == QUEUED ? watched[i].revents : now_ms() - c->since_ms > CLIENT_TIMEOUT_MS;
+    bool is_late = c->stage != QUEUED && now_ms() - c->since_ms > CLIENT_TIMEOUT_MS;
+    bool given_up = is_late || (!watched[i].events && watched[i].revents);
     /* A client that has left was told that its command failed, so the command must not run later. */
     if (given_up || watched[i].revents & POLLHUP || server->stopping) {
       drop(c);
@@ -212,7 +220,10 @@ static void close_all(mp_server *server) {
 
 static void destroy(mp_server *server) {
   close_all(server);
-  EACH_CLIENT(c, server) free(c->reply.bytes);
+  EACH_CLIENT(c, server) {
+    if (c->reply.claim) mp_drop_claim(server->context.allocator, c->reply.device, c->reply.claim);
+    free(c->reply.bytes);
+  }
   pthread_mutex_destroy(&server->sockets_lock);
   pthread_mutex_destroy(&server->context.changing);
   free(server);
@@ -237,6 +248,7 @@ mp_server *mp_start_server(moonpool *allocator) {
 
 bool mp_stop_server(mp_server *server) {
   unlink(server->listener.path);
+  mp_unmark_cards();
   if (!atomic_exchange(&server->stopping, true)) wake(server);
   for (int64_t end_ms = now_ms() + STOP_TIMEOUT_MS; !server->stopped && now_ms() < end_ms;) mp_sleep_us(200);
   if (!server->stopped) return false;

@@ -5,6 +5,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,10 @@
 #include "support/error.h"
 
 enum { BACKLOG = 128, NAME_CHARS = sizeof "/2147483647.sock", PATH_CHARS = sizeof((struct sockaddr_un){0}.sun_path) };
+
+enum { UUID_DIGITS = 32 };
+
+static _Atomic pid_t listening; /* this process, while it does */
 
 typedef struct {
   char path[PATH_CHARS - NAME_CHARS];
@@ -120,21 +125,106 @@ static bool is_alive(const struct sockaddr_un *address) {
   return false;
 }
 
-bool mp_find_jobs(void (*found)(void *context, pid_t job), void *context) {
+/* ---- Walking the folder ---- */
+
+/* An entry that is named JOB.SUFFIX. */
+typedef struct {
+  const folder *home;
+  int descriptor; /* of the folder */
+  const char *name, *suffix;
+  pid_t job;
+} entry;
+
+static bool visit_entries(void (*visit)(const entry *, void *context), void *context) {
   folder home;
   if (!find_folder(&home, false)) return errno == ENOENT;
   DIR *listing = opendir(home.path);
   if (!listing) return MP_FAIL(false, "%s: %s", home.path, strerror(errno));
-  for (const struct dirent *entry; (entry = readdir(listing));) {
+  for (const struct dirent *next; (next = readdir(listing));) {
     char *rest;
-    long job = strtol(entry->d_name, &rest, 10);
-    if (job <= 0 || job > INT32_MAX || strcmp(rest, ".sock") != 0) continue;
-    struct sockaddr_un address = address_in(&home, (pid_t)job, "sock");
-    if (is_alive(&address) && found) found(context, (pid_t)job);
+    long job = strtol(next->d_name, &rest, 10);
+    if (job > 0 && job <= INT32_MAX && *rest == '.')
+      visit(&(entry){&home, dirfd(listing), next->d_name, rest + 1, (pid_t)job}, context);
   }
   closedir(listing);
   return true;
 }
+
+/* A marker's suffix is the card's UUID with letters for digits, since a job on the fake may write only such names. */
+typedef struct {
+  char text[UUID_DIGITS + 1];
+} card_suffix;
+
+static card_suffix suffix_of(const char *uuid) {
+  card_suffix suffix = {""};
+  for (size_t at = 0; at < UUID_DIGITS && uuid[at]; at++)
+    suffix.text[at] = (char)(isdigit((unsigned char)uuid[at]) ? 'g' + uuid[at] - '0' : uuid[at]);
+  return suffix;
+}
+
+static bool is_marker(const entry *e) {
+  struct stat status;
+  return strlen(e->suffix) == UUID_DIGITS && strspn(e->suffix, "abcdefghijklmnop") == UUID_DIGITS &&
+         !fstatat(e->descriptor, e->name, &status, AT_SYMLINK_NOFOLLOW) && S_ISREG(status.st_mode) && !status.st_size;
+}
+
+typedef struct {
+  void (*found)(void *context, pid_t job);
+  void *context;
+} job_search;
+
+static void note_job(const entry *e, void *context) {
+  const job_search *search = context;
+  struct sockaddr_un address = address_in(e->home, e->job, "sock");
+  if (!strcmp(e->suffix, "sock") && is_alive(&address) && search->found) search->found(search->context, e->job);
+}
+
+static void clear_stale_marker(const entry *e, void *unused) {
+  struct sockaddr_un address = address_in(e->home, e->job, "sock");
+  if (is_marker(e) && access(address.sun_path, F_OK) && errno == ENOENT) unlinkat(e->descriptor, e->name, 0);
+}
+
+bool mp_find_jobs(void (*found)(void *context, pid_t job), void *context) {
+  return visit_entries(note_job, &(job_search){found, context}) && visit_entries(clear_stale_marker, NULL);
+}
+
+void mp_mark_card(const char *uuid) {
+  folder home;
+  char path[PATH_CHARS + sizeof(card_suffix)];
+  if (listening != getpid() || !find_folder(&home, false)) return;
+  snprintf(path, sizeof path, "%s/%d.%s", home.path, getpid(), suffix_of(uuid).text);
+  int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  if (file >= 0) close(file);
+}
+
+static void clear_own_marker(const entry *e, void *unused) {
+  if (e->job == getpid() && is_marker(e)) unlinkat(e->descriptor, e->name, 0);
+}
+
+void mp_unmark_cards(void) {
+  if (atomic_exchange(&listening, 0) == getpid()) visit_entries(clear_own_marker, NULL);
+}
+
+typedef struct {
+  card_suffix suffix;
+  pid_t *jobs;
+  size_t room, count;
+} card_search;
+
+static void note_card_job(const entry *e, void *context) {
+  card_search *search = context;
+  if (e->job != getpid() && search->count < search->room && !strcmp(e->suffix, search->suffix.text))
+    search->jobs[search->count++] = e->job;
+}
+
+size_t mp_find_card_jobs(const char *uuid, pid_t *out, size_t room) {
+  card_search search = {suffix_of(uuid), .room = room};
+  search.jobs = out;
+  if (!mp_sockets_are_off()) visit_entries(note_card_job, &search);
+  return search.count;
+}
+
+/* ---- Listening and connecting ---- */
 
 /* It gets its name only when it listens, or another process could take it for stale. */
 bool mp_listen(mp_listener *out) {
@@ -146,19 +236,25 @@ bool mp_listen(mp_listener *out) {
   out->socket = new_socket();
   memcpy(out->path, final.sun_path, sizeof out->path);
   if (out->socket >= 0 && !bind(out->socket, (struct sockaddr *)&early, sizeof early) &&
-      !listen(out->socket, BACKLOG) && !rename(early.sun_path, final.sun_path))
+      !listen(out->socket, BACKLOG) && !rename(early.sun_path, final.sun_path)) {
+    listening = getpid();
     return true;
+  }
   mp_set_error("%s: %s", final.sun_path, strerror(errno));
   if (out->socket >= 0) close(out->socket);
   unlink(early.sun_path);
   return false;
 }
 
-bool mp_is_same_user(int socket) {
+static struct ucred credentials_of(int socket) {
   struct ucred peer;
   socklen_t size = sizeof peer;
-  return !getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == geteuid();
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) ? (struct ucred){.uid = (uid_t)-1} : peer;
 }
+
+bool mp_is_same_user(int socket) { return credentials_of(socket).uid == geteuid(); }
+
+pid_t mp_peer_of(int socket) { return credentials_of(socket).pid; }
 
 int mp_connect(pid_t job) {
   folder home;

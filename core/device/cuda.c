@@ -7,6 +7,7 @@
 
 #include "device/cuda_names.h"
 #include "device/driver.h"
+#include "device/nvml.h"
 #include "moonpool.h"
 #include "support/clock.h"
 #include "support/error.h"
@@ -35,6 +36,7 @@ static struct {
   EACH_FUNCTION(DECLARE)
   EACH_OPTIONAL_FUNCTION(DECLARE)
   CUresult (*record_context)(CUcontext, CUevent); /* cuCtxRecordEvent: in neither driver nor header before 12.5 */
+  CUresult (*get_uuid)(CUuuid *, CUdevice);       /* cuDeviceGetUuid_v2, which tells MIG instances apart */
 } api;
 
 static _Atomic(CUcontext) contexts[MP_MAX_DEVICES];
@@ -154,11 +156,20 @@ static size_t plan_pages(int device, CUdevice handle) {
   return api.cuMemGetAllocationGranularity(&granularity, page, CU_MEM_ALLOC_GRANULARITY_MINIMUM) ? 0 : granularity;
 }
 
+static mp_card card_of(CUdevice handle) {
+  mp_card card = {""};
+  CUuuid uuid;
+  if (!api.get_uuid || api.get_uuid(&uuid, handle)) return card;
+  for (size_t at = 0; at < sizeof uuid.bytes; at++) snprintf(card.uuid + 2 * at, 3, "%02x", (uint8_t)uuid.bytes[at]);
+  return card;
+}
+
 static mp_outcome cuda_open(mp_driver *self, int device, mp_device_facts *facts) {
   CUdevice handle;
   mp_outcome outcome = outcome_of("cuDeviceGet", api.cuDeviceGet(&handle, device));
   if (!outcome) outcome = outcome_of("cuDeviceTotalMem", api.cuDeviceTotalMem(&facts->capacity_bytes, handle));
   if (!outcome) facts->granularity = granularities[device] = plan_pages(device, handle);
+  if (!outcome) facts->card = card_of(handle);
   return outcome;
 }
 
@@ -408,6 +419,7 @@ static bool load_functions(void) {
   }
   for (size_t i = 0; i < MP_COUNT(optional); i++) *optional[i].slot = dlsym(library, optional[i].name);
   *(void **)&api.record_context = dlsym(library, "cuCtxRecordEvent");
+  *(void **)&api.get_uuid = dlsym(library, "cuDeviceGetUuid_v2");
   return true;
 }
 
@@ -415,6 +427,7 @@ mp_driver *mp_cuda_driver(void) {
   static mp_driver driver = {
       .open = cuda_open,
       .available = cuda_available,
+      .list_processes = mp_nvml_processes,
       .serves_peer = cuda_serves_peer,
       .alloc = cuda_alloc,
       .free = cuda_free,

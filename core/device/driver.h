@@ -23,9 +23,22 @@ typedef enum {
 #define MP_STREAM_LEGACY ((uintptr_t)1)
 #define MP_STREAM_PER_THREAD ((uintptr_t)2)
 
+/* What names a card, or a MIG instance, in every process: 32 hexadecimal digits. Empty if the driver does not say. */
+typedef struct {
+  char uuid[33];
+} mp_card;
+
+enum { MP_MOST_CARD_PROCESSES = 256 };
+
+typedef struct {
+  int pid; /* In a container it may be the host's, or 0. */
+  size_t bytes;
+} mp_card_process;
+
 typedef struct {
   size_t capacity_bytes;
   size_t granularity; /* of pages and their addresses; 0 if the device cannot map memory */
+  mp_card card;
 } mp_device_facts;
 
 typedef struct mp_driver mp_driver;
@@ -39,6 +52,8 @@ struct mp_driver {
   /* The first call for each device. It makes no context. */
   mp_outcome (*open)(mp_driver *, int device, mp_device_facts *facts);
   mp_outcome (*available)(mp_driver *, int device, size_t *free_bytes);
+  /* Gives their number, which is 0 if it cannot tell. It is no call to CUDA, and may be NULL. */
+  size_t (*list_processes)(mp_driver *, const mp_card *, mp_card_process out[MP_MOST_CARD_PROCESSES]);
 
   mp_outcome (*serves_peer)(mp_driver *, int device, int peer, bool *reachable);
 

@@ -1,7 +1,7 @@
 /* What is recorded of a request that ran out of memory, and of its device at that moment. */
 #pragma once
 
-#include "support/base.h"
+#include "history/holders.h"
 
 enum { MP_FINDINGS_CHARS = 640 };
 
@@ -17,6 +17,9 @@ typedef struct {
   /* The parts, which add up to what is reserved on the device itself. lua/moonpool/why/parts.lua describes them. */
   size_t live, rounding, pending, split, other_streams, private_pools, releasable;
   size_t host_live, asleep_live; /* in blocks that are off the device, and so in no part */
+
+  size_t lacked; /* what others would have had to free; 0 if that would not have helped */
+  mp_holders holders;
 
   char findings[MP_FINDINGS_CHARS]; /* what the explainer made of it, as JSON that is kept for snapshots; or empty */
 } mp_oom_info;

@@ -114,6 +114,10 @@ typedef struct {
   void (*take_census)(void);
 
   const char *name; /* what an OOM's message calls it, such as "PyTorch". It is not copied. */
+
+  /* Whether the host can do without this thread's request, which then does not wait for other jobs. It runs under no
+   * lock. */
+  int (*is_optional)(void);
 } moonpool_host;
 
 /* Call it once, before any device is used. From then on PyTorch's expandable_segments setting is the host's to read,
@@ -210,7 +214,11 @@ int moonpool_region_end(moonpool *);
  * blocks keep their addresses, and may be freed, but no work may use them. On failure it stays awake and whole. */
 int moonpool_sleep(moonpool *, const char *name, int keep);
 
-/* Puts pages back under the same addresses. On failure the region stays asleep and whole. */
+/* Promises what a sleep does, that no new work uses the region until it is woken. But it sleeps only if another job
+ * asks for memory meanwhile, and the policy agrees. */
+int moonpool_offer(moonpool *, const char *name, int keep);
+
+/* Ends an offer, and puts pages back under the same addresses. On failure the region stays asleep and whole. */
 int moonpool_wake(moonpool *, const char *name);
 
 /* Says that another process is about to map a live block, whose region then cannot sleep until it is freed. It fails

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "alloc/host.h"
+#include "control/neighbours.h"
 #include "control/server.h"
 #include "control/sockets.h"
 #include "support/error.h"
@@ -41,8 +42,8 @@ static void at_exit(void) {
   mp_finish(instance);
 }
 
-static void open_socket(void) {
-  if (mp_sockets_are_off() || (server = mp_start_server(instance))) return;
+static void open_socket(moonpool *allocator) {
+  if (mp_sockets_are_off() || (server = mp_start_server(allocator))) return;
   fprintf(stderr, "moonpool: the job runs on, but repl, top and reload cannot reach it: %s\n", moonpool_last_error());
 }
 
@@ -52,6 +53,7 @@ static moonpool *start(void) {
   if (!mp_read_host_override(&host_bytes)) return NULL; /* Or it would be found only at the first spill. */
   mp_driver *driver = mp_cuda_driver();
   moonpool *allocator = driver ? mp_create(driver) : NULL;
+  if (allocator) mp_set_neighbours(allocator, mp_socket_neighbours());
   if (!allocator || !moonpool_load_policy(allocator, policy && *policy ? policy : "default")) return allocator;
   mp_destroy(allocator);
   return MP_FAIL(NULL, "MOONPOOL_POLICY: %s", moonpool_last_error());
@@ -61,8 +63,9 @@ moonpool *moonpool_default(void) {
   if (instance) return instance;
   pthread_mutex_lock(&starting);
   if (!instance) {
-    instance = start();
-    if (instance) open_socket();
+    moonpool *allocator = start();
+    if (allocator) open_socket(allocator); /* before another thread can open a device */
+    instance = allocator;
     if (instance && !mp_start_ticks(instance)) fputs("moonpool: no thread can be started for on_tick\n", stderr);
     if (instance) atexit(at_exit);
   }

@@ -53,6 +53,10 @@
 ---@field share fun(self, address: integer)
 ---@field write fun(self, address: integer, bytes: string)
 ---@field read fun(self, address: integer, size: integer): string
+---@field offer fun(self, name: string, keep: boolean): boolean?, string?
+---@field ask fun(self, device: integer, bytes: integer, run_name: string?, waited_s: number?): integer
+---@field set_neighbour fun(self, device: integer, live: integer, idle: integer, peak_s: number, refuses: boolean?)
+---@field neighbour fun(self): table<string, number>
 ---@field set_foreign fun(self, device: integer, bytes: integer)
 ---@field fail fun(self, call: string, error: string, skip: integer, times: number)
 ---@field read_fake fun(self, device: integer): table

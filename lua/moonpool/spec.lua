@@ -251,6 +251,36 @@ function Device:wake(name)
   must(self, self.machine:wake(name))
 end
 
+---@param name string
+---@param keep boolean? False drops its contents, if it sleeps.
+function Device:offer(name, keep)
+  must(self, self.machine:offer(name, keep ~= false))
+end
+
+---Plays another job that is short, and so calls the `give` hook.
+---@param amount moonpool.spec.Size
+---@param details {asker: string?, waited: number?}?
+---@return integer given
+function Device:ask(amount, details)
+  details = details or {}
+  strict.keys("detail", details, { asker = true, waited = true })
+  return audited(self, self.machine:ask(self.id, bytes(amount), details.asker, details.waited))
+end
+
+---Puts another job on the card, in place of any foreign bytes. It gives what it has idle, unless it `refuses`. Its
+---live bytes become idle once it has been waited for during `peak` seconds, which takes no real time.
+---@param job {live: moonpool.spec.Size?, idle: moonpool.spec.Size?, peak: number?, refuses: boolean?}
+function Device:set_neighbour(job)
+  strict.keys("field", job, { live = true, idle = true, peak = true, refuses = true })
+  self.machine:set_neighbour(self.id, bytes(job.live or 0), bytes(job.idle or 0), job.peak or math.huge, job.refuses)
+end
+
+---That job's `live` and `idle` bytes, how many `asks` it has had, and the seconds that it has been `waited` for.
+---@return table<string, number>
+function Device:neighbour()
+  return self.machine:neighbour()
+end
+
 ---Lets another device use this one's mapped pages.
 ---@param peer moonpool.spec.Device
 function Device:enable_peer(peer)

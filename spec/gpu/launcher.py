@@ -145,6 +145,7 @@ class Launcher:
             "MOONPOOL_FAKE_LAG": "30",  # Like a real GPU, the fake then runs behind the host.
             "MOONPOOL_FAKE_STRICT": "1",
             "MOONPOOL_OUT": str(self.out / "snapshots" / report.stem),
+            **more.get("variables", {}),
         }
         outcome = self._run(log, lambda: Forked(server, function, variables, log, min(10, self.left_s())), limit_s)
         if not server.idle:  # The driver holds its child, or it has died itself. The next job gets another.

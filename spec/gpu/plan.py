@@ -1,6 +1,7 @@
 """What the bundle runs, in order, and how one allocator's results are held against another's."""
 
 import argparse
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -44,6 +45,7 @@ class Plan:
             self.job("sharing: mapped", "moonpool", "sharing_checks.mapped", 60, backed=True),
             *(self.job(name, "moonpool", f"past_the_card.{name}", 60) for name in PAST_THE_CARD.split()),
             self.job("sharing: spilled", "moonpool", "sharing_checks.spilled", 60, backed=True),
+            ("neighbours", self.neighbours),
             ("ranks", self.ranks),
             ("costs", partial(driver_checks.costs, self.launcher, self.results)),
             ("C: default", partial(self.cases_in_c, "default")),
@@ -108,6 +110,11 @@ class Plan:
             self.results.add(model, "skipped", "moonpool's losses equal native's", "native does not repeat its own")
         else:
             self.compare_bits(model, "moonpool's losses equal native's", native, ours)
+
+    def neighbours(self) -> None:
+        with tempfile.TemporaryDirectory() as sockets:  # No other job of the user's is asked.
+            variables = {"MOONPOOL_POLICY": "share:wait=5", "MOONPOOL_SOCKETS": sockets}
+            self.python("neighbours", "moonpool", "neighbour_checks.share", 90, variables=variables)
 
     def ranks(self) -> None:
         for allocator in ["moonpool"] if self.options.quick else ["moonpool", "native"]:

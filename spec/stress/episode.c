@@ -49,7 +49,7 @@ static void load(uint64_t choice) {
   e.totals->policies++;
   if (choice % 2 == 0) {
     load_shipped(choice / 2);
-    if (rarely(6)) e.blameless = job_did(job_load("spill", "none"), 0) && !job.excused;
+    if (rarely(6)) e.blameless = job_did(job_load(rarely(3) ? "share:wait=0.1" : "spill", "none"), 0) && !job.excused;
   } else if (choice % 4 == 1) {
     load_hostile();
   } else {
@@ -159,6 +159,16 @@ static void declare_stream(void) {
 static void squeeze(void) {
   mp_fake_set_foreign(job.fake, e.device, rarely(4) ? roll(&e.dice, e.capacity / 2) : 0);
   job_limit(e.device, rarely(3) ? e.capacity - roll(&e.dice, e.capacity) / 2 : SIZE_MAX);
+}
+
+static void meet_neighbour(void) {
+  if (rarely(2)) {
+    job_be_asked(e.device, 1 + roll(&e.dice, e.capacity / 2));
+    return;
+  }
+  mp_fake_neighbour_hold(&job.neighbour, e.device, roll(&e.dice, e.capacity / 4), roll(&e.dice, e.capacity / 2),
+                         (int64_t)roll(&e.dice, 200000000));
+  job.neighbour.refuses = rarely(8);
 }
 
 static void inject(void) {
@@ -279,7 +289,7 @@ static void sleep_or_wake(void) {
   int region = 1 + below(REGIONS);
   if (rarely(8)) job_share(e.slot);
   if (job.is_asleep[region] == rarely(8)) {
-    job_sleep(region, !rarely(4), rarely(16));
+    (rarely(3) ? job_offer : job_sleep)(region, !rarely(4), rarely(16));
   } else {
     job_wake(region);
   }
@@ -316,6 +326,7 @@ static const struct {
     {place, 30},
     {misuse, 20},
     {squeeze, 20},
+    {meet_neighbour, 60},
     {declare_stream, 40},
     {empty_cache, 15},
     {take_census, 15},

@@ -113,16 +113,32 @@ local HOOKS = {
   end,
   oom = function()
     return {
-      remedy = pick("retry", "wait", "borrow", "collect", "release", "host", "spill", "fail"),
+      remedy = pick("retry", "wait", "borrow", "collect", "release", "host", "spill", "ask", "fail"),
       bytes = pick(0, 1, math.huge, nil),
       timeout_ms = pick(0, 0.001, 3, 1e15, math.huge, nil),
     }
+  end,
+  give = function(ask)
+    local gift = { trim = pick(0, 0.5, ask.bytes, math.huge, nil), sleep = pick("weights", { "cache", "none" }, nil) }
+    return pick("trim", "refuse", gift, gift)
   end,
 }
 
 local function spoil(answer)
   if type(answer) ~= "table" then return nonsense() end
-  answer[pick("max_block", "min_remainder", "segment", "page", "unit", "stitch", "remember", "remedy", "bytes", 1)] =
+  answer[pick(
+    "max_block",
+    "min_remainder",
+    "segment",
+    "page",
+    "unit",
+    "stitch",
+    "remember",
+    "remedy",
+    "bytes",
+    "sleep",
+    1
+  )] =
     nonsense()
   return answer
 end
@@ -138,11 +154,14 @@ end
 
 local policy = { use = { pick(mp.use("pytorch"), mp.use("serving"), mp.use("compact"), nil) } }
 for name in
-  ("round split grow gc_target gc oom on_start on_step on_phase on_watermark on_spill on_oom on_exit"):gmatch("%S+")
+  ("round split grow gc_target gc oom give on_start on_step on_phase on_watermark on_spill on_oom on_exit"):gmatch(
+    "%S+"
+  )
 do
   if roll(4) > 0 then policy[name] = unreliable(HOOKS[name] or observe) end
 end
 policy.max_pending, policy.oversize = pick(0, 30 * MiB, nil, nil), pick(0, 20 * MiB, nil)
+policy.ask_wait = pick(0, 0.05, math.huge, nil)
 
 if roll(12) == 0 then
   policy[pick("api", "name", "use", "replaces", "reports", "watermark", "grow", "gorw")] = nonsense()

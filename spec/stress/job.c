@@ -383,7 +383,7 @@ static void own_again(int region) {
 }
 
 /* The shadow lets go of its blocks as if they were freed, so their pages may go only after a fence. */
-bool job_sleep(int region, bool keep, bool marks) {
+static bool sleep_by(int (*way)(moonpool *, const char *, int), int region, bool keep, bool marks) {
   bool was_asleep = job.is_asleep[region], is_barred = !job.is_known[region] || (is_any_capturing() && !was_asleep);
   EACH_IN_REGION (block, was_asleep ? -1 : region) {
     char mark = (char)(1 + (block - job.blocks));
@@ -394,7 +394,7 @@ bool job_sleep(int region, bool keep, bool marks) {
     marks = false;
     shadow_disown((int)(block - job.blocks), 0);
   }
-  int status = moonpool_sleep(job.allocator, region_names[region], keep);
+  int status = way(job.allocator, region_names[region], keep);
   REQUIRE(status || !is_barred, "a region sleeps that must not");
   if (status) own_again(region);
   job.is_asleep[region] = !status;
@@ -405,9 +405,44 @@ bool job_sleep(int region, bool keep, bool marks) {
   for (int device = 0; !status && device < job.device_count; device++) {
     for (int pool = 1; pool <= POOLS; pool++) job.devices[device].pools[pool].graph_address = 0;
   }
-  bool cannot_map = job.has_plain_region || job.excused;
+  bool cannot_map = job.has_plain_region || job.excused || way != moonpool_sleep;
   return job_did(status, ERROR_BIT(HOST_MEMORY) | (is_barred || cannot_map ? ERROR_BIT(MISUSE) : 0));
 }
+
+bool job_sleep(int region, bool keep, bool marks) { return sleep_by(moonpool_sleep, region, keep, marks); }
+
+static size_t be_asked(int device, size_t bytes) {
+  if (!mp_is_open(job.allocator, device)) return 0;
+  size_t before = on_device(stats_of(device));
+  int64_t claim = 0;
+  mp_ask ask = {bytes, .elsewhere = bytes, .timeout_us = 1000};
+  mp_given given = mp_answer_ask(job.allocator, device, &ask, &claim);
+  REQUIRE(!given.is_busy && !given.bytes == !claim, "a claim is left over, or missing");
+  REQUIRE(given.bytes == before - on_device(stats_of(device)), "it gives other bytes than it says");
+  REQUIRE(!given.bytes || !is_any_capturing(), "it gives during a capture");
+  mp_drop_claim(job.allocator, device, claim);
+  return given.bytes;
+}
+
+size_t job_be_asked(int device, size_t bytes) {
+  size_t given = be_asked(device, bytes);
+  job_did(MOONPOOL_OK, 0);
+  return given;
+}
+
+/* It succeeds if the region has gone to sleep. Otherwise the offer is ended. */
+static int offer_to_neighbour(moonpool *allocator, const char *name, int keep) {
+  int status = moonpool_offer(allocator, name, keep);
+  if (status) return status;
+  for (int device = 0; device < job.device_count; device++) be_asked(device, MP_SIZE_MAX);
+  mp_name *held = mp_hold_name(&allocator->policy.names, name);
+  bool is_asleep = held->region.is_closed;
+  mp_release_name(held);
+  REQUIRE(is_asleep || !moonpool_wake(allocator, name), "an offer cannot be ended");
+  return is_asleep ? MOONPOOL_OK : MP_MISUSE("it stayed awake");
+}
+
+bool job_offer(int region, bool keep, bool marks) { return sleep_by(offer_to_neighbour, region, keep, marks); }
 
 bool job_wake(int region) {
   bool was_asleep = job.is_asleep[region], is_barred = !job.is_known[region] || (is_any_capturing() && was_asleep);
@@ -426,6 +461,11 @@ bool job_wake(int region) {
 
 /* ---- Its life ---- */
 
+/* A policy may wait for days. */
+static void pause_or_leap(mp_neighbours *unused, int64_t us) {
+  job.neighbour.clock_ns += 1000 * (++job.pauses % 32 ? us : MP_LONGEST_ASK_US);
+}
+
 bool job_begin(mp_fake_options options) {
   options.on_violation = on_violation;
   job = (job_state){mp_fake_create(&options), .device_count = options.devices, .excused = job.excused,
@@ -438,6 +478,9 @@ bool job_begin(mp_fake_options options) {
   }
   job.allocator = mp_create(mp_fake_driver(job.fake));
   if (!job.allocator) return judge(MOONPOOL_ERROR_HOST_MEMORY, 0);
+  mp_fake_neighbour_init(&job.neighbour, job.fake);
+  job.neighbour.neighbours.pause = pause_or_leap;
+  mp_set_neighbours(job.allocator, &job.neighbour.neighbours);
   moonpool_history short_history = {sizeof short_history, 256, MP_MIB / 16, MOONPOOL_STACKS_ALL};
   job_did(moonpool_set_history(job.allocator, &short_history), 0);
   job_did(moonpool_set_tracker(job.allocator, track, NULL), 0);
@@ -490,6 +533,7 @@ void job_end(void) {
     for (int i = 0; i < HOST_SEGMENTS; i++)
       REQUIRE(!job.devices[device].host_segments[i], "a host's segment has leaked");
   }
+  REQUIRE(!job.neighbour.claims, "a neighbour that gave was never let go");
   REQUIRE(fault_host_blocks() == job.host_blocks_before, "host memory has leaked");
   mp_fake_destroy(job.fake);
   job.excused = 0;

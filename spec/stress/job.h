@@ -3,6 +3,7 @@
 
 #include "moonpool.h"
 #include "shadow.h"
+#include "tools/fake/fake_neighbour.h"
 
 enum {
   SLOTS = 48,
@@ -53,6 +54,8 @@ typedef struct {
   uint64_t ooms, host_blocks, slept_blocks;
   _Atomic int complaints; /* lines in the log that tell of something left unwritten */
   int64_t host_blocks_before;
+  mp_fake_neighbour neighbour;
+  uint64_t pauses;
 } job_state;
 
 extern job_state job;
@@ -98,3 +101,7 @@ void job_share(int slot);
 /* With `marks`, the contents of one block are checked on waking. True if it succeeded. */
 bool job_sleep(int region, bool keep, bool marks);
 bool job_wake(int region);
+
+/* A neighbour asks: it gives the bytes that were given. Or it asks while a region is on offer: true if that slept. */
+size_t job_be_asked(int device, size_t bytes);
+bool job_offer(int region, bool keep, bool marks);

@@ -103,7 +103,7 @@ mutant(
   "true ? MP_DRIVER_OK : mp_fence_settle"
 )
 mutant("a region wakes with the wrong bytes", "backing/sleep.c", "edge->address - backup->extent.address);", "0);")
-mutant("a sleeping region serves a request", "serve/miss.c", "if (!mp_is_closed(arena)) return", "if (true) return")
+mutant("a sleeping region serves a request", "serve/miss.c", "if (!arena->region ||", "if (true ||")
 mutant("a policy's rounding is trusted", "policy/ask.c", "return rounded >= least &&", "return rounded &&")
 mutant(
   "a failed growth leaks its pages",
@@ -163,6 +163,14 @@ mutant(
   "  if (!pool) device->backing.mapping_refused = false;\n",
   "  mp_unlock_slow_path(&device->slow_path);\n  mp_release_cache(device, NULL, (mp_scope){0}, false);\n"
     .. "  mp_lock_slow_path(&device->slow_path);\n"
+)
+mutant("sharing: what was given is taken back at once", "serve/remedies.c", "  mp_await_claim(device);\n", "")
+mutant("sharing: a wake leaves its region on offer", "serve/regions.c", "  region->offer = MP_NOT_OFFERED;\n", "")
+mutant(
+  "sharing: the host's process ids are taken for ours",
+  "serve/holders.c",
+  "if (has_our_ids(",
+  "if (true || has_our_ids("
 )
 
 return mutants

@@ -27,6 +27,7 @@ static const struct {
       "garbage_collection_threshold=0.4", "per_process_memory_fraction=0.8", "roundup_power2_divisions=4",
       "roundup_power2_divisions=[4:1,32:2,>:8]", "expandable_segments=true", "throw_on_cudamalloc_oom=true"}},
     {"serving", {NULL}},
+    {"share", {"wait=0.5"}},
     {"snapshot_window", {"skip=0", "steps=1", "file=window.json", "remote=copies", "overwrite=true"}},
     {"spill", {"budget=0", "budget=70MiB", "headroom=0", "headroom=30MiB"}},
     {"watermark", {"fraction=0.2", "file=level.pickle", "remote=copies"}},

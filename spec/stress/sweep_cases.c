@@ -264,6 +264,36 @@ CASE("any Lua allocation in a hook may fail") {
   SWEEP(tour, FAULT_LUA, MP_DRIVER_OK);
 }
 
+/* ---- Beside a neighbour ---- */
+
+static void give_and_ask(void) {
+  job_begin(setting.device);
+  job_did(job_load(setting.policy, "none"), 0);
+  job_region(1);
+  job_alloc(0, 0, 0, 40 * MIB);
+  job_region(0);
+  job_alloc(1, 0, 0, 60 * MIB);
+  job_use(1, 0, 1);
+  job_free(1);
+  arm();
+  EXPECT(job_be_asked(0, 60 * MIB) == 60 * MIB || !is_faultless());
+  EXPECT(job_offer(1, true, true) || !is_faultless());
+  mp_fake_neighbour_hold(&job.neighbour, 0, 130 * MIB, 0, 50000000);
+  EXPECT(job_wake(1) || !is_faultless());
+  EXPECT(job_alloc(1, 0, 0, 80 * MIB) || !is_faultless());
+  disarm();
+  job_end();
+}
+
+CASE("any call may fail in giving to a neighbour, or in asking one") {
+  choose("share:wait=1", false);
+  SWEEP(give_and_ask, BY_DRIVER, MP_DRIVER_FAILED);
+  SWEEP(give_and_ask, BY_DRIVER, MP_DRIVER_NO_MEMORY);
+  SWEEP(give_and_ask, BY_DRIVER, MP_DRIVER_STICKY);
+  SWEEP(give_and_ask, FAULT_HOST, MP_DRIVER_OK);
+  SWEEP(give_and_ask, FAULT_LUA, MP_DRIVER_OK);
+}
+
 /* ---- Loading ---- */
 
 static void reload(void) {

@@ -67,6 +67,11 @@ static void on_oom(mp_policy *policy, const mp_oom_question *question, mp_remedy
   remedy->timeout_us = (int64_t)or_nonsense(policy, PICK(dice, 0, 1, 3000, MP_FOREVER));
 }
 
+static void on_give(mp_policy *policy, const mp_give_question *question, mp_gift *gift) {
+  gift->trim = or_nonsense(policy, question->ask->bytes);
+  for (size_t at = 0; at < MP_MOST_OFFERS; at++) gift->sleeps[at] = one_in(dice_of(policy), 2);
+}
+
 static void observe(mp_policy *policy, const mp_notice *notice) {
   uint64_t *dice = dice_of(policy);
   if (one_in(dice, 8)) policy->deferred.trims[roll(dice, 3)] = or_nonsense(policy, 30 * MP_MIB);
@@ -81,10 +86,12 @@ void load_wild_policy(moonpool *allocator, uint64_t seed) {
   made->madness = PICK(&seed, 3, 20, 200, UINT64_MAX);
   made->page = PICK(&seed, 2, 2, 4, 6, 20) * MP_MIB;
   mp_policy *policy = &made->script.policy;
-  *policy = (mp_policy){on_round, on_split, on_grow, on_gc_target, on_gc, on_oom, observe, destroy, .notices = ~0U};
+  *policy =
+      (mp_policy){on_round, on_split, on_grow, on_gc_target, on_gc, on_oom, on_give, observe, destroy, .notices = ~0U};
   policy->oversize = PICK(&seed, 0, 20 * MP_MIB, SIZE_MAX);
   policy->max_pending = PICK(&seed, 0, 30 * MP_MIB, SIZE_MAX, SIZE_MAX);
   policy->headroom = PICK(&seed, 0, 1, 30 * MP_MIB, SIZE_MAX - 1, SIZE_MAX);
+  policy->asks = one_in(&seed, 2);
   policy->host_budget = PICK(&seed, 0, 50 * MP_MIB, SIZE_MAX, SIZE_MAX);
   for (int device = 0; device < MP_MAX_DEVICES; device++) policy->limits[device] = MP_NO_LIMIT;
   made->dice = seed;

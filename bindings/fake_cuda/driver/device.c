@@ -60,10 +60,8 @@ int attribute_of(int device, CUdevice_attribute attribute) {
 }
 
 CUuuid uuid_of(int device) {
-  CUuuid uuid = {"moonpool fake"};
-  uuid.bytes[sizeof uuid.bytes - 3] = (char)(this_machine() >> 8);
-  uuid.bytes[sizeof uuid.bytes - 2] = (char)this_machine();
-  uuid.bytes[sizeof uuid.bytes - 1] = (char)installed_ordinal(device);
+  CUuuid uuid;
+  installed_uuid(installed_ordinal(device), uuid.bytes);
   return uuid;
 }
 

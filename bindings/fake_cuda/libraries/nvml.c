@@ -8,7 +8,7 @@
 #include "bindings/fake_cuda/state/overhead.h"
 #include "bindings/fake_cuda/state/state.h"
 
-enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
+enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 
 #define NO_INSTANCE 0xFFFFFFFFU
 
@@ -43,6 +43,26 @@ EXPORT(nvmlDeviceGetHandleByPciBusId_v2, const char *id, uintptr_t *handle) {
 }
 
 static bool is_device(uintptr_t handle) { return handle - 1 < (uintptr_t)installed_devices(); }
+
+EXPORT(nvmlDeviceGetUUID, uintptr_t handle, char *text, unsigned room) {
+  if (!is_device(handle) || !text) return INVALID_ARGUMENT;
+  if (room < sizeof "GPU-01234567-0123-0123-0123-0123456789ab") return INSUFFICIENT_SIZE;
+  char bytes[16];
+  installed_uuid((int)handle - 1, bytes);
+  text = stpcpy(text, "GPU");
+  for (size_t at = 0; at < sizeof bytes; at++)
+    text += snprintf(text, 4, at == 0 || (at >= 4 && at <= 10 && at % 2 == 0) ? "-%02x" : "%02x", (uint8_t)bytes[at]);
+  return 0;
+}
+
+EXPORT(nvmlDeviceGetHandleByUUID, const char *uuid, uintptr_t *handle) {
+  if (!uuid || !handle) return INVALID_ARGUMENT;
+  char known[64];
+  for (*handle = 1; !export_nvmlDeviceGetUUID(*handle, known, sizeof known); ++*handle) {
+    if (!strcmp(known, uuid)) return 0;
+  }
+  return NOT_FOUND;
+}
 
 /* All that this process holds there, with its context. */
 static uint64_t used_bytes_of(uintptr_t handle) {
@@ -86,6 +106,11 @@ EXPORT(nvmlDeviceGetComputeRunningProcesses_v2, uintptr_t handle, unsigned *coun
 
 EXPORT(nvmlDeviceGetComputeRunningProcesses_v3, uintptr_t handle, unsigned *count, char *entries) {
   return list_processes(handle, count, entries, sizeof(process_info));
+}
+
+EXPORT(nvmlDeviceGetGraphicsRunningProcesses_v3, uintptr_t handle, unsigned *count, char *entries) {
+  if (!is_device(handle) || !count) return INVALID_ARGUMENT;
+  return (int)(*count = 0);
 }
 
 /* nvmlMemory_t */

@@ -104,6 +104,14 @@ int installed_ordinal(int device) {
 uint64_t this_job(void) { return setting("MOONPOOL_FAKE_JOB", 0); }
 uint64_t this_machine(void) { return setting("MOONPOOL_FAKE_MACHINE", 0); }
 
+/* Processes have the same UUIDs only if they compete for the same cards. */
+void installed_uuid(int ordinal, char bytes[16]) {
+  uint64_t job = this_job() ? this_job() : (uint64_t)getpid();
+  memcpy(bytes, (char[]){'f', 'a', 'k', 'e', !this_job()}, 5);
+  memcpy(bytes + 5, &job, sizeof job);
+  memcpy(bytes + 13, (char[]){(char)(this_machine() >> 8), (char)this_machine(), (char)ordinal}, 3);
+}
+
 static size_t share_device(int device, size_t own_bytes) { return post_to_ledger(ordinals[device], own_bytes); }
 
 static void exit_if_violated(void) {

@@ -69,6 +69,7 @@ int installed_ordinal(int device);
 /* Processes share cards if both of these are the same, and the job is not 0. */
 uint64_t this_job(void);
 uint64_t this_machine(void);
+void installed_uuid(int ordinal, char bytes[16]);
 /* Fails if the driver has not started, is older than the function, or a fault was injected. */
 CUresult check_call(const char *function);
 CUresult result_of(mp_outcome outcome);

@@ -24,6 +24,7 @@ __all__ = [
     "Error",
     "clear_traceback",
     "install",
+    "offer",
     "on_metrics",
     "on_shortage",
     "phase",
@@ -93,6 +94,13 @@ def sleep(name: str, keep: bool = True) -> None:
     from moonpool._runtime import regions
 
     regions.sleep(name=_region_name(name), core=current.started().core, keep=bool(keep))
+
+
+def offer(name: str, keep: bool = True) -> None:
+    """Lets a region sleep if another job on the card asks for memory. Nothing may use it until wake(name)."""
+    from moonpool._runtime import regions
+
+    regions.sleep(name=_region_name(name), core=current.started().core, keep=bool(keep), only_if_asked=True)
 
 
 def wake(name: str) -> None:

@@ -6,6 +6,8 @@
 #include "alloc/policy/labels.h"
 #include "alloc/serve/hot.h"
 #include "alloc/serve/notify.h"
+#include "alloc/serve/turns.h"
+#include "alloc/serve/wake.h"
 
 int moonpool_region_begin(moonpool *allocator, const char *name) {
   MP_REQUIRE_USABLE(allocator);
@@ -20,6 +22,13 @@ int moonpool_region_end(moonpool *allocator) {
 int moonpool_sleep(moonpool *allocator, const char *name, int keep) {
   MP_REQUIRE_USABLE(allocator);
   return name ? mp_sleep_region(allocator, name, keep) : MP_MISUSE("moonpool_sleep needs a region's name");
+}
+
+int moonpool_offer(moonpool *allocator, const char *name, int keep) {
+  MP_REQUIRE_USABLE(allocator);
+  int status = name ? mp_offer_region(allocator, name, keep) : MP_MISUSE("moonpool_offer needs a region's name");
+  if (!status) mp_make_way_after_offer(allocator);
+  return status;
 }
 
 int moonpool_wake(moonpool *allocator, const char *name) {

@@ -8,6 +8,7 @@
 typedef struct {
   uint32_t label;
   atomic_bool is_closed; /* from the start of a sleep to the end of a wake */
+  _Atomic enum { MP_NOT_OFFERED, MP_OFFERED_DROPPING, MP_OFFERED_KEEPING } offer; /* set under the sleep lock */
 } mp_region;
 
 /* A copy of a sleeping segment's bytes. */

@@ -109,6 +109,15 @@ mp_remedy mp_ask_oom(mp_policy_view *view, const mp_oom_question *question) {
   if ((unsigned)remedy.kind >= MP_REMEDIES) remedy.kind = last_resort(question);
   if (!remedy.bytes)
     remedy.bytes = remedy.kind == MP_REMEDY_WAIT ? question->miss.request->rounded : question->shortfall;
+  if (remedy.timeout_us < 0 && remedy.kind == MP_REMEDY_ASK) remedy.timeout_us = 0;
   if (remedy.timeout_us < 0) remedy.timeout_us = remedy.kind == MP_REMEDY_WAIT ? DEFAULT_WAIT_US : MP_FOREVER;
   return remedy;
+}
+
+mp_gift mp_ask_give(mp_policy_view *view, const mp_give_question *question) {
+  mp_gift gift = {0};
+  mp_policy *policy = mp_lock_policy(view->state);
+  if (policy && policy->give) policy->give(policy, question, &gift);
+  mp_unlock_policy(view->state);
+  return gift;
 }

@@ -20,3 +20,5 @@ void mp_ask_gc(mp_policy_view *view, const mp_gc_question *question, const mp_id
                mp_victims *out);
 
 mp_remedy mp_ask_oom(mp_policy_view *view, const mp_oom_question *question);
+
+mp_gift mp_ask_give(mp_policy_view *view, const mp_give_question *question);

@@ -3,6 +3,7 @@
 
 #include "alloc/base/request.h"
 #include "alloc/policy/file_writer.h"
+#include "alloc/policy/neighbours.h"
 #include "moonpool.h"
 #include "support/error.h"
 
@@ -42,7 +43,7 @@ typedef struct {
   size_t borrowable; /* idle bytes of other streams that could serve it */
 } mp_miss;
 
-typedef enum { MP_GC_MISS, MP_GC_STEP, MP_GC_OOM, MP_GC_TRIM } mp_gc_reason;
+typedef enum { MP_GC_MISS, MP_GC_STEP, MP_GC_OOM, MP_GC_TRIM, MP_GC_ASK } mp_gc_reason;
 
 typedef struct {
   mp_gc_reason reason;
@@ -74,6 +75,7 @@ typedef enum {
   MP_REMEDY_RELEASE,
   MP_REMEDY_HOST,
   MP_REMEDY_SPILL,
+  MP_REMEDY_ASK,
   MP_REMEDIES
 } mp_remedy_kind;
 
@@ -105,7 +107,25 @@ typedef struct {
   int tried[MP_REMEDIES];
   mp_spill_refusal spill_refusal;
   size_t host_budget; /* with that */
+  struct mp_asking *asking;
 } mp_oom_question;
+
+enum { MP_MOST_OFFERS = 16 };
+
+typedef struct {
+  const mp_ask *ask;
+  mp_memory memory;
+  size_t offer_count;
+  struct {
+    uint32_t label; /* the id of a region's name */
+    size_t bytes;
+  } offers[MP_MOST_OFFERS];
+} mp_give_question;
+
+typedef struct {
+  size_t trim;
+  bool sleeps[MP_MOST_OFFERS];
+} mp_gift;
 
 typedef struct {
   size_t bytes;
@@ -164,6 +184,7 @@ struct mp_policy {
   void (*gc_target)(mp_policy *, const mp_gc_question *, size_t *bytes);
   void (*gc)(mp_policy *, const mp_gc_question *, const mp_idle *, size_t count, mp_victims *);
   void (*oom)(mp_policy *, const mp_oom_question *, mp_remedy *);
+  void (*give)(mp_policy *, const mp_give_question *, mp_gift *);
   void (*observe)(mp_policy *, const mp_notice *);
   void (*destroy)(mp_policy *);
 
@@ -173,6 +194,8 @@ struct mp_policy {
   bool spills;        /* It has said so, and wants to hear at once if it cannot. */
   size_t host_budget; /* SIZE_MAX for a share of what is free */
   size_t headroom;    /* SIZE_MAX for none, or if it spills for a share of the device */
+  bool asks;          /* its neighbours, before a failure */
+  int64_t ask_wait_us;
   size_t local_ranks;
   bool grow_is_shipped; /* No shipped `grow` reads `releasable` or `borrowable`. */
 

@@ -104,7 +104,8 @@ static void forget_old(mp_names *names, bool regions_too) {
   for (uint32_t slot = 1; slot < MP_NAME_SLOTS; slot++) {
     mp_name *name = names->by_slot[slot];
     bool is_old = name && !name->holders && names->uses - name->used_at >= RECENT_USES;
-    if (is_old && (!name->region.label || (regions_too && !name->region.is_closed))) forget(names, name);
+    if (is_old && (!name->region.label || (regions_too && !name->region.is_closed && !name->region.offer)))
+      forget(names, name);
   }
 }
 

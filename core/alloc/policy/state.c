@@ -14,6 +14,8 @@ static void adopt_settings(mp_policy_view *view) {
   view->has_on_watermark = policy && policy->notices >> MP_ON_WATERMARK & 1;
   view->spills = policy && policy->spills;
   view->headroom = policy ? policy->headroom : SIZE_MAX;
+  view->gives = policy && policy->give;
+  view->ask_wait_us = policy && policy->asks ? policy->ask_wait_us : -1;
   view->watermark = 0;
   mp_unlock(cache);
 }

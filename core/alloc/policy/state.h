@@ -51,6 +51,8 @@ typedef struct mp_policy_view {
   bool grow_reads_totals, has_gc_target, has_on_watermark; /* so that a miss works out no figure in vain */
   atomic_bool spills;                                      /* The policy has said so, or has asked for one. */
   _Atomic size_t headroom;                                 /* the policy's */
+  atomic_bool gives;                                       /* It has that hook. */
+  _Atomic int64_t ask_wait_us;                             /* negative if it does not ask */
   size_t watermark;                                        /* the most reserved that observers have been told of */
 } mp_policy_view;
 

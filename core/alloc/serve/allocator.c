@@ -11,17 +11,18 @@
 static void connect_parts(mp_device *device, moonpool *allocator, int ordinal, mp_device_facts facts) {
   mp_cache *cache = &device->cache;
   mp_gpu *gpu = &device->gpu;
-  *device = (mp_device){.gpu = {cache, allocator->driver, ordinal, facts.capacity_bytes, facts.granularity,
-                                allocator->host.unseen_captures, .all_captures = &allocator->captures},
-                        .slow_path = {PTHREAD_MUTEX_INITIALIZER, cache, gpu},
-                        .backing = {&device->slow_path, gpu, .users = 1ULL << ordinal},
-                        .streams = {cache, gpu},
-                        .pools = {cache, &device->streams, .default_pool.arena = {cache, &device->backing}},
-                        .router = {PTHREAD_RWLOCK_INITIALIZER, &device->pools},
-                        .view = {&allocator->policy, cache, gpu, &device->pools},
-                        .attribution = {cache, &device->pools, &allocator->policy.names},
-                        .census = {cache},
-                        .allocator = allocator};
+  *device =
+      (mp_device){.gpu = {cache, allocator->driver, ordinal, facts.capacity_bytes, facts.granularity,
+                          allocator->host.unseen_captures, .all_captures = &allocator->captures, .card = facts.card},
+                  .slow_path = {PTHREAD_MUTEX_INITIALIZER, cache, gpu},
+                  .backing = {&device->slow_path, gpu, .users = 1ULL << ordinal},
+                  .streams = {cache, gpu},
+                  .pools = {cache, &device->streams, .default_pool.arena = {cache, &device->backing}},
+                  .router = {PTHREAD_RWLOCK_INITIALIZER, &device->pools},
+                  .view = {&allocator->policy, cache, gpu, &device->pools},
+                  .attribution = {cache, &device->pools, &allocator->policy.names},
+                  .census = {cache},
+                  .allocator = allocator};
 }
 
 static void free_device(mp_device *device) {
@@ -51,6 +52,7 @@ static int open_device(moonpool *allocator, int ordinal) {
   mp_adopt_labels(&device->view);
   atomic_store_explicit(&allocator->devices[ordinal], device, memory_order_release);
   mp_unlock_policy(&allocator->policy);
+  if (allocator->neighbours && facts.card.uuid[0]) allocator->neighbours->join(allocator->neighbours, &facts.card);
   return MOONPOOL_OK;
 }
 

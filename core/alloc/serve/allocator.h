@@ -4,6 +4,7 @@
 #include <limits.h>
 
 #include "alloc/policy/file_writer.h"
+#include "alloc/policy/neighbours.h"
 #include "alloc/policy/state.h"
 #include "alloc/serve/census.h"
 #include "alloc/serve/run.h"
@@ -23,6 +24,33 @@ typedef struct {
   size_t live_before; /* what was live in them before it */
 } mp_host_pages;
 
+/* With its neighbours. Under no lock. */
+typedef struct {
+  /* See giving.h. */
+  _Atomic int64_t claimed_until_ns;
+  _Atomic uint64_t answers;
+  _Atomic size_t step_need;                    /* about the most that a recent step has had live */
+  _Atomic int64_t step_began_ns, step_took_ns; /* this step, and the last */
+  _Atomic uint64_t allocations;                /* as last seen, */
+  _Atomic int64_t worked_ns;                   /* and when they were first seen to be so many */
+
+  /* See turns.h. */
+  _Atomic size_t wanted; /* by a neighbour that waits */
+  _Atomic int64_t wanted_until_ns, yields_since_ns;
+  _Atomic int64_t rests_until_ns; /* after making way in vain */
+
+  /* See asking.h. */
+  _Atomic int64_t short_since_ns;
+  _Atomic size_t lacks;
+} mp_dealings;
+
+/* See holders.h. Under the device lock. */
+typedef struct {
+  mp_holders holders;
+  size_t foreign;
+  int64_t good_until_ns;
+} mp_last_holders;
+
 typedef struct {
   mp_cache cache; /* first, for the hot path */
   mp_gpu gpu;
@@ -36,6 +64,8 @@ typedef struct {
   mp_census census;
   mp_host_pages host_pages;
   moonpool *allocator;
+  mp_dealings dealings;
+  mp_last_holders last_holders;
 } mp_device;
 
 /* See ticker.h. All under its mutex, which is never held with another. */
@@ -53,7 +83,8 @@ struct moonpool {
   _Atomic(mp_device *) devices[MP_MAX_DEVICES]; /* each is opened by its first use, under the open lock */
   _Atomic uint8_t hints[MP_HINTS];              /* by address: the device that `free` tries first */
   mp_driver *driver;
-  moonpool_host host; /* set before any device is open */
+  moonpool_host host;        /* set before any device is open */
+  mp_neighbours *neighbours; /* likewise, or NULL */
   bool forked;
   atomic_int captures;       /* declared, on all devices */
   _Atomic uint64_t sequence; /* of files' names */

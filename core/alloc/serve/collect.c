@@ -26,7 +26,7 @@ static int oldest_first(const void *left, const void *right) {
 
 static mp_scope scope_of(const mp_gc_question *question) {
   return question->reason == MP_GC_OOM ? (mp_scope){.forced = true, .requester = question->request->pool}
-                                       : (mp_scope){0};
+                                       : (mp_scope){.forced = question->reason == MP_GC_ASK};
 }
 
 /* Whether several streams may have bytes in one of its pages. */
@@ -95,7 +95,7 @@ int mp_collect(mp_device *device, mp_stream *asking, mp_gc_reason reason, const 
   mp_candidates candidates = {0};
   mp_lock(&device->cache);
   mp_gc_question question = {reason, .request = request, .target = target};
-  if (reason == MP_GC_OOM) {
+  if (scope_of(&question).forced) {
     MP_EACH_IN_SCOPE (pool, &device->pools, scope_of(&question)) {
       if (is_divided(device, pool)) mp_merge_settled(&device->pools, &pool->arena);
     }

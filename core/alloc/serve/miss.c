@@ -10,6 +10,7 @@
 #include "alloc/policy/ask.h"
 #include "alloc/policy/labels.h"
 #include "alloc/policy/usage.h"
+#include "alloc/serve/asking.h"
 #include "alloc/serve/collect.h"
 #include "alloc/serve/host_pages.h"
 #include "alloc/serve/remedies.h"
@@ -35,9 +36,10 @@ static void poll_pending(mp_device *device, mp_stream *stream) {
 }
 
 static int require_awake(const mp_device *device, const mp_arena *arena) {
-  if (!mp_is_closed(arena)) return MOONPOOL_OK;
-  return MP_MISUSE("region \"%.200s\" is asleep: wake it before allocating in it",
-                   mp_read_name(&device->view.state->names, arena->region->label));
+  if (!arena->region || !(arena->region->offer || mp_is_closed(arena))) return MOONPOOL_OK;
+  return MP_MISUSE("region \"%.200s\" is %s: wake it before allocating in it",
+                   mp_read_name(&device->view.state->names, arena->region->label),
+                   mp_is_closed(arena) ? "asleep" : "on offer");
 }
 
 /* MOONPOOL_ERROR_OOM, with no message, if nothing cached fits. */
@@ -175,13 +177,15 @@ int mp_refuse_absurd(mp_device *device, size_t size) {
 static bool try_last_resort(mp_device *device, mp_oom_question *oom, mp_remedy_kind kind) {
   if (kind != MP_REMEDY_SPILL && kind != MP_REMEDY_FAIL) return false;
   if (mp_collect_put_off_garbage(device, oom)) return true;
-  if (kind != MP_REMEDY_FAIL || !oom->headroom) return false;
+  if (kind != MP_REMEDY_FAIL) return false;
+  if (!oom->headroom) return !oom->by_limit && mp_plan_last_ask(oom->asking);
   oom->may_use_headroom = true;
   oom->spills_again = oom->spill_refusal == MP_OVER_BUDGET;
   return true;
 }
 
 static mp_remedy choose_remedy(mp_device *device, mp_oom_question *oom) {
+  if (oom->asking->is_under_way) return (mp_remedy){MP_REMEDY_ASK};
   oom->miss.attempt++;
   if (!oom->spills_again)
     return oom->miss.attempt > MOST_REMEDIES ? (mp_remedy){MP_REMEDY_FAIL} : mp_ask_oom(&device->view, oom);
@@ -194,11 +198,13 @@ static int grow_or_recover(mp_device *device, const mp_recipe *recipe, uintptr_t
   MP_ASSERT(mp_holds_slow_path(&device->slow_path));
   mp_stream *stream = recipe->heap->stream;
   mp_request request = mp_request_of(&device->view, recipe->key, recipe->rounded);
-  mp_oom_question oom = {.miss.request = &request};
+  MP_ASKING(asking, device);
+  mp_oom_question oom = {.miss.request = &request, .asking = &asking};
   if (device->view.spills) mp_has_host_pages(device);
   int status = mp_collect_by_policy(device, stream, MP_GC_MISS, &request);
   while (!status) {
     mp_flush_returns(&device->slow_path);
+    mp_honour_claim(device, &oom);
     status = require_awake(device, recipe->heap->arena);
     if (!status) status = grow(device, recipe, &oom, address);
     if (status != MOONPOOL_ERROR_OOM) return status;

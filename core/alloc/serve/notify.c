@@ -9,6 +9,7 @@
 #include "alloc/serve/collect.h"
 #include "alloc/serve/history.h"
 #include "alloc/serve/regions.h"
+#include "alloc/serve/wake.h"
 #include "support/error.h"
 
 static void deliver_metrics(moonpool *allocator, const mp_deferred_work *deferred) {

@@ -5,6 +5,7 @@
 
 #include "alloc/backing/pages.h"
 #include "alloc/backing/stitches.h"
+#include "alloc/serve/holders.h"
 #include "alloc/streams/walk.h"
 #include "support/error.h"
 
@@ -53,7 +54,8 @@ mp_oom_report mp_gather_oom(const mp_pools *pools, const mp_oom_question *questi
                         .time_us = mp_clock_ns(CLOCK_REALTIME) / 1000,
                         .capturing = question->capturing,
                         .free = question->free,
-                        .limit = mp_limit_bytes(&pools->cache->ledger)},
+                        .limit = mp_limit_bytes(&pools->cache->ledger),
+                        .lacked = question->by_limit ? 0 : mp_excess(question->needed, question->free)},
                        .spill_refusal = question->spill_refusal,
                        .host_budget = question->host_budget};
   MP_EACH_SEGMENT (at, pools) {
@@ -89,9 +91,11 @@ static void describe_plainly(const mp_oom_info *oom, const mp_memory *memory, co
            SIZE(memory->idle + memory->pending), host);
 }
 
-void mp_explain_oom(mp_device *device, const mp_oom_report *oom, const mp_memory *memory,
+void mp_explain_oom(mp_device *device, const mp_oom_report *gathered, const mp_memory *memory,
                     char message[MP_ERROR_CHARS]) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
+  mp_oom_report report = *gathered, *oom = &report;
+  oom->info.holders = mp_recall_holders(device, mp_excess(memory->capacity, oom->info.free + memory->reserved));
   const moonpool_host *host = &device->allocator->host;
   describe_plainly(&oom->info, memory, host->name ? host->name : "moonpool", message);
   if (host->take_census) host->take_census();
@@ -111,6 +115,7 @@ void mp_explain_oom(mp_device *device, const mp_oom_report *oom, const mp_memory
   mp_destroy_tally(&tally);
   mp_lock(&device->cache);
   bool is_last = ledger->last_oom.time_us == oom->info.time_us; /* Another thread's may have come since. */
+  if (is_last) ledger->last_oom.holders = oom->info.holders;
   if (is_last) memcpy(ledger->last_oom.findings, findings, sizeof findings);
   mp_unlock(&device->cache);
 }

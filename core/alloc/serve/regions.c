@@ -11,8 +11,6 @@
 #include "alloc/policy/labels.h"
 #include "alloc/serve/collect.h"
 #include "alloc/serve/host_pages.h"
-#include "alloc/serve/remedies.h"
-#include "alloc/serve/wake_oom.h"
 #include "alloc/streams/borrow.h"
 #include "alloc/streams/pending.h"
 #include "alloc/streams/walk.h"
@@ -22,18 +20,12 @@
 
 #define SIZE(bytes) mp_format_size(bytes).text
 
-/* The device that a wake last tried, and what it wanted there. */
-typedef struct {
-  mp_device *device;
-  size_t bytes;
-} shortage;
-
 /* A region's pools on one device, pinned. Only those that have pages: the region is closed, so no other gets any. */
 typedef struct {
   mp_device *device;
   const mp_region *region;
   const char *name;
-  shortage *shortage;
+  mp_shortage *shortage;
   mp_arena *arenas;
   size_t bytes; /* that have gone to sleep, or woken */
 } share;
@@ -161,6 +153,7 @@ static int wake_arenas(share *s) {
   const mp_ledger *ledger = &device->cache.ledger;
   bool fits = mp_reserved_bytes(ledger) + device->backing.awaited_bytes + bytes <= mp_limit_bytes(ledger);
   mp_unlock(&device->cache);
+  s->shortage->by_limit = !fits;
   int status = fits ? MOONPOOL_OK : MOONPOOL_ERROR_OOM;
   EACH_ARENA (arena, s) {
     if (!status) status = mp_flush_releases(&device->backing, MP_FOREVER);
@@ -179,7 +172,7 @@ static int prepare_wake(share *s, bool unused) {
   if (status || !s->arenas) return status;
   size_t bytes = 0, free_bytes = 0;
   EACH_ARENA (arena, s) bytes += mp_page_bytes(arena, false);
-  *s->shortage = (shortage){device, bytes};
+  *s->shortage = (mp_shortage){device, bytes};
   bool is_short = !MP_DRIVE(&device->gpu, available, &free_bytes) && free_bytes < bytes + mp_headroom(device);
   status = is_short ? MOONPOOL_ERROR_OOM : wake_arenas(s);
   if (status != MOONPOOL_ERROR_OOM) return status;
@@ -238,7 +231,7 @@ static void second_round(share *s, const change *how, bool succeeded) {
 }
 
 static int change_all(moonpool *allocator, const mp_region *region, const char *name, const change *how, bool keep,
-                      shortage *last) {
+                      mp_shortage *last) {
   share shares[MP_MAX_DEVICES];
   size_t count = 0;
   int status = MOONPOOL_OK;
@@ -253,53 +246,56 @@ static int change_all(moonpool *allocator, const mp_region *region, const char *
   return status ? MP_FAIL(status, "%s", error) : MOONPOOL_OK;
 }
 
-int mp_sleep_region(moonpool *allocator, const char *name, bool keep) {
-  MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
+/* Under the sleep lock. */
+static int put_to_sleep(moonpool *allocator, mp_region *region, const char *name, bool keep) {
   static const change sleeping = {"sleep", MP_EVENT_SLEEP, prepare_sleep, finish_sleep};
-  mp_name *held = mp_hold_region(&allocator->policy, name);
-  if (!held) return MOONPOOL_ERROR_MISUSE;
-  mp_region *region = &held->region;
-  pthread_mutex_lock(&allocator->sleep_lock);
   int status = atomic_exchange(&region->is_closed, true) ? MOONPOOL_OK
                                                          : change_all(allocator, region, name, &sleeping, keep, NULL);
   if (status) region->is_closed = false;
+  return status;
+}
+
+typedef enum { SLEEP, OFFER, SLEEP_IF_OFFERED } order;
+
+static int carry_out(moonpool *allocator, order what, const char *name, bool keep) {
+  MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
+  mp_name *held = mp_hold_region(&allocator->policy, name);
+  if (!held) return MOONPOOL_ERROR_MISUSE;
+  mp_region *region = &held->region;
+  int status = MOONPOOL_OK;
+  pthread_mutex_lock(&allocator->sleep_lock);
+  if (what == OFFER) region->offer = keep ? MP_OFFERED_KEEPING : MP_OFFERED_DROPPING;
+  if (what == SLEEP) status = put_to_sleep(allocator, region, name, keep);
+  if (what == SLEEP_IF_OFFERED && region->offer) {
+    status = put_to_sleep(allocator, region, name, region->offer == MP_OFFERED_KEEPING);
+    if (status && !allocator->captures) region->offer = MP_NOT_OFFERED; /* It would fail at every ask. */
+  }
   pthread_mutex_unlock(&allocator->sleep_lock);
   mp_release_name(held);
   return status;
 }
 
-static int try_to_wake(moonpool *allocator, mp_region *region, const char *name, shortage *last) {
+int mp_sleep_region(moonpool *allocator, const char *name, bool keep) {
+  return carry_out(allocator, SLEEP, name, keep);
+}
+int mp_offer_region(moonpool *allocator, const char *name, bool keep) {
+  return carry_out(allocator, OFFER, name, keep);
+}
+int mp_sleep_offered_region(moonpool *allocator, const char *name) {
+  return carry_out(allocator, SLEEP_IF_OFFERED, name, true);
+}
+
+void mp_withdraw_offer(moonpool *allocator, mp_region *region) {
+  pthread_mutex_lock(&allocator->sleep_lock);
+  region->offer = MP_NOT_OFFERED;
+  pthread_mutex_unlock(&allocator->sleep_lock);
+}
+
+int mp_try_to_wake(moonpool *allocator, mp_region *region, const char *name, mp_shortage *last) {
   static const change waking = {"wake", MP_EVENT_WAKE, prepare_wake, finish_wake};
   pthread_mutex_lock(&allocator->sleep_lock);
   int status = region->is_closed ? change_all(allocator, region, name, &waking, false, last) : MOONPOOL_OK;
   if (!status) region->is_closed = false;
   pthread_mutex_unlock(&allocator->sleep_lock);
-  return status;
-}
-
-/* The host and the observers may wake a region themselves, and do not then hear of it again. */
-static int wake(moonpool *allocator, mp_region *region, const char *name, mp_announcer *announce) {
-  static _Thread_local bool inside;
-  shortage last = {0};
-  int status = try_to_wake(allocator, region, name, &last);
-  if (status != MOONPOOL_ERROR_OOM || !last.device) return status;
-  mp_set_error("CUDA out of memory.");
-  if (!inside) {
-    inside = true;
-    mp_appeal_to_host(last.device, last.bytes);
-    status = try_to_wake(allocator, region, name, &last);
-    if (status == MOONPOOL_ERROR_OOM) status = mp_fail_to_wake(last.device, last.bytes, announce);
-    inside = false;
-  }
-  if (status != MOONPOOL_ERROR_OOM) return status;
-  return MP_FAIL(status, "%.1700s\nThat was to wake region \"%.200s\", which is still asleep.", moonpool_last_error(),
-                 name);
-}
-
-int mp_wake_region(moonpool *allocator, const char *name, mp_announcer *announce) {
-  MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
-  mp_name *held = mp_hold_region(&allocator->policy, name);
-  int status = held ? wake(allocator, &held->region, name, announce) : MOONPOOL_ERROR_MISUSE;
-  mp_release_name(held);
   return status;
 }

@@ -1,7 +1,9 @@
 /* The remedies that a policy can name when the driver or the limit refuses memory. */
 #include "alloc/serve/remedies.h"
 
+#include "alloc/serve/asking.h"
 #include "alloc/serve/collect.h"
+#include "alloc/serve/giving.h"
 #include "alloc/streams/borrow.h"
 #include "alloc/streams/pending.h"
 
@@ -65,6 +67,29 @@ void mp_appeal_to_host(mp_device *device, size_t bytes) {
   mp_unlock_slow_path(&device->slow_path);
 }
 
+/* A request that has been given memory itself goes ahead, or two that gave to each other would both wait. */
+void mp_honour_claim(mp_device *device, const mp_oom_question *oom) {
+  if (!mp_is_claimed(device) || oom->asking->claim_count) return;
+  mp_unlock_slow_path(&device->slow_path);
+  mp_await_claim(device);
+  mp_lock_slow_path(&device->slow_path);
+}
+
+/* In a long wait, other threads may have freed what would do if it were released. */
+static int ask_neighbours(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom, int64_t wait_us) {
+  mp_asking *asking = oom->asking;
+  bool may_release = asking->is_under_way && !oom->capturing && oom->miss.memory.releasable >= oom->shortfall;
+  if (may_release && oom->tried[MP_REMEDY_ASK] % 2)
+    return mp_collect(device, recipe->heap->stream, MP_GC_OOM, oom->miss.request, oom->shortfall, 0);
+  if (!asking->is_under_way) asking->wait_us = (int64_t)mp_min((size_t)wait_us, MP_LONGEST_ASK_US);
+  asking->is_under_way = false;
+  if (oom->by_limit) return MOONPOOL_OK;
+  mp_unlock_slow_path(&device->slow_path);
+  int status = mp_ask_neighbours(asking, oom->needed + oom->headroom);
+  mp_lock_slow_path(&device->slow_path);
+  return status;
+}
+
 int mp_apply_remedy(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom, mp_remedy remedy) {
   MP_ASSERT(mp_holds_slow_path(&device->slow_path));
   mp_stream *stream = recipe->heap->stream;
@@ -82,6 +107,8 @@ int mp_apply_remedy(mp_device *device, const mp_recipe *recipe, mp_oom_question 
     case MP_REMEDY_HOST:
       ask_host(device, oom, remedy.bytes);
       break;
+    case MP_REMEDY_ASK:
+      return ask_neighbours(device, recipe, oom, remedy.timeout_us);
     case MP_REMEDY_SPILL: /* It serves the request itself; see spill.h. */
     case MP_REMEDY_RETRY:
     case MP_REMEDY_FAIL:

@@ -11,5 +11,8 @@ int mp_apply_remedy(mp_device *device, const mp_recipe *recipe, mp_oom_question 
 bool mp_collect_put_off_garbage(mp_device *device, mp_oom_question *oom);
 void mp_note_spill(mp_device *device, const mp_oom_question *oom);
 
+/* With the slow-path lock, before growing: lets a neighbour take what it was given. */
+void mp_honour_claim(mp_device *device, const mp_oom_question *oom);
+
 /* Hold no lock: the remedy "host", for what is no request. */
 void mp_appeal_to_host(mp_device *device, size_t bytes);

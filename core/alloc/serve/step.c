@@ -2,8 +2,10 @@
 #include "alloc/serve/step.h"
 
 #include "alloc/serve/collect.h"
+#include "alloc/serve/giving.h"
 #include "alloc/serve/host_pages.h"
 #include "alloc/serve/notify.h"
+#include "alloc/serve/turns.h"
 #include "alloc/streams/pending.h"
 #include "alloc/streams/stream_fence.h"
 #include "alloc/sync/fence.h"
@@ -52,8 +54,11 @@ int mp_end_step(moonpool *allocator) {
   mp_notify(allocator, &(mp_notice){MP_ON_STEP});
   MP_EACH_DEVICE (device, allocator) {
     mp_lock(&device->cache);
+    size_t peak = mp_step_peak(&device->cache.ledger);
     mp_begin_step(&device->cache.ledger);
     mp_unlock(&device->cache);
+    mp_note_step_need(device, peak);
   }
+  mp_make_way_after_step(allocator);
   return status;
 }

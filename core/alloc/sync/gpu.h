@@ -20,6 +20,8 @@ typedef struct mp_gpu {
   atomic_int undeclared;    /* streams that have a capture_route */
   atomic_int excluders;     /* threads making calls that a capture forbids */
   atomic_int host_frees;    /* threads in a pool's own free function */
+
+  mp_card card;
 } mp_gpu;
 
 #define MP_DRIVE(gpu, call, ...)                                                                     \

@@ -8,8 +8,8 @@
 #include "script/vm/tables.h"
 
 static const char *const remedy_names[] = {"fail",    "retry", "wait",  "borrow", "collect",
-                                           "release", "host",  "spill", NULL};
-static const char *const reason_names[] = {"miss", "step", "oom", "trim"};
+                                           "release", "host",  "spill", "ask",    NULL};
+static const char *const reason_names[] = {"miss", "step", "oom", "trim", "trim"};
 
 enum { MOST_RESULTS = 4 };
 
@@ -199,6 +199,41 @@ static void hook_oom(mp_policy *policy, const mp_oom_question *oom, mp_remedy *r
   ask(policy, (question){"oom", push_oom, read_remedy, .details = oom, .answer = remedy});
 }
 
+static int push_ask(lua_State *L, const question *q) {
+  const mp_give_question *give = q->details;
+  lua_createtable(L, 0, 32);
+  mp_set_memory(L, &give->memory, q->script->allocator);
+  MP_SET_NUMBER(L, "bytes", give->ask->bytes);
+  MP_SET_NUMBER(L, "waited", (double)give->ask->waited_us / 1e6);
+  MP_SET_NUMBER(L, "pid", give->ask->pid);
+  if (give->ask->run_name[0]) mp_set_string(L, "asker", give->ask->run_name);
+  MP_SET_NUMBER(L, "clock", (double)mp_run_of(q->script->allocator).clock_ns / 1e9);
+  lua_newtable(L);
+  for (size_t at = 0; at < give->offer_count; at++) {
+    const char *name = mp_label_name(q->script->allocator, give->offers[at].label);
+    lua_newtable(L);
+    mp_set_string(L, "name", name ? name : "");
+    MP_SET_NUMBER(L, "size", give->offers[at].bytes);
+    lua_rawseti(L, -2, (int)at + 1);
+  }
+  lua_setfield(L, -2, "offered");
+  return 1;
+}
+
+static void read_gift(lua_State *L, const question *q) {
+  mp_gift *gift = q->answer;
+  read_size_at(L, 1, &gift->trim);
+  for (int at = 0; lua_istable(L, 2) && at < MP_MOST_OFFERS; at++) {
+    lua_rawgeti(L, 2, at + 1);
+    gift->sleeps[at] = lua_toboolean(L, -1);
+    lua_pop(L, 1);
+  }
+}
+
+static void hook_give(mp_policy *policy, const mp_give_question *give, mp_gift *gift) {
+  ask(policy, (question){"give", push_ask, read_gift, .details = give, .answer = gift});
+}
+
 static const char *const notice_names[] = {"on_start",     "on_step",  "on_tick", "on_phase",
                                            "on_watermark", "on_spill", "on_oom",  "on_exit"};
 
@@ -269,6 +304,7 @@ void mp_script_connect(mp_script *script) {
   policy->gc_target = has(L, "gc_target") ? hook_gc_target : NULL;
   policy->gc = has(L, "gc") ? hook_gc : NULL;
   policy->oom = has(L, "oom") ? hook_oom : NULL;
+  policy->give = has(L, "give") ? hook_give : NULL;
   policy->observe = observe;
   policy->notices = 0;
   for (unsigned kind = 0; kind < MP_NOTICES; kind++) policy->notices |= (unsigned)has(L, notice_names[kind]) << kind;
@@ -279,6 +315,9 @@ void mp_script_connect(mp_script *script) {
   policy->host_budget = mp_size_field(L, -1, "host_budget", policy->host_budget);
   policy->local_ranks = mp_size_field(L, -1, "local_ranks", policy->local_ranks);
   policy->headroom = mp_size_field(L, -1, "headroom", policy->headroom);
+  size_t ask_wait_us = mp_size_field(L, -1, "ask_wait_us", SIZE_MAX);
+  policy->asks = ask_wait_us != SIZE_MAX;
+  policy->ask_wait_us = (int64_t)mp_min(ask_wait_us, MP_LONGEST_ASK_US);
   policy->spills = policy->notices >> MP_ON_SPILL & 1;
   lua_getfield(L, -1, "host_gc");
   policy->host_gc = lua_isnil(L, -1) || lua_toboolean(L, -1);

@@ -133,6 +133,39 @@ static void push_segments(lua_State *L, const mp_copy *copy, const moonpool *all
   }
 }
 
+static void push_holder(lua_State *L, const mp_holder *holder) {
+  lua_newtable(L);
+  MP_SET_NUMBER(L, "pid", holder->pid);
+  mp_set_string(L, "name", holder->name);
+  MP_SET_NUMBER(L, "bytes", holder->bytes);
+  mp_set_boolean(L, "is_job", holder->is_job);
+  mp_set_boolean(L, "is_stopped", holder->is_stopped);
+  if (!holder->has_answered) return;
+  MP_SET_NUMBER(L, "idle", holder->idle);
+  mp_set_boolean(L, "gives", holder->gives);
+  mp_set_boolean(L, "capturing", holder->capturing);
+}
+
+void mp_set_holders(lua_State *L, const mp_holders *holders) {
+  if (!holders->outside && !holders->count && !holders->unmatched_count) return;
+  lua_newtable(L);
+  MP_SET_NUMBER(L, "outside", holders->outside);
+  mp_set_boolean(L, "asks", holders->asks);
+  lua_newtable(L);
+  for (size_t at = 0; at < holders->count; at++) {
+    push_holder(L, &holders->others[at]);
+    lua_rawseti(L, -2, (int)at + 1);
+  }
+  lua_setfield(L, -2, "others");
+  lua_newtable(L);
+  for (size_t at = 0; at < holders->unmatched_count; at++) {
+    lua_pushnumber(L, (lua_Number)holders->unmatched[at]);
+    lua_rawseti(L, -2, (int)at + 1);
+  }
+  lua_setfield(L, -2, "unmatched");
+  lua_setfield(L, -2, "holders");
+}
+
 #define FIGURE(name) MP_SET_NUMBER(L, #name, oom->name)
 
 void mp_set_oom(lua_State *L, const char *key, const mp_oom_info *oom) {
@@ -146,6 +179,8 @@ void mp_set_oom(lua_State *L, const char *key, const mp_oom_info *oom) {
   mp_set_boolean(L, "capturing", oom->capturing);
   if (oom->waking) mp_set_boolean(L, "waking", true);
   if (oom->by_pool_allocator) mp_set_boolean(L, "by_pool_allocator", true);
+  if (oom->lacked) FIGURE(lacked);
+  mp_set_holders(L, &oom->holders);
   if (oom->findings[0]) mp_set_string(L, "findings", oom->findings);
   lua_setfield(L, -2, key);
 }

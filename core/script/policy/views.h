@@ -14,6 +14,9 @@ void mp_set_memory(lua_State *L, const mp_memory *memory, const moonpool *alloca
 /* What is known of the run and the process. */
 void mp_push_run(lua_State *L, moonpool *allocator);
 
+/* Sets `holders` in the table on top of the stack, unless nothing is known. */
+void mp_set_holders(lua_State *L, const mp_holders *holders);
+
 /* Each sets one field of the table on top of the stack. The last one's is `steps`. */
 void mp_set_oom(lua_State *L, const char *key, const mp_oom_info *oom);
 void mp_set_kinds(lua_State *L, const char *key, const size_t bytes[MP_DECLARED_KINDS]);

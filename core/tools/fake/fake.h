@@ -29,6 +29,7 @@ typedef struct {
   void (*on_violation)(const char *rule, const char *text);
   /* Hears what this process holds on a device, under the fake's mutex, and returns what other processes hold there. */
   size_t (*share_device)(int device, size_t own_bytes);
+  uint64_t card_serial; /* Processes whose fakes have the same one take their cards for the same. By default its pid. */
 } mp_fake_options;
 
 typedef enum {

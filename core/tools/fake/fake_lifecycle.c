@@ -10,6 +10,7 @@ mp_fake *mp_fake_create(const mp_fake_options *options) {
   if (!options->granularity) fake->options.granularity = MP_SEGMENT_UNIT;
   if (!options->host_bytes) fake->options.host_bytes = (size_t)1 << 40;
   fake->process = getpid();
+  if (!options->card_serial) fake->options.card_serial = (uint64_t)fake->process;
   fake->driver.device_count = options->devices;
   pthread_mutex_init(&fake->mutex, NULL);
   pthread_cond_init(&fake->changed, NULL);

@@ -1,6 +1,7 @@
 /* The fake GPU's memory: capacity, plain segments, and the driver's rules for pages and mappings. */
 #include <inttypes.h>
 #include <search.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -109,6 +110,7 @@ static void drop_reference(mp_fake *fake, fake_memory *memory) {
 static mp_outcome fake_open(mp_driver *driver, int device, mp_device_facts *facts) {
   FAKE_CALL(MP_CALL_OPEN);
   *facts = (mp_device_facts){fake->options.capacity_bytes, fake->options.no_mapping ? 0 : fake->options.granularity};
+  snprintf(facts->card.uuid, sizeof facts->card.uuid, "fa4e%016" PRIx64 "%012x", fake->options.card_serial, device);
   return MP_DRIVER_OK;
 }
 

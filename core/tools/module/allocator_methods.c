@@ -136,6 +136,41 @@ static int sleep_region(lua_State *L) {
   return mp_push_status(L, moonpool_sleep(allocator_of(L), luaL_checkstring(L, 2), lua_toboolean(L, 3)));
 }
 
+/* set_neighbour(device, live, idle, peak_s, refuses) */
+static int set_neighbour(lua_State *L) {
+  mp_machine *machine = mp_check_machine(L);
+  lua_Number peak_ns = luaL_checknumber(L, 5) * 1e9;
+  mp_fake_neighbour_hold(&machine->neighbour, mp_check_device(L, 2), mp_check_whole(L, 3), mp_check_whole(L, 4),
+                         peak_ns < 1e18 ? (int64_t)peak_ns : MP_FOREVER);
+  machine->neighbour.refuses = lua_toboolean(L, 6);
+  mp_set_neighbours(machine->allocator, &machine->neighbour.neighbours);
+  return 0;
+}
+
+static int neighbour(lua_State *L) {
+  const mp_fake_neighbour *job = &mp_check_machine(L)->neighbour;
+  lua_newtable(L);
+  MP_SET_NUMBER(L, "live", job->live);
+  MP_SET_NUMBER(L, "idle", job->idle);
+  MP_SET_NUMBER(L, "asks", job->asks);
+  MP_SET_NUMBER(L, "waited", (double)job->clock_ns / 1e9);
+  return 1;
+}
+
+/* ask(device, bytes, run_name, waited_s) gives the bytes that were given. */
+static int ask(lua_State *L) {
+  moonpool *allocator = allocator_of(L);
+  int device = mp_check_device(L, 2);
+  mp_ask details = {mp_check_whole(L, 3), .timeout_us = 1000000, .pid = 1};
+  snprintf(details.run_name, sizeof details.run_name, "%s", luaL_optstring(L, 4, ""));
+  details.waited_us = (int64_t)mp_min(mp_to_size(luaL_optnumber(L, 5, 0) * 1e6), MP_LONGEST_ASK_US);
+  int64_t claim = 0;
+  mp_given given = mp_is_open(allocator, device) ? mp_answer_ask(allocator, device, &details, &claim) : (mp_given){0};
+  if (claim) mp_drop_claim(allocator, device, claim);
+  lua_pushnumber(L, (lua_Number)given.bytes);
+  return 1;
+}
+
 static int wake(lua_State *L) {
   mp_machine *machine = mp_check_machine(L);
   lua_State *outer = machine->caller;
@@ -212,6 +247,7 @@ METHOD(capture_end, ordinal_at(L, 2))
 METHOD(reset_peak_stats, ordinal_at(L, 2))
 METHOD(reset_accumulated_stats, ordinal_at(L, 2))
 METHOD(declare_shared, pointer_at(L, 2))
+METHOD(offer, luaL_checkstring(L, 2), lua_toboolean(L, 3))
 METHOD(check)
 METHOD(save_snapshot, luaL_checkstring(L, 2))
 
@@ -244,6 +280,10 @@ const luaL_Reg mp_allocator_methods[] = {{"load", load},
                                          {"region_end", region_end},
                                          {"sleep", sleep_region},
                                          {"wake", wake},
+                                         {"offer", offer},
+                                         {"ask", ask},
+                                         {"set_neighbour", set_neighbour},
+                                         {"neighbour", neighbour},
                                          {"declare_shared", declare_shared},
                                          {"check", check},
                                          {"save_snapshot", save_snapshot},

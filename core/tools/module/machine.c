@@ -58,6 +58,7 @@ int mp_new_machine(lua_State *L) {
   machine->fake = mp_fake_create(&options);
   machine->allocator = mp_create(mp_fake_driver(machine->fake));
   if (!machine->allocator) return luaL_error(L, "%s", moonpool_last_error());
+  mp_fake_neighbour_init(&machine->neighbour, machine->fake);
   mp_fake_watch_locks(machine->fake, holds_lock, machine->allocator);
   return 1;
 }

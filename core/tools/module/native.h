@@ -6,7 +6,7 @@
 #include <pthread.h>
 
 #include "moonpool.h"
-#include "tools/fake/fake.h"
+#include "tools/fake/fake_neighbour.h"
 
 __attribute__((visibility("default"))) int luaopen_moonpool_native(lua_State *L);
 
@@ -14,6 +14,7 @@ __attribute__((visibility("default"))) int luaopen_moonpool_native(lua_State *L)
 typedef struct {
   mp_fake *fake;
   moonpool *allocator; /* NULL once closed */
+  mp_fake_neighbour neighbour;
   int devices, region_depth;
   bool has_regions;
   lua_State *caller; /* while a call that may reach the reclaim function runs */

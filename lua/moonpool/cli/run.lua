@@ -20,6 +20,13 @@ local function absolute(path)
   return path:find("^/") and path or files.current_folder():gsub("/$", "") .. "/" .. path:gsub("^%./", "")
 end
 
+---@param variable string
+---@return string? folder
+local function folder_setting(variable)
+  local path = setting(variable)
+  return path and path ~= "none" and absolute(path) or nil
+end
+
 ---A mistake is better found now than by every rank, after minutes of loading data.
 ---@param policy string
 ---@return string policy With its file's whole path.
@@ -119,12 +126,12 @@ return {
     if is_native and (flags.policy or not flags.fake) then
       failure.raise("--pytorch-allocator goes with --fake, and with no --policy")
     end
-    local out = setting("MOONPOOL_OUT")
     local variables = {
       MOONPOOL_POLICY = checked(flags.policy or setting("MOONPOOL_POLICY") or "default"),
       MOONPOOL_RUN_NAME = flags["run-name"],
       MOONPOOL_LAUNCH = not is_native and launch_name(words) or nil,
-      MOONPOOL_OUT = out and out ~= "none" and absolute(out) or nil,
+      MOONPOOL_OUT = folder_setting("MOONPOOL_OUT"),
+      MOONPOOL_SOCKETS = folder_setting("MOONPOOL_SOCKETS"),
       -- NCCL would register a graph's buffers by their pages, and a replay can hang once those have changed.
       NCCL_GRAPH_REGISTER = setting("NCCL_GRAPH_REGISTER") or "0",
       PYTHONPATH = launch.before("PYTHONPATH", launch.python_package() .. "/_boot"),

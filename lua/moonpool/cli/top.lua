@@ -2,6 +2,7 @@
 
 local failure = require("moonpool.failure")
 local grid = require("moonpool.grid")
+local holders = require("moonpool.why.holders")
 local json = require("moonpool.json")
 local live = require("moonpool.live")
 local native = require("moonpool.native")
@@ -12,6 +13,9 @@ local text = require("moonpool.text")
 
 local BARS, GRAPH_WIDTH, SECONDS_IN_BAR = { "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█" }, 15, 4
 local FIGURES = { "live_bytes", "reserved_bytes", "peak_reserved_bytes", "retries", "ooms", "policy_faults" }
+
+---@type table<table, moonpool.CardHolders> By row.
+local cards = setmetatable({}, { __mode = "k" })
 
 ---@param pid integer
 ---@param status moonpool.JobStatus
@@ -28,6 +32,11 @@ local function row_of(pid, status, stats)
     row[name] = values and values[index] or 0
   end
   row.host_live_bytes, row.asleep_bytes = stats and stats.host_live_bytes or 0, stats and stats.asleep_bytes or 0
+  local card = holders.read(stats and stats.holders)
+  row.card, row.idle_bytes = stats and stats.card or json.null, stats and stats.idle or json.null
+  row.outside_bytes = card.outside > 0 and card.outside or json.null
+  row.processes, row.unmatched_process_bytes = holders.data(card, json.null), card.unmatched
+  cards[row] = card
   return row
 end
 
@@ -67,6 +76,40 @@ local function graph(row)
   return table.concat(bars)
 end
 
+---Who holds each card that has several processes.
+---@param rows table[]
+---@return string
+local function shared_cards(rows)
+  local sections, seen, by_job = {}, {}, {}
+  for _, row in ipairs(rows) do
+    by_job[row.pid .. " " .. tostring(row.card)] = row
+  end
+  for _, row in ipairs(rows) do
+    local card = cards[row]
+    if not seen[row.card] and (card.others[1] or card.unmatched[2]) then
+      seen[row.card] = true
+      local own = { pid = row.pid, bytes = row.reserved_bytes + card.outside, idle = row.idle_bytes }
+      local lines = { { "", "process", "held", "idle", "outside moonpool" } }
+      for _, other in ipairs({ own, unpack(card.others) }) do
+        local job = by_job[other.pid .. " " .. row.card]
+        local outside = job and cards[job].outside or 0
+        lines[#lines + 1] = {
+          "",
+          job and ("%.0f (%s)"):format(job.pid, text.one_line(job.run_name)) or holders.label(other),
+          other.bytes > 0 and size.format(other.bytes) or "-",
+          other.idle and size.format(other.idle) or "-",
+          outside > 0 and size.format(outside) or "-",
+        }
+      end
+      local title = ("\n\nDevice %d of process %.0f is shared\n"):format(row.device, row.pid)
+      local doubt = holders.unmatched(card, size.format, "these")
+      sections[#sections + 1] = title .. grid.format(lines, "llrrr", terminal.width())
+      sections[#sections + 1] = doubt and "\n  " .. grid.wrap(doubt, "  ", terminal.width())
+    end
+  end
+  return table.concat(sections)
+end
+
 ---@param rows table[]
 ---@param problems string[]
 ---@return string
@@ -95,7 +138,7 @@ local function format(rows, problems)
     end
     line[#line + 1], lines[#lines + 1] = graph(row), line
   end
-  return grid.format(lines, "lll" .. ("r"):rep(#lines[1] - 4) .. "l", terminal.width())
+  return grid.format(lines, "lll" .. ("r"):rep(#lines[1] - 4) .. "l", terminal.width()) .. shared_cards(rows)
 end
 
 ---@type moonpool.Command

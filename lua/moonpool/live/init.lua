@@ -20,7 +20,8 @@ local TIMEOUTS_S = { status = 2, snapshot = 20, reload = 120, trim = 120, limit 
 ---@field run table<string, any>
 ---@field policy string
 ---@field folder string Where the job was when it loaded that.
----@field devices table[] The statistics of each in use, with `device`, `live` and `history`.
+---@field devices table[] The statistics of each in use, with `device`, `live` and `history`; for a status
+---also `card`, `idle` and `holders`.
 ---@field copies table? For a snapshot.
 
 ---@param word string

@@ -142,4 +142,24 @@ function answers.oom(answer)
   return remedy, amount("bytes", rawget(answer, "bytes")), amount("timeout_ms", rawget(answer, "timeout_ms"))
 end
 
+---@param answer any
+---@param ask moonpool.Ask
+---@return number trim
+---@return table<integer, boolean> sleeps By place in `offered`.
+function answers.give(answer, ask)
+  if type(answer) == "string" then
+    answer = ({ trim = { trim = ask.bytes }, refuse = {} })[answer]
+      or error(suggest.unknown("answer", answer, { trim = true, refuse = true }), 0)
+  end
+  fields(answer, "Gift", '"trim", "refuse" or { trim = ask.bytes, sleep = "weights" }')
+  local names, sleeps = rawget(answer, "sleep") or {}, {}
+  for _, name in pairs(type(names) == "table" and names or { names }) do
+    if type(name) ~= "string" then refuse("sleep", "a region's name, or a list of them", name) end
+    for at, region in ipairs(ask.offered) do
+      sleeps[at] = sleeps[at] or region.name == name
+    end
+  end
+  return math.ceil(amount("trim", rawget(answer, "trim")) or 0), sleeps
+end
+
 return answers

@@ -83,6 +83,19 @@ local function run_out(self)
   end
 end
 
+---Another job asks for the cache, and then for a region too.
+---@param self moonpool.Exercise
+local function be_asked(self)
+  local machine = self.machine
+  assert(machine:region_begin("weights"))
+  local blocks = { alloc(self, 200 * size.MiB, 0) }
+  assert(machine:region_end() and machine:offer("weights", false))
+  machine:ask(0, size.MiB, "neighbour")
+  machine:ask(0, exercise.CAPACITY, "neighbour", 10)
+  assert(machine:wake("weights"))
+  free_all(self, blocks)
+end
+
 ---@param machine moonpool.Machine With one device of `exercise.CAPACITY`, and the policy loaded.
 ---@return moonpool.Exercise
 function exercise.run(machine)
@@ -91,6 +104,7 @@ function exercise.run(machine)
   train(self)
   capture(self)
   run_out(self)
+  if machine:describe():find("\tgive\t") then be_asked(self) end
   assert(machine:step())
   machine:finish()
   return self

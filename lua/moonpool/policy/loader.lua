@@ -34,6 +34,7 @@ local MOST_BYTES, MOST_DEPTH = 2 ^ 22, 16
 ---@field host_gc boolean?
 ---@field host_budget number?
 ---@field headroom number?
+---@field ask_wait number?
 
 ---All that it takes to load a policy again, whatever has become of its files.
 ---@class moonpool.Origin
@@ -82,7 +83,7 @@ function loader.check(definition)
       error(('"%s" must be a %s, not %s'):format(key, ENTRIES[key], strict.show(value)), 0)
     end
   end
-  for _, key in ipairs({ "oversize", "max_pending", "watermark", "host_budget", "headroom" }) do
+  for _, key in ipairs({ "oversize", "max_pending", "watermark", "host_budget", "headroom", "ask_wait" }) do
     local bytes = rawget(definition, key) or 0
     if bytes ~= bytes or bytes < 0 then error(('"%s" must be 0 or more'):format(key), 0) end
   end
@@ -239,6 +240,7 @@ local function flatten(definition, path, layers, seen)
   layer.oversize, layer.max_pending = rawget(definition, "oversize"), rawget(definition, "max_pending")
   layer.host_gc, layer.host_budget = rawget(definition, "host_gc"), rawget(definition, "host_budget")
   layer.headroom, layer.metrics_only = rawget(definition, "headroom"), rawget(definition, "metrics_only")
+  layer.ask_wait = rawget(definition, "ask_wait")
   layer.name, layer.replaces = rawget(definition, "name"), rawget(definition, "replaces") or {}
   for _, hook in ipairs(schema.functions) do
     layer.hooks[hook.name] = rawget(definition, hook.name)

@@ -31,7 +31,9 @@ end
 local function strict_copy(question, struct)
   local copy = {}
   for key, value in pairs(question) do
-    copy[key] = type(value) == "table" and strict_copy(value, schema.fields[struct][key]:match("%a+")) or value
+    local kind = type(value) == "table"
+      and (struct:match("^(%a+)%[%]$") or schema.fields[struct][key]:match("[%a%[%]]+"))
+    copy[key] = kind and strict_copy(value, kind) or value
   end
   return setmetatable(copy, METATABLES[struct])
 end
@@ -60,6 +62,7 @@ end
 ---@field host_gc boolean?
 ---@field host_budget number?
 ---@field headroom number?
+---@field ask_wait_us number?
 ---@field local_ranks integer
 ---@field grow_is_shipped boolean
 ---@field plain boolean
@@ -282,6 +285,7 @@ function runner.start(policy, source)
     self.oversize, self.max_pending = self.oversize or layer.oversize, self.max_pending or layer.max_pending
     self.grow_is_shipped = self.grow_is_shipped and (layer.shipped or not layer.hooks.grow)
     self.host_budget, self.headroom = self.host_budget or layer.host_budget, self.headroom or layer.headroom
+    self.ask_wait_us = self.ask_wait_us or layer.ask_wait and math.min(layer.ask_wait, 1e6) * 1e6
     if self.host_gc == nil then self.host_gc = layer.host_gc end
   end
   for _, hook in ipairs(schema.hooks) do

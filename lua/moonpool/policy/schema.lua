@@ -61,6 +61,14 @@ schema.hooks = {
     doc = "The device or the limit refused: what next? The core applies the remedy, searches the cache, tries to grow, "
       .. "and asks again, at most 16 times. If no layer answers: release, host, release, fail.",
   },
+  {
+    name = "give",
+    parameters = { { "ask", "Ask" } },
+    answer = '"trim"|"refuse"|Gift',
+    doc = 'Another job on this card is short: what does it get? "trim" gives `bytes` of the idle memory. It runs on a '
+      .. "thread of moonpool's, and never in a capture. Nothing is given if that could not be enough, even with what "
+      .. "other jobs have. If no layer answers, it is refused.",
+  },
 }
 
 ---@type moonpool.schema.Hook[]
@@ -107,6 +115,7 @@ schema.remedies = {
   },
   { "host", "Asks the program to drop `bytes` of its own caches, and under Python collects garbage once." },
   { "spill", "Serves the request from what the device has beyond `headroom`, and from host pages for the rest." },
+  { "ask", "Asks the other jobs on the card for what is missing, and goes on doing so for `timeout_ms`." },
   { "fail", "Gives the caller an out-of-memory error." },
 }
 
@@ -147,6 +156,11 @@ schema.settings = {
     "boolean?",
     "False keeps the `host` remedy from running Python's `gc.collect()`. While a job spills, most of those are put off "
       .. "until a request would fail.",
+  },
+  {
+    "ask_wait",
+    "number?",
+    "If it is set, a request or a wake that is about to fail asks the other jobs on the card, for up to this many seconds.",
   },
   { "metrics_only", "boolean?", "True calls its observers only while the program has a metrics function." },
   { "oversize", "number?", "The size from which blocks and segments count in the `oversize_*` statistics." },
@@ -272,7 +286,26 @@ schema.structs = {
       { "release", "integer", "Releases of the whole cache." },
       { "host", "integer", "Appeals to the program." },
       { "spill", "integer", "Spills that did not serve it." },
+      { "ask", "integer", "Asks of other jobs." },
     },
+  },
+  {
+    name = "Ask",
+    doc = "What another job asks for, and this job's memory on that card.",
+    extends = { "Memory" },
+    fields = {
+      { "bytes", "integer", "What it lacks." },
+      { "pid", "integer", "Its process id." },
+      { "asker", "string?", "The first 63 bytes of its run's name, if it was given one." },
+      { "waited", "number", "The seconds for which it has been short." },
+      { "offered", "Offer[]", "Up to 16 regions that this program has offered, and that are awake." },
+      { "clock", "number", "Seconds on a clock that never goes back." },
+    },
+  },
+  {
+    name = "Offer",
+    doc = "A region that the program will not use until it wakes it.",
+    fields = { { "name", "string", "Its name." }, { "size", "integer", "Its bytes on the card." } },
   },
   {
     name = "Run",
@@ -405,7 +438,19 @@ schema.structs = {
     fields = {
       { "remedy", "RemedyName", "What to do." },
       { "bytes", "number?", 'How much is enough. By default `rounded` for "wait", and `shortfall` for the others.' },
-      { "timeout_ms", "number?", 'The longest to wait: by default 1000 for "wait", and no limit for "collect".' },
+      {
+        "timeout_ms",
+        "number?",
+        'The longest to wait: by default 1000 for "wait", 0 for "ask", and no limit for "collect".',
+      },
+    },
+  },
+  {
+    name = "Gift",
+    doc = "The long form of the answer of `give`.",
+    fields = {
+      { "trim", "number?", "The idle bytes to release. `math.huge` is all of them." },
+      { "sleep", "(string|string[])?", "The regions to put to sleep. One that is not in `offered` stays awake." },
     },
   },
   {

@@ -9,6 +9,7 @@
 ---| "release" Waits for all pending frees, and releases all idle segments and pages. It raises `num_alloc_retries`.
 ---| "host" Asks the program to drop `bytes` of its own caches, and under Python collects garbage once.
 ---| "spill" Serves the request from what the device has beyond `headroom`, and from host pages for the rest.
+---| "ask" Asks the other jobs on the card for what is missing, and goes on doing so for `timeout_ms`.
 ---| "fail" Gives the caller an out-of-memory error.
 
 ---What the caller asked for.
@@ -146,6 +147,30 @@
 ---@field host integer
 ---Spills that did not serve it.
 ---@field spill integer
+---Asks of other jobs.
+---@field ask integer
+
+---What another job asks for, and this job's memory on that card.
+---@class moonpool.Ask: moonpool.Memory
+---What it lacks.
+---@field bytes integer
+---Its process id.
+---@field pid integer
+---The first 63 bytes of its run's name, if it was given one.
+---@field asker string?
+---The seconds for which it has been short.
+---@field waited number
+---Up to 16 regions that this program has offered, and that are awake.
+---@field offered moonpool.Offer[]
+---Seconds on a clock that never goes back.
+---@field clock number
+
+---A region that the program will not use until it wakes it.
+---@class moonpool.Offer
+---Its name.
+---@field name string
+---Its bytes on the card.
+---@field size integer
 
 ---The job, as an observer finds it.
 ---@class moonpool.Run
@@ -258,8 +283,15 @@
 ---@field remedy moonpool.RemedyName
 ---How much is enough. By default `rounded` for "wait", and `shortfall` for the others.
 ---@field bytes number?
----The longest to wait: by default 1000 for "wait", and no limit for "collect".
+---The longest to wait: by default 1000 for "wait", 0 for "ask", and no limit for "collect".
 ---@field timeout_ms number?
+
+---The long form of the answer of `give`.
+---@class moonpool.Gift
+---The idle bytes to release. `math.huge` is all of them.
+---@field trim number?
+---The regions to put to sleep. One that is not in `offered` stays awake.
+---@field sleep (string|string[])?
 
 ---An entry of `mistakes`. Its blocks match each of `stack`, `tag` and `kind` that it has. It needs one.
 ---@class moonpool.OwnMistake
@@ -316,6 +348,8 @@
 ---False keeps the `host` remedy from running Python's `gc.collect()`. While a job spills, most of those are put off
 ---until a request would fail.
 ---@field host_gc boolean?
+---If it is set, a request or a wake that is about to fail asks the other jobs on the card, for up to this many seconds.
+---@field ask_wait number?
 ---True calls its observers only while the program has a metrics function.
 ---@field metrics_only boolean?
 ---The size from which blocks and segments count in the `oversize_*` statistics.
@@ -338,6 +372,10 @@
 ---The device or the limit refused: what next? The core applies the remedy, searches the cache, tries to grow, and asks
 ---again, at most 16 times. If no layer answers: release, host, release, fail.
 ---@field oom? fun(oom: moonpool.Oom): moonpool.RemedyName|moonpool.Remedy|false|nil
+---Another job on this card is short: what does it get? "trim" gives `bytes` of the idle memory. It runs on a thread of
+---moonpool's, and never in a capture. Nothing is given if that could not be enough, even with what other jobs have. If
+---no layer answers, it is refused.
+---@field give? fun(ask: moonpool.Ask): "trim"|"refuse"|moonpool.Gift|false|nil
 ---The policy has taken charge.
 ---@field on_start? fun(run: moonpool.Run)
 ---The program has finished a step.

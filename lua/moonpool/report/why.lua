@@ -2,6 +2,7 @@
 
 local advice = require("moonpool.why.advice")
 local grid = require("moonpool.grid")
+local holders = require("moonpool.why.holders")
 local json = require("moonpool.json")
 local kinds = require("moonpool.why.kinds")
 local owners = require("moonpool.why.owners")
@@ -131,6 +132,8 @@ function why.text(d, width)
   if actions[1] then add("What to do", bullets(actions, width)) end
   if site and site ~= stacks.NONE then add("The request", "  " .. site) end
   add("Memory at that moment", parts_table(d, width))
+  local others = holders.sentences(d.card, size.format, #d.card.others)
+  if others[1] then add("Held by others", bullets(others, width)) end
   add_holders(d, add, width)
   if d.unknown[1] then add("Unknown", bullets(d.unknown, width)) end
   return table.concat(sections, "\n\n") .. "\n"
@@ -169,6 +172,10 @@ function why.data(d)
     host_live_bytes = d.host_live,
     asleep_live_bytes = d.asleep_live,
     spill_bytes = spill.bytes(d) or json.null,
+    processes = holders.data(d.card, json.null),
+    unmatched_process_bytes = d.card.unmatched,
+    outside_bytes = d.card.outside > 0 and d.card.outside or json.null,
+    share_would_help = advice.would_share_help(d),
     kinds = d.kinds,
     kinds_inferred = d.inferred,
     step = d.step or json.null,

@@ -120,6 +120,9 @@ local function oom_of(oom)
     oom[key] = value
   end
   oom.findings = nil
+  if oom.holders then
+    oom.holders.others, oom.holders.unmatched = list(oom.holders.others), list(oom.holders.unmatched)
+  end
   return oom
 end
 

@@ -1,6 +1,7 @@
 -- A diagnosis in words: what went wrong, and what to do.
 
 local causes = require("moonpool.why.causes")
+local holders = require("moonpool.why.holders")
 local origins = require("moonpool.why.origins")
 local plan = require("moonpool.why.plan")
 local signs = require("moonpool.why.signs")
@@ -176,9 +177,9 @@ local function add_for_cause(d, add)
       d.limited and "" or " by " .. amount(d, missing)
     )
   elseif d.cause == "foreign" and missing <= d.foreign then
-    local sentence = "Free %s that others hold: look for other processes with nvidia-smi. The CUDA context, "
-      .. "NCCL and cuDNN of this process count too."
-    add(sentence, amount(d, missing))
+    local search =
+      ": look for other processes with nvidia-smi. The CUDA context, NCCL and cuDNN of this process count too"
+    add("Free %s that others hold%s.", amount(d, missing), (d.card.others[1] or d.card.outside > 0) and "" or search)
   elseif causes.IDLE[d.cause] and missing <= 0 then
     if d.request.capturing then
       add("Nothing can be released during a graph capture: empty the cache just before it.")
@@ -190,6 +191,24 @@ local function add_for_cause(d, add)
       add(causes.IDLE[d.cause].action, size.format(d.largest_idle_bytes))
     end
   end
+end
+
+---Whether other jobs had enough idle for all that the job is known to need.
+---@param d moonpool.Diagnosis
+---@return boolean
+function advice.would_share_help(d)
+  if not (d.lacked and d.plan) or d.plan.needed_bytes > (d.limit or math.huge) then return false end
+  return holders.within_reach(d.card) >= math.max(d.lacked, d.plan.needed_bytes - d.room_bytes)
+end
+
+---@param d moonpool.Diagnosis
+---@param add fun(format: string, ...: any)
+local function add_share(d, add)
+  if not advice.would_share_help(d) then return end
+  local extent = d.outlook.rest_bytes and "the request and the rest of its step"
+    or "the request; the file cannot show what the job asks for after it"
+  local sentence = "Run each job on the card with `--policy share`. The others had %s idle, which is enough for %s."
+  add(sentence, size.format(holders.within_reach(d.card)), extent)
 end
 
 ---@param d moonpool.Diagnosis
@@ -272,6 +291,7 @@ function advice.actions(d)
   end
 
   add_cures(d, add)
+  add_share(d, add)
   add_for_cause(d, add)
   add_changes(d, add)
   add_spill(d, add)

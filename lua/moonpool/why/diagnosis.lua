@@ -4,6 +4,7 @@ local causes = require("moonpool.why.causes")
 local containers = require("moonpool.snapshot.kinds")
 local edit = require("moonpool.why.edit")
 local guesses = require("moonpool.why.guesses")
+local holders = require("moonpool.why.holders")
 local holdings = require("moonpool.why.holdings")
 local kinds = require("moonpool.why.kinds")
 local moment = require("moonpool.snapshot.moment")
@@ -54,6 +55,8 @@ local PIN_SHARE, LEAST_PINNED = 1 / 4, 4 * 2 ^ 20
 ---@field host_sites moonpool.Site[]
 ---@field free integer?
 ---@field foreign integer?
+---@field card moonpool.CardHolders
+---@field lacked integer? What others would have had to free for the request, if that would have helped.
 ---@field capacity integer?
 ---@field limit integer?
 ---@field limited boolean The file does not give the limit, but the driver had room, so there was one.
@@ -311,6 +314,8 @@ function diagnosis.of(snap, device)
     capacity = own and own.capacity,
     limit = own and own.limit,
     limited = false,
+    card = holders.read(own_oom and own_oom.holders),
+    lacked = own_oom and type(own_oom.lacked) == "number" and own_oom.lacked > 0 and own_oom.lacked or nil,
     refused_workspace_bytes = workspace and workspace.size or nil,
     segments = moment.segments(snap, device, index),
     parts = {},

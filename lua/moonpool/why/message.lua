@@ -3,6 +3,7 @@
 
 local causes = require("moonpool.why.causes")
 local cjson = require("cjson")
+local holders = require("moonpool.why.holders")
 local job_facts = require("moonpool.why.facts")
 local json = require("moonpool.json")
 local kinds = require("moonpool.why.kinds")
@@ -13,7 +14,7 @@ local trend = require("moonpool.why.trend")
 
 local message = {}
 
-local LEAST_TOLD_SHARE = 0.01
+local LEAST_TOLD_SHARE, MOST_PROCESSES = 0.01, 3
 
 local SPILL_REFUSALS = {
   over_budget = "The spill budget of %s has too little left.",
@@ -222,6 +223,13 @@ function message.explain(facts, format_size)
 
   say_usage(facts, say)
   say_cause(facts, found, say)
+  local card = holders.read(facts.oom.holders)
+  for _, sentence in ipairs(holders.sentences(card, format_size, MOST_PROCESSES)) do
+    say("%s", sentence)
+  end
+  if holders.within_reach(card) >= (facts.oom.lacked or math.huge) then
+    say("With `--policy share` in each job, that idle memory would have served this request.")
+  end
   say_step(facts, found, say)
   say_kinds(facts, found.live, say)
   sentences[#sentences + 1] = facts.tally and hint(facts.tally, known)

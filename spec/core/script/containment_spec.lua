@@ -31,6 +31,7 @@ describe("a policy's mistake", function()
     for _, mib in ipairs({ 30, 40, 50, 60 }) do
       gpu:free(gpu:alloc(mib * 2 ^ 20))
     end
+    gpu:ask("2MiB")
     return gpu:layout()
   end
 

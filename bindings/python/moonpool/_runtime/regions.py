@@ -89,11 +89,11 @@ def within(core: Core, name: bytes) -> Iterator[None]:
         core.call("region_end")
 
 
-def sleep(core: Core, name: bytes, keep: bool) -> None:
+def sleep(core: Core, name: bytes, keep: bool, only_if_asked: bool = False) -> None:
     _check(core.shim)
     if not torch.cuda.is_current_stream_capturing():
         torch.cuda.ipc_collect()  # A tensor that was sent lives until this.
-    core.call("sleep", name, keep)
+    core.call("offer" if only_if_asked else "sleep", name, keep)
 
 
 def wake(core: Core, name: bytes) -> None:

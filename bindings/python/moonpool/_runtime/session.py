@@ -10,7 +10,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moonpool._census import kinds
+from moonpool._census import kinds, workspaces
 from moonpool._census.steps import StepCounter
 from moonpool._runtime import abi, captures, compiler, garbage, patches, plain, sharing
 from moonpool._runtime.census_taker import CensusTaker
@@ -56,6 +56,8 @@ class Session:
         self.census = CensusTaker(self.core)
         self._take_census = CensusFunction(self.census.take)
         self.core.shim.moonpool_torch_set_census_taker(self._take_census)
+        self._is_workspace = ctypes.CFUNCTYPE(ctypes.c_int)(workspaces.is_being_requested)
+        self.core.shim.moonpool_torch_set_workspace_test(self._is_workspace)
 
         self.plain = plain.Watcher(self.core.shim.moonpool_torch_need_plain)
         self.integrations = Integrations(self)
@@ -140,5 +142,6 @@ class Session:
         self.core.shim.moonpool_torch_stop_stacks()
         self.core.shim.moonpool_torch_set_garbage_collector(None)
         self.core.shim.moonpool_torch_set_census_taker(None)
+        self.core.shim.moonpool_torch_set_workspace_test(None)
         self.set_on_shortage(None)
         self.metrics.clear(keep_trainers=False)

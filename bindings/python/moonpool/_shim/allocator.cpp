@@ -542,6 +542,7 @@ extern "C" void moonpool_torch_set_garbage_collector(void (*collect)(int, size_t
   Host::garbage_collector = collect;
 }
 extern "C" void moonpool_torch_set_census_taker(void (*take)()) { Host::census_taker = take; }
+extern "C" void moonpool_torch_set_workspace_test(int (*test)()) { Host::workspace_test = test; }
 extern "C" void moonpool_torch_set_miss_watcher(void (*watch)()) { Host::miss_watcher = watch; }
 extern "C" void moonpool_torch_count_regions(int change) {
   OutsideRegions::any_exists = true;

@@ -9,6 +9,7 @@ class Host {
  public:
   static inline std::atomic<void (*)(int, size_t)> garbage_collector;
   static inline std::atomic<void (*)()> census_taker, miss_watcher;
+  static inline std::atomic<int (*)()> workspace_test;
 
   static void attach(moonpool *allocator) {
     auto collect_garbage = [](int device, size_t size) {
@@ -18,7 +19,11 @@ class Host {
     auto take_census = [] {
       if (auto *take = census_taker.load()) take();
     };
-    moonpool_host host{sizeof host, alloc, free, on_miss, collect_garbage, true, take_census, "PyTorch"};
+    auto is_optional = [] {
+      auto *test = workspace_test.load();
+      return test ? test() : 0;
+    };
+    moonpool_host host{sizeof host, alloc, free, on_miss, collect_garbage, true, take_census, "PyTorch", is_optional};
     check(moonpool_set_host(allocator, &host));
   }
 
