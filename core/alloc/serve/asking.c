@@ -15,6 +15,7 @@ enum { PAUSE_US = 10000, LONGEST_PAUSE_US = 100000, MOST_FALSE_ALARMS = 3 };
 #define OVERTIME_NS 5000000000 /* beyond the wait, for neighbours that are slow to answer */
 #define HEAD_START_NS 50000000 /* for each that has been short for longer, and could be served too */
 #define DEADLOCK_NS 1000000000
+#define UNUSABLE_BYTES (64 * MP_MIB)
 #define USUAL_CONTEXT_BYTES (1280 * MP_MIB) /* at most, where NVML does not tell */
 
 static int64_t now_ns(const mp_asking *asking) {
@@ -176,11 +177,14 @@ int mp_ask_neighbours(mp_asking *asking, size_t bytes) {
   end_claims(asking);
   mp_begin_watch(&asking->watch);
   if (!asking->since_ns) asking->since_ns = now_ns(asking);
-  /* Another process may have freed since the refusal. But the driver can also refuse what it says is free. */
+  /* Another process may have freed since the refusal. But the driver cannot give quite all that it says is free, and
+   * what is refused beside far more than that is no shortage. */
   size_t free_bytes;
-  if (!MP_DRIVE(&device->gpu, available, &free_bytes) && free_bytes >= bytes &&
-      ++asking->false_alarms > MOST_FALSE_ALARMS)
-    bytes = free_bytes + MP_SEGMENT_UNIT;
+  if (MP_DRIVE(&device->gpu, available, &free_bytes)) free_bytes = 0;
+  if (free_bytes >= bytes && ++asking->false_alarms > MOST_FALSE_ALARMS) {
+    bytes += UNUSABLE_BYTES;
+    if (free_bytes >= bytes) return MOONPOOL_OK;
+  }
   asking->is_under_way = take_rounds(asking, bytes);
   if (!asking->is_under_way) end_claims(asking);
   if (!mp_is_interrupted(&asking->watch)) return MOONPOOL_OK;

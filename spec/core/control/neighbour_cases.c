@@ -114,6 +114,15 @@ CASE("only a job on the same card, whose policy agrees, gives") {
   end();
 }
 
+CASE("a refusal on a card that has room takes nothing from a neighbour, and does not wait") {
+  begin();
+  start_job("share", 1, cache_600, NULL);
+  join_card("share:wait=1000", 1);
+  mp_fake_fail(bed.fake, MP_CALL_PAGE_CREATE, MP_DRIVER_NO_MEMORY, 0, UINT64_MAX);
+  EXPECT(!fits(100) && !said("--policy share") && card->held[1] == 600 * MIB);
+  end();
+}
+
 CASE("a stopped neighbour is named, and a killed one is forgotten") {
   begin();
   start_job("share", 1, cache_600, NULL);
