@@ -8,11 +8,13 @@ local MiB = mp.MiB
 
 local options = mp.options({
   slack = { default = 0.01, min = 0 }, -- the waste, as a share of the peak of live bytes, up to which it just grows
-  page = { type = "size", default = "20MiB", min = 2 * MiB },
+  page = { type = "size", min = 2 * MiB }, -- Without it, the size of a page follows that of the card.
   stitch = { type = "integer", default = 2, min = 1 }, -- the fewest idle pages in a row that are worth stitching
 })
 
-local SMALL_PAGE, PAGE, LEAST_STITCH = 2 * MiB, options.page, options.stitch * options.page
+local SMALL_PAGE, PAGE = 2 * MiB, options.page or 20 * MiB
+local PAGES_PER_CARD = 2560
+local LEAST_STITCH = options.stitch * PAGE
 local SEGMENT = 20 * MiB -- what blocks share where they cannot have pages
 local LEAST_SAVING = 1 / 8 -- A stitch maps the whole block again, which must save this much of it.
 local MOST_SLACK = math.max(0.1, options.slack) -- Beyond this waste, no stitch costs too much.
@@ -35,6 +37,18 @@ local function stitch_slack(miss, peak)
   return math.min(MOST_SLACK, options.slack + SLACK_PER_PEAK * math.max(0, bucket.level / peak - FREE_PEAKS))
 end
 
+---A hole smaller than a page is lost, so a small card has small pages. They cost driver calls, which a job that leaves
+---half the card free does not pay again each time that it empties the cache.
+---@param miss moonpool.Miss
+---@return number
+local function page_for(miss)
+  if miss.small then return SMALL_PAGE end
+  local card = math.min(miss.capacity, miss.limit or math.huge)
+  local has_room = miss.attempt == 0 and miss.live + miss.rounded <= miss.peak_live and miss.peak_live < card / 2
+  if options.page or has_room then return PAGE end
+  return math.min(PAGE, math.max(1, math.floor(card / PAGES_PER_CARD / SMALL_PAGE + 0.5)) * SMALL_PAGE)
+end
+
 -- A policy replaces these by their names, and so does a second `default`.
 local observer, monitor = mp.use("oom_observer"), mp.use("memory_monitor", { file = "", every = 1, seconds = 10 })
 observer.name, observer.replaces = "default.oom_observer", { "default.oom_observer" }
@@ -45,7 +59,7 @@ return mp.policy({
   use = { observer, monitor },
 
   grow = function(miss)
-    local page = miss.small and SMALL_PAGE or PAGE
+    local page = page_for(miss)
     if miss.plain then
       local shared = miss.attempt == 0 and miss.rounded < SEGMENT / 2
       return { segment = shared and (miss.small and SMALL_PAGE or SEGMENT) or miss.rounded, borrow = true }

@@ -11,7 +11,7 @@ from feeding import Job, compile_feed
 from random_jobs import RandomJob, Request, peak_live_bytes
 
 ALLOWED_SHARE, PAGE_MIB = 0.005, 20
-ALLOWED_CALLS = 1.5  # in the mean, over those of expandable segments
+ALLOWED_CALLS = 1.5  # in the mean, over those of expandable segments, on a large card
 MOST_TRIES = 150  # in shrinking one job
 
 
@@ -27,6 +27,10 @@ def pytorchs_card_mib(job: Job) -> int:
 
 def allowed_mib(card_mib: int) -> int:
     return int(card_mib * (1 + ALLOWED_SHARE)) + PAGE_MIB
+
+
+def calls_over_expandable(job: Job, card_bytes: int) -> float:
+    return job.run("moonpool", "memory", card_bytes)["calls"] / job.run("expandable", "memory", card_bytes)["calls"]
 
 
 def shrink(requests: list[Request], feed: Path) -> list[Request]:
@@ -55,7 +59,7 @@ def main() -> None:
     parser.add_argument("count", type=int)
     parser.add_argument("--shrink", type=Path, metavar="FOLDER", help="shrink each job that loses, and save it there")
     options = parser.parse_args()
-    ratios, calls, losses = [], [], 0
+    ratios, calls, tight_calls, losses = [], [], [], 0
     with tempfile.TemporaryDirectory() as folder:
         feed = Path(folder, "feed")
         compile_feed(feed)
@@ -68,7 +72,9 @@ def main() -> None:
             loses = not job.fits("moonpool", allowed_mib(theirs_mib))
             ours_mib = job.smallest_card_mib("moonpool", 2 * theirs_mib if loses else allowed_mib(theirs_mib))
             ratios.append(ours_mib / theirs_mib)
-            calls.append(job.run("moonpool", "memory")["calls"] / job.run("expandable", "memory")["calls"])
+            calls.append(calls_over_expandable(job, LARGE_CARD_BYTES))
+            if job.fits("expandable", allowed_mib(theirs_mib)) and not loses:
+                tight_calls.append(calls_over_expandable(job, allowed_mib(theirs_mib) * MIB))
             losses += loses
             if loses:
                 print(f"seed {seed}: {ours_mib:,} MiB, where PyTorch needs {theirs_mib:,}", flush=True)
@@ -77,7 +83,10 @@ def main() -> None:
                 (options.shrink / f"{seed}.txt").write_bytes(as_job(shrink(requests, feed), feed).requests)
     mean = sum(ratios) / len(ratios)
     print(f"Smallest card over PyTorch's: mean {mean:.4f}, worst {max(ratios):.4f}")
-    print(f"Driver calls over those of expandable segments: mean {geometric_mean(calls):.2f}, worst {max(calls):.2f}")
+    for card, each in (("large", calls), ("full", tight_calls)):
+        if each:
+            summary = f"mean {geometric_mean(each):.2f}, worst {max(each):.2f}"
+            print(f"Driver calls over those of expandable segments, on a {card} card: {summary}")
     print(f"{len(ratios) - losses} passed, {losses} failed")
     sys.exit(1 if losses or geometric_mean(calls) > ALLOWED_CALLS else 0)
 

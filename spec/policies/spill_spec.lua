@@ -81,7 +81,7 @@ describe("spill", function()
       device:step()
       assert.equal(40 * MiB, device:stats().host_reserved_bytes)
     end
-    assert.equal(1 + 2, device.machine:read_fake(0).calls.host_page_create) -- the probe, and two of 20 MiB
+    assert.equal(1 + 20, device.machine:read_fake(0).calls.host_page_create) -- the probe, and pages of 2 MiB
   end)
 
   it("gives the pages back in a job without steps, and when the cache is emptied", function()
