@@ -382,6 +382,7 @@ static mp_outcome cuda_record_all(mp_driver *self, int device, void *event) {
 
 static mp_outcome cuda_wait(mp_driver *self, int device, void *event, int64_t timeout_us) {
   if (timeout_us == MP_FOREVER) return CALL(device, cuEventSynchronize, event);
+  if (!timeout_us) return CALL(device, cuEventQuery, event);
   /* CUDA has no wait with a time-out. */
   for (int64_t began_ns = mp_now_ns();; mp_sleep_us(POLL_US)) {
     mp_outcome outcome = CALL(device, cuEventQuery, event);

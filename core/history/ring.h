@@ -92,8 +92,11 @@ MP_HOT void mp_ring_read_clock(mp_ring *ring) {
   ring->next_read_at = ring->written + (in_burst ? MP_BURST_EVENTS : 1);
 }
 
+enum { MP_EVENTS_AHEAD = 16 }; /* A full ring is larger than the nearer caches. */
+
 MP_HOT void mp_ring_push(mp_ring *ring, mp_action action, uint64_t address, uint64_t size, uint32_t stream) {
   if (action > MP_EVENT_FREE || MP_UNLIKELY(ring->written >= ring->next_read_at)) mp_ring_read_clock(ring);
+  __builtin_prefetch(&ring->events[(ring->written + MP_EVENTS_AHEAD) & ring->mask], 1);
   ring->events[ring->written++ & ring->mask] = (mp_event){ring->ticks, address, size, stream, action};
 }
 

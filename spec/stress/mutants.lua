@@ -65,8 +65,8 @@ mutant(
 mutant(
   "a plain segment is divided between streams",
   "blocks/holes.c",
-  "if (mp_is_plain_segment(hole.first)) {",
-  "if (false) {"
+  "if (block && !mp_is_plain_segment(block)) {",
+  "if (block) {"
 )
 mutant(
   "a busy stream hoards common blocks",
@@ -74,7 +74,14 @@ mutant(
   "return cache->sharing.gpu_is_behind &&",
   "return false &&"
 )
-mutant("a hole is cut in two", "blocks/blocks.h", "mp_is_idle_in(block->prev, heap->common)", "false")
+mutant("a closer common block is passed over", "blocks/index.h", "if (!best) return false;", "if (other) return false;")
+mutant(
+  "a free adopts no common neighbour",
+  "blocks/blocks.h",
+  "mp_adopt_neighbours(cache, block);\n  block->stamp",
+  ";\n  block->stamp"
+)
+mutant("a small free adopts a large neighbour", "blocks/blocks.c", "<= mp_working_set(heap)", "<= SIZE_MAX")
 mutant("a turn's end shares nothing", "serve/hot.c", "if (!status && ended_turn)", "if (false && ended_turn)")
 mutant(
   "an early reuse: a merge forgets the newer stamp",

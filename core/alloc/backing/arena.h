@@ -70,6 +70,7 @@ typedef struct mp_arena {
   mp_cache *cache;
   mp_backing *backing;
   mp_segment *segments;
+  size_t plain_segments;
   mp_range *ranges;
   mp_segment *open[2][MP_BOTH][MP_LANES]; /* by whether on the host, by kind and by lane: where new pages go */
   MP_ARRAY(mp_page) pages;                /* by address */

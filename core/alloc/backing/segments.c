@@ -14,7 +14,7 @@ void mp_link_segment(mp_arena *arena, mp_segment *segment) {
   if (segment->next) segment->next->link = &segment->next;
   arena->segments = segment;
   if (heap->pool_id && !segment->range) segment->edge.serial = ++arena->last_serial % MP_SERIALS;
-  if (segment->range) segment->range->segments++;
+  ++*(segment->range ? &segment->range->segments : &arena->plain_segments);
   mp_stats_update_peaks(&arena->cache->ledger.stats,
                         mp_stats_rise(&arena->cache->ledger.stats, heap->tally, MP_RESERVED, mp_amount_of(1, 0)));
 }
@@ -24,7 +24,7 @@ void mp_unlink_segment(mp_arena *arena, mp_segment *segment) {
   mp_tally *tally = segment->edge.heap->tally;
   *segment->link = segment->next;
   if (segment->next) segment->next->link = segment->link;
-  if (segment->range) segment->range->segments--;
+  --*(segment->range ? &segment->range->segments : &arena->plain_segments);
   mp_stats_fall(&arena->cache->ledger.stats, tally, MP_RESERVED, mp_amount_of(1, 0));
   if (segment->edge.marks & MP_OVERSIZE)
     mp_stats_fall(&arena->cache->ledger.stats, tally, MP_OVERSIZE_SEGMENTS, mp_amount_of(1, 0));

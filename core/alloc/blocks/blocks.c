@@ -34,6 +34,15 @@ void mp_move_block(mp_cache *cache, mp_block *block, mp_heap *heap) {
   mp_deposit(cache, block);
 }
 
+void mp_adopt_neighbours(mp_cache *cache, mp_block *block) {
+  mp_heap *heap = block->heap;
+  mp_block *neighbours[] = {block->prev, block->next};
+  for (size_t i = 0; i < MP_COUNT(neighbours); i++) {
+    if (mp_is_idle_in(neighbours[i], heap->common) && heap->held_bytes + neighbours[i]->size <= mp_working_set(heap))
+      mp_move_block(cache, neighbours[i], heap);
+  }
+}
+
 mp_block *mp_carve(mp_cache *cache, mp_block *block, mp_extent part) {
   MP_ASSERT(mp_holds_lock(cache));
   MP_ASSERT(block->state == MP_IDLE && block->address <= part.address && MP_END(&part) <= MP_END(block));

@@ -7,17 +7,24 @@ MP_HOT bool mp_is_idle_in(const mp_block *block, const mp_heap *heap) {
   return (block->state == MP_IDLE) & (block->heap == heap);
 }
 
-MP_HOT bool mp_weighs_holes(const mp_cache *cache, const mp_heap *heap) {
-  return MP_UNLIKELY(cache->sharing.weighs_holes) && heap->kind == MP_LARGE;
+/* Whether a heap treats the common blocks as its own; see holes.h. */
+MP_HOT bool mp_joins_common(const mp_cache *cache, const mp_heap *heap) {
+  return MP_UNLIKELY(cache->sharing.joins_common) && heap->kind == MP_LARGE && heap->common;
 }
 
-/* A block that follows a common one is part of a larger hole, which it would cut in two; see holes.h. */
+MP_HOT bool mp_may_take(const mp_recipe *recipe, const mp_block *block) {
+  return MP_LIKELY(block->size <= recipe->max_block) || block->size_class == MP_OPEN_CLASS;
+}
+
+/* The best of the heap's own blocks, unless a common one is to serve instead. */
 MP_HOT mp_block *mp_find_idle(const mp_cache *cache, const mp_recipe *recipe) {
   const mp_heap *heap = recipe->heap;
   mp_block *block = mp_index_best_fit(&heap->index, recipe->rounded, recipe->size_class);
   if (MP_UNLIKELY(!block)) return NULL;
-  if (mp_weighs_holes(cache, heap) && mp_is_idle_in(block->prev, heap->common)) return NULL;
-  return MP_LIKELY(block->size <= recipe->max_block) || block->size_class == MP_OPEN_CLASS ? block : NULL;
+  if (mp_joins_common(cache, heap) &&
+      mp_index_has_closer_fit(&heap->common->index, recipe->rounded, recipe->size_class, block))
+    return NULL;
+  return mp_may_take(recipe, block) ? block : NULL;
 }
 
 /* What an idle block adds to the inactive_split statistics. */
@@ -71,11 +78,11 @@ MP_HOT mp_block *mp_cut_block(mp_cache *cache, mp_block *block, size_t size) {
   return rest;
 }
 
-/* Makes the low end of an idle block live, and returns its address. Needs a spare node. */
-MP_HOT uintptr_t mp_hand_out(mp_cache *cache, const mp_recipe *recipe, mp_block *block) {
+/* Takes the low end of an idle block out of its index. The result is for mp_make_live(). Needs a spare node. */
+MP_HOT mp_amount mp_split_off(mp_cache *cache, const mp_recipe *recipe, mp_block *block) {
   MP_ASSERT(mp_holds_lock(cache));
   MP_ASSERT(block->state == MP_IDLE && block->size >= recipe->rounded);
-  mp_index *index = &recipe->heap->index;
+  mp_index *index = &block->heap->index;
   size_t remainder = block->size - recipe->rounded;
   mp_amount split_change = -mp_split_share(block);
   mp_index_remove(index, block);
@@ -83,7 +90,12 @@ MP_HOT uintptr_t mp_hand_out(mp_cache *cache, const mp_recipe *recipe, mp_block 
     mp_index_insert(index, mp_cut_block(cache, block, recipe->rounded));
     split_change += mp_amount_of(1, remainder);
   }
-  return mp_make_live(cache, recipe, block, split_change);
+  return split_change;
+}
+
+/* Makes the low end of one of the heap's own idle blocks live, and returns its address. Needs a spare node. */
+MP_HOT uintptr_t mp_hand_out(mp_cache *cache, const mp_recipe *recipe, mp_block *block) {
+  return mp_make_live(cache, recipe, block, mp_split_off(cache, recipe, block));
 }
 
 /* The first part of a free: the block stops being the caller's. */
@@ -149,8 +161,15 @@ MP_HOT mp_stamp mp_stamp_now(const mp_cache *cache, const mp_heap *heap) {
   return (mp_stamp){mp_allocations(heap->tally), cache->epoch};
 }
 
+/* Gives a heap the common neighbours of one of its blocks, as far as it has needed that much. */
+void mp_adopt_neighbours(mp_cache *cache, mp_block *block);
+
 /* The last part of a free, for bytes that have just been in use. */
 MP_HOT void mp_make_idle(mp_cache *cache, mp_block *block) {
+  const mp_heap *heap = block->heap;
+  if (mp_joins_common(cache, heap) &&
+      (mp_is_idle_in(block->prev, heap->common) || mp_is_idle_in(block->next, heap->common)))
+    mp_adopt_neighbours(cache, block);
   block->stamp = mp_stamp_now(cache, block->heap);
   mp_merge_and_index(cache, block);
 }

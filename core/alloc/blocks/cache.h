@@ -17,7 +17,7 @@ typedef struct {
   uint32_t turns_to_skip, back_off;
   bool gpu_is_behind; /* The last fence had not completed when it was asked about. */
   bool keeps_apart;   /* as the policy last answered */
-  bool weighs_holes;  /* That, while the GPU keeps up: a request takes the best hole, and not the best block. */
+  bool joins_common;  /* That, while the GPU keeps up; see holes.h. */
   bool spares_busy_streams;
 } mp_sharing;
 

@@ -28,5 +28,8 @@ typedef struct mp_heap {
   mp_index index;
 } mp_heap;
 
+/* What it would hold if streams shared nothing, with a margin for holes. */
+static inline size_t mp_working_set(const mp_heap *heap) { return heap->needed_bytes + heap->needed_bytes / 8; }
+
 /* Nearly all of it is idle. What is left may be a library's workspace. */
 MP_HOT bool mp_is_resting(const mp_heap *heap) { return heap->active_bytes * 9 <= heap->held_bytes; }

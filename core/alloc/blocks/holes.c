@@ -131,10 +131,13 @@ uintptr_t mp_take_common(mp_cache *cache, const mp_recipe *recipe) {
   mp_heap *heap = recipe->heap;
   heap->needed_bytes = mp_max(heap->needed_bytes, heap->active_bytes + recipe->rounded);
   if (!has_common_blocks(heap) || mp_should_stitch_own(cache, recipe)) return 0;
-  mp_block *block = mp_weighs_holes(cache, heap)
-                        ? NULL
-                        : mp_index_best_fit(&heap->common->index, recipe->rounded, recipe->size_class);
-  mp_hole hole = block ? (mp_hole){block->address, block->size, block, block->size_class == MP_OPEN_CLASS}
-                       : mp_best_hole(heap, recipe->rounded);
+  mp_block *block = mp_index_best_fit(&heap->common->index, recipe->rounded, recipe->size_class);
+  if (block && !mp_may_take(recipe, block)) return 0;
+  if (block && !mp_is_plain_segment(block)) {
+    mp_amount split_change = mp_split_off(cache, recipe, block);
+    mp_change_heap(block, heap);
+    return mp_make_live(cache, recipe, block, split_change);
+  }
+  mp_hole hole = block ? hole_from(block, heap) : mp_best_hole(heap, recipe->rounded);
   return hole.size && (hole.size <= recipe->max_block || hole.is_open_end) ? mp_hand_out_hole(cache, recipe, hole) : 0;
 }

@@ -1,7 +1,9 @@
 /* Holes: the idle bytes, side by side, that one heap may use. They are its own blocks and those of its common heap.
  *
- * The two kinds do not merge while they are idle. A merged block has the newer stamp, so one small free would keep a
- * large neighbour from all other streams. All under the device lock. */
+ * A merged block has the newer stamp, so one small free could keep a large neighbour from all other streams. The two
+ * kinds therefore merge only while the GPU keeps up, when a fence soon gives that back, and only up to the heap's
+ * working set. Best fit then also weighs both kinds, so that the layout does not depend on when blocks were shared. All
+ * under the device lock. */
 #pragma once
 
 #include "alloc/blocks/cache.h"

@@ -70,6 +70,13 @@ MP_HOT mp_block *mp_index_best_fit(const mp_index *index, size_t size, unsigned 
   }
 }
 
+/* Whether best fit would prefer one of this index's blocks to `other`, which is in another. */
+MP_HOT bool mp_index_has_closer_fit(const mp_index *index, size_t size, unsigned size_class, const mp_block *other) {
+  const mp_block *best = mp_index_best_fit(index, size, size_class);
+  if (!best) return false;
+  return best->size_class == other->size_class ? mp_sorts_before(best, other) : best->size_class < other->size_class;
+}
+
 void mp_treap_insert(mp_index *index, mp_block **root, mp_block *block);
 void mp_treap_remove(mp_index *index, mp_block *block);
 

@@ -40,7 +40,8 @@ static mp_heap *next_lender(const mp_pools *pools, const mp_heap *own, bool only
 
 /* A plain segment changes stream only as a whole. */
 static bool can_move(const mp_block *block) {
-  return mp_is_whole_segment(block) || mp_is_mapped(block->heap->arena, block->address);
+  const mp_arena *arena = block->heap->arena;
+  return !arena->plain_segments || mp_is_whole_segment(block) || mp_is_mapped(arena, block->address);
 }
 
 /* A stream that has freed since the fence is at work, and would soon miss what it gave up. False if it gives nothing.
@@ -60,8 +61,7 @@ static bool give_if_all_settled(mp_pools *pools, mp_heap *heap, mp_heap *common)
 }
 
 static bool gives(const mp_pools *pools, const mp_heap *heap) {
-  bool has_too_much = heap->held_bytes > heap->needed_bytes + heap->needed_bytes / 8;
-  return !pools->cache->sharing.spares_busy_streams || mp_is_resting(heap) || has_too_much;
+  return !pools->cache->sharing.spares_busy_streams || mp_is_resting(heap) || heap->held_bytes > mp_working_set(heap);
 }
 
 static void share(mp_pools *pools, mp_heap *common, mp_stream *asking) {
@@ -78,7 +78,7 @@ static void share(mp_pools *pools, mp_heap *common, mp_stream *asking) {
       has_gained |= give_if_all_settled(pools, heap, common) && heap->stream != asking;
   }
   sharing->gpu_is_behind = !has_caught_up;
-  sharing->weighs_holes = sharing->keeps_apart && has_caught_up;
+  sharing->joins_common = sharing->keeps_apart && has_caught_up;
   sharing->back_off = has_caught_up && has_gained ? 0 : mp_min(2 * sharing->back_off + 1, MOST_SKIPPED_TURNS);
   sharing->turns_to_skip = sharing->back_off;
   mp_unlock(pools->cache);
@@ -103,7 +103,7 @@ void mp_share_at_miss(mp_pools *pools, mp_heap *own, const mp_growth *growth) {
   sharing->least_turn_bytes = shares ? mp_peak_live(&cache->ledger) / TURNS_PER_PEAK : SIZE_MAX;
   sharing->spares_busy_streams = !growth->may_unmap && own->arena->stitch_bytes > growth->remember / 4;
   sharing->keeps_apart = shares && growth->apart && !sharing->spares_busy_streams;
-  sharing->weighs_holes = sharing->keeps_apart && !sharing->gpu_is_behind;
+  sharing->joins_common = sharing->keeps_apart && !sharing->gpu_is_behind;
   mp_unlock(cache);
   if (has_lender && own->common) share(pools, own->common, own->stream);
 }

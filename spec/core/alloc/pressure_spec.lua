@@ -50,15 +50,23 @@ describe("another stream's idle memory", function()
     end
   end)
 
-  it("and a stream's own block after it count as one hole, which is not cut in two", function()
+  it("is taken before a stream's own block that fits less closely", function()
     local gpu = spec.device()
-    gpu:free(gpu:alloc("200MiB", gpu:stream()))
-    local enclosed, _, theirs = gpu:alloc("30MiB"), gpu:alloc("20MiB"), gpu:alloc("60MiB", gpu:stream())
-    local after = gpu:alloc("20MiB")
-    gpu:free(theirs)
-    gpu:alloc("20MiB") -- The other stream's turn has ended, and the open end is taken last.
-    gpu:free(enclosed, after)
-    assert.equal(enclosed.address, gpu:alloc("20MiB").address)
+    local side = gpu:stream()
+    local close, _, loose = gpu:alloc("30MiB", side), gpu:alloc("20MiB", side), gpu:alloc("60MiB", side)
+    gpu:alloc("20MiB", side)
+    gpu:free(close, loose)
+    gpu:free(gpu:alloc("60MiB"))
+    assert.equal(close.address, gpu:alloc("30MiB").address)
+  end)
+
+  it("merges with a free beside it, if the stream has needed about that much", function()
+    for mib, layout in pairs({ [100] = "110MiB idle", [50] = "50MiB idle, 60MiB idle" }) do
+      local gpu = spec.device()
+      gpu:free(gpu:alloc("110MiB", gpu:stream()))
+      gpu:free(gpu:alloc(mib * MiB))
+      assert.same({ layout }, gpu:layout())
+    end
   end)
 
   it("that was joined to a later free for a growth that failed is as unsettled as that free", function()
@@ -177,7 +185,7 @@ describe("under pressure", function()
     gpu:pool():route(function()
       gpu:alloc("30MiB")
     end)
-    assert.same({ 60 + 30, 0 }, { reserved_mib(gpu), gpu:stats().num_alloc_retries })
+    assert.same({ 70 + 30, 0 }, { reserved_mib(gpu), gpu:stats().num_alloc_retries })
   end)
 
   it("the last page is shortened before anything is released or the host is asked", function()
@@ -262,8 +270,10 @@ describe("the shipped policy", function()
   end)
 
   it("serving recovers a page that two streams share, and with an older driver", function()
+    local SERVING = [[local mp = require("moonpool")
+      return mp.policy({ use = { mp.use("serving"), mp.use("default", { page = "20MiB" }) } })]]
     for _, old_driver in ipairs({ false, true }) do
-      local gpu = spec.device({ policy = "serving", capacity = "20MiB", old_driver = old_driver })
+      local gpu = spec.device({ source = SERVING, capacity = "20MiB", old_driver = old_driver })
       gpu:free(gpu:alloc("20MiB"))
       if not old_driver then gpu:free(gpu:alloc("10MiB", gpu:stream()), gpu:alloc("10MiB")) end
       gpu:alloc(512)
