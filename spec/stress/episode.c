@@ -33,8 +33,9 @@ static bool rarely(uint64_t count) { return one_in(&e.dice, count); }
 
 /* ---- Policies ---- */
 
-static void load_shipped(size_t number) {
-  e.blameless = job_did(job_load(shipped_policy(number % shipped_count()), "none"), 0) && !job.excused;
+static void load_shipped(const char *policy) {
+  int status = rarely(3) ? job_load(policy, "none") : job_load_with_large_pages(policy);
+  e.blameless = job_did(status, 0) && !job.excused;
 }
 
 static void load_hostile(void) {
@@ -48,8 +49,8 @@ static void load_hostile(void) {
 static void load(uint64_t choice) {
   e.totals->policies++;
   if (choice % 2 == 0) {
-    load_shipped(choice / 2);
-    if (rarely(6)) e.blameless = job_did(job_load(rarely(3) ? "share:wait=0.1" : "spill", "none"), 0) && !job.excused;
+    load_shipped(shipped_policy(choice / 2 % shipped_count()));
+    if (rarely(6)) load_shipped(rarely(3) ? "share:wait=0.1" : "spill");
   } else if (choice % 4 == 1) {
     load_hostile();
   } else {

@@ -142,6 +142,15 @@ int job_load(const char *policy, const char *out) {
                         &(mp_script_options){policy, .environment = (const char *[]){NULL}, out, .log = hear});
 }
 
+int job_load_with_large_pages(const char *policy) {
+  char source[400];
+  snprintf(source, sizeof source,
+           "local mp = require('moonpool') return mp.policy { use = { mp.use('%s'), mp.use('default:page=20MiB') } }",
+           policy);
+  return mp_load_script(job.allocator, &(mp_script_options){"large_pages.lua", source, strlen(source),
+                                                            (const char *[]){NULL}, "none", .log = hear});
+}
+
 static void check_peer_access(const job_block *block) {
   if (!block->address || !job.devices[block->device].serves_peer || job.is_asleep[block->region]) return;
   REQUIRE(mp_fake_can_access(job.fake, peer_of(block->device), (uintptr_t)block->address, block->size),

@@ -75,6 +75,9 @@ bool job_lost_context(int device);
 /* `out` is the folder for its files, or "none". */
 int job_load(const char *policy, const char *out);
 
+/* These cards are so small that `default` would give them the smallest pages, and those of a real card are larger. */
+int job_load_with_large_pages(const char *policy);
+
 /* The slot must be empty, and stays so if the request fails. */
 bool job_alloc(int slot, int device, int stream, size_t size);
 void job_alloc_at(int slot, const moonpool_block *idle, size_t offset, size_t size);

@@ -13,7 +13,7 @@ static const struct {
 } policies[] = {
     {"budget", {"limit=150MiB", "fraction=0.6"}},
     {"compact", {"steps=0", "steps=1"}},
-    {"default", {"slack=0", "slack=0.5", "page=2MiB", "page=6MiB", "page=7MiB", "stitch=1", "stitch=3"}},
+    {"default", {"slack=0", "slack=0.5", "page=20MiB", "page=6MiB", "page=7MiB", "stitch=1", "stitch=3"}},
     {"interval_monitor", {"every=3", "device=1", "snapshot_step=2", "folder=shots", "seconds=2"}},
     {"leak_watch", {"every=2", "rises=1", "min_growth=1MiB", "seconds=2"}},
     {"memory_monitor", {"every=2", "file=", "seconds=2"}},

@@ -176,7 +176,7 @@ static void tour(void) {
   if (fault.kind == FAULT_HOST) arm();
   bool began = job_begin(setting.device);
   if (began) {
-    job_did(job_load(setting.policy, "none"), 0);
+    job_did(job_load_with_large_pages(setting.policy), 0);
     if (fault.kind != FAULT_HOST) arm();
     job_did(moonpool_set_stack_source(job.allocator, two_frames, NULL), 0);
     job_did(moonpool_attach_oom_observer(job.allocator, ignore_oom, NULL), 0);
@@ -200,7 +200,7 @@ static void choose(const char *policy, bool old_driver) {
 }
 
 static void sweep_driver(mp_outcome outcome) {
-  choose("default", false);
+  choose("default:page=20MiB", false);
   SWEEP(tour, BY_DRIVER, outcome);
   choose("pytorch", true);
   SWEEP(tour, BY_DRIVER, outcome);
@@ -233,7 +233,7 @@ static void grow_on_a_card_that_seems_full(void) {
 }
 
 CASE("a context that is lost in a trial for room is reported as lost") {
-  choose("default", false);
+  choose("default:page=20MiB", false);
   SWEEP(grow_on_a_card_that_seems_full, BY_DRIVER, MP_DRIVER_STICKY);
 }
 
@@ -310,7 +310,7 @@ static void reload(void) {
 }
 
 CASE("any Lua allocation in loading a policy may fail, and then the old one stays") {
-  choose("default", false);
+  choose("default:page=20MiB", false);
   SWEEP(reload, FAULT_LUA, MP_DRIVER_OK);
 }
 

@@ -2,7 +2,7 @@
  * comes before the lower address, so that ranks which make the same requests get the same layout.
  *
  * A bitmap finds the first size class that has a block, and each class is a treap, so a million blocks of one size cost
- * a logarithm. Mispredicted branches are most of the usual cost, and the usual cases are written without any. */
+ * a logarithm. Most classes have one block or none, and those cases are inline. */
 #pragma once
 
 #include "alloc/base/block.h"
@@ -84,18 +84,21 @@ MP_HOT void mp_index_insert(mp_index *index, mp_block *block) {
   unsigned size_class = mp_class_of(block);
   mp_block **link = &index->roots[size_class], *root = *link;
   block->size_class = (uint16_t)size_class;
-  if (MP_UNLIKELY(!(mp_sorts_before(block, root) & (root->left == &index->none) & (root->priority != UINT32_MAX)))) {
+  if (root == &index->none) {
+    block->priority = MP_TOP_BAND + 1;
+    index->used[size_class / 64] |= 1ULL << size_class % 64;
+    index->used_words |= 1ULL << size_class / 64;
+  } else if (MP_LIKELY(mp_sorts_before(block, root) & (root->left == &index->none) & (root->priority != UINT32_MAX))) {
+    block->priority = (root->priority > MP_TOP_BAND ? root->priority : MP_TOP_BAND) + 1;
+    root->link = &block->right;
+  } else {
     mp_treap_insert(index, link, block);
     return;
   }
-  block->priority = (root->priority > MP_TOP_BAND ? root->priority : MP_TOP_BAND) + 1;
   block->left = &index->none;
   block->right = root;
-  root->link = &block->right;
   block->link = link;
   *link = block;
-  index->used[size_class / 64] |= 1ULL << size_class % 64;
-  index->used_words |= 1ULL << size_class / 64;
 }
 
 MP_HOT void mp_index_remove(mp_index *index, mp_block *block) {

@@ -8,8 +8,9 @@
 #include "alloc/sync/fence.h"
 #include "alloc/sync/gate.h"
 
-/* A turn is worth a fence if it held this part of the peak. While fences are in vain, ever fewer turns are. */
-enum { TURNS_PER_PEAK = 64, MOST_SKIPPED_TURNS = 1023 };
+/* A turn is worth a fence if it held this part of the peak, or the smaller part once stitching has not died down. While
+ * fences are in vain, ever fewer turns are. */
+enum { TURNS_PER_PEAK = 64, FINE_TURNS_PER_PEAK = 1024, MOST_SKIPPED_TURNS = 1023 };
 
 static bool has_settled(const mp_pools *pools, const mp_block *block) {
   return block->stamp.epoch <= mp_max(block->heap->stream->settled_epoch, pools->cache->settled_epoch);
@@ -100,8 +101,9 @@ void mp_share_at_miss(mp_pools *pools, mp_heap *own, const mp_growth *growth) {
   if (has_lender) own->common = mp_common_heap(pools, own->kind, own->medium);
   bool shares = growth->borrow && pools->streams->common;
   mp_sharing *sharing = &cache->sharing;
-  sharing->least_turn_bytes = shares ? mp_peak_live(&cache->ledger) / TURNS_PER_PEAK : SIZE_MAX;
-  sharing->spares_busy_streams = !growth->may_unmap && own->arena->stitch_bytes > growth->remember / 4;
+  size_t turns = own->arena->stitch_bytes > growth->remember / 4 ? FINE_TURNS_PER_PEAK : TURNS_PER_PEAK;
+  sharing->least_turn_bytes = shares ? mp_peak_live(&cache->ledger) / turns : SIZE_MAX;
+  sharing->spares_busy_streams = !growth->may_unmap && own->arena->stitch_bytes > growth->remember / 2;
   sharing->keeps_apart = shares && growth->apart && !sharing->spares_busy_streams;
   sharing->joins_common = sharing->keeps_apart && !sharing->gpu_is_behind;
   mp_unlock(cache);

@@ -7,8 +7,8 @@
  *
  * Blocks are shared at a miss, and also when a stream's *turn* ends and another's begins. Misses depend on where blocks
  * lie, so with those alone a job that repeats itself would never repeat its layout, and would stitch for ever. For the
- * same reason a busy stream keeps what it needs once a quarter of the room for stitches is used,
- * where old ones cannot be unmapped. */
+ * same reason smaller turns count once a quarter of the room for stitches is used. At half, a busy stream keeps what it
+ * needs, where old stitches cannot be unmapped. */
 #pragma once
 
 #include "alloc/streams/pools.h"

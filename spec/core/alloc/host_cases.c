@@ -123,7 +123,7 @@ CASE("a stream keeps its memory once it frees a block that was live in a capture
 }
 
 CASE("two streams that each serve a graph do not get each other's bytes when the cache is emptied") {
-  bed = open_bed((mp_fake_options){0}, "default");
+  bed = open_bed((mp_fake_options){0}, "default:page=20MiB");
   void *first = must_alloc(bed.allocator, 0, 4 * MIB, STREAM(1)),
        *second = must_alloc(bed.allocator, 0, 4 * MIB, STREAM(2));
   void *pin = must_alloc(bed.allocator, 0, 4 * MIB, STREAM(2));
