@@ -150,8 +150,9 @@ keeper, _ = pair = socket.socketpair()]]
   end)
 
   it("stands still if it only says that it waits", function()
-    local heartbeat = "import tempfile; file = tempfile.TemporaryFile(buffering=0)"
     local deed = "for _ in range(12): file.truncate(0), os.pwrite(file.fileno(), b'waiting', 0)"
+    -- The first beats may read from the disk, which counts as work.
+    local heartbeat = "import tempfile; file = tempfile.TemporaryFile(buffering=0)\n" .. deed
     assert.same({ false, "in python3" }, { works(heartbeat, deed) })
   end)
 end)
