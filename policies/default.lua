@@ -37,13 +37,13 @@ local function stitch_slack(miss, peak)
   return math.min(MOST_SLACK, options.slack + SLACK_PER_PEAK * math.max(0, bucket.level / peak - FREE_PEAKS))
 end
 
----A hole smaller than a page is lost, so a small card has small pages. They cost driver calls, which a job that leaves
----half the card free does not pay again each time that it empties the cache.
+---A hole smaller than a page is lost, so a job that can have little of a card has small pages. They cost driver calls,
+---which one that leaves half of that free does not pay again each time that it empties the cache.
 ---@param miss moonpool.Miss
 ---@return number
 local function page_for(miss)
   if miss.small then return SMALL_PAGE end
-  local card = math.min(miss.capacity, miss.limit or math.huge)
+  local card = math.max(math.min(miss.usable, miss.limit or math.huge), miss.live + miss.rounded)
   local has_room = miss.attempt == 0 and miss.live + miss.rounded <= miss.peak_live and miss.peak_live < card / 2
   if options.page or has_room then return PAGE end
   return math.min(PAGE, math.max(1, math.floor(card / PAGES_PER_CARD / SMALL_PAGE + 0.5)) * SMALL_PAGE)

@@ -17,6 +17,12 @@ describe("default's pages", function()
     assert.equal(600 / 4, pages_for(spec.device({ policy = "budget:limit=8GiB" }), "600MiB"))
   end)
 
+  it("follow what other processes leave of a card", function()
+    local gpu = spec.device({ capacity = "80GiB" })
+    gpu:set_foreign("72GiB")
+    assert.equal(600 / 4, pages_for(gpu, "600MiB"))
+  end)
+
   it("have the size that `page` gives, on any card", function()
     assert.equal(600 / 40, pages_for(spec.device({ policy = "default:page=40MiB", capacity = "8GiB" }), "600MiB"))
   end)

@@ -68,12 +68,8 @@ mutant(
   "if (block && !mp_is_plain_segment(block)) {",
   "if (block) {"
 )
-mutant(
-  "a busy stream hoards common blocks",
-  "blocks/holes.c",
-  "return cache->sharing.gpu_is_behind &&",
-  "return false &&"
-)
+mutant("a busy stream hoards common blocks", "blocks/holes.c", "keeps = cache->sharing.gpu_is_behind ||", "keeps =")
+mutant("a graph's stream hoards common blocks", "blocks/blocks.h", "return heap->stream->serves_graph ||", "return")
 mutant("a closer common block is passed over", "blocks/index.h", "if (!best) return false;", "if (other) return false;")
 mutant(
   "a free adopts no common neighbour",

@@ -7,9 +7,15 @@ MP_HOT bool mp_is_idle_in(const mp_block *block, const mp_heap *heap) {
   return (block->state == MP_IDLE) & (block->heap == heap);
 }
 
+/* Whether what it takes from the common heap goes back there only under pressure, if at all. */
+MP_HOT bool mp_never_lends(const mp_cache *cache, const mp_heap *heap) {
+  return heap->stream->serves_graph || (cache->sharing.needs_lasting && (!heap->stream->lasts || heap->stream->varies));
+}
+
 /* Whether a heap treats the common blocks as its own; see holes.h. */
 MP_HOT bool mp_joins_common(const mp_cache *cache, const mp_heap *heap) {
-  return MP_UNLIKELY(cache->sharing.joins_common) && heap->kind == MP_LARGE && heap->common;
+  return MP_UNLIKELY(cache->sharing.joins_common) && heap->kind == MP_LARGE && heap->common &&
+         !mp_never_lends(cache, heap);
 }
 
 MP_HOT bool mp_may_take(const mp_recipe *recipe, const mp_block *block) {

@@ -19,6 +19,7 @@ typedef struct {
   bool keeps_apart;   /* as the policy last answered */
   bool joins_common;  /* That, while the GPU keeps up; see holes.h. */
   bool spares_busy_streams;
+  bool needs_lasting; /* Only streams that last can lend. */
 } mp_sharing;
 
 /* Under the device lock. What a cache hit needs comes first. */

@@ -123,8 +123,9 @@ uintptr_t mp_hand_out_hole(mp_cache *cache, const mp_recipe *recipe, mp_hole hol
 
 bool mp_should_stitch_own(const mp_cache *cache, const mp_recipe *recipe) {
   const mp_heap *heap = recipe->heap;
-  return cache->sharing.gpu_is_behind && has_common_blocks(heap) && heap->kind == MP_LARGE &&
-         heap->medium != MP_PLAIN && heap->held_bytes >= heap->active_bytes + recipe->rounded;
+  bool keeps = cache->sharing.gpu_is_behind || mp_never_lends(cache, heap);
+  return keeps && has_common_blocks(heap) && heap->kind == MP_LARGE && heap->medium != MP_PLAIN &&
+         heap->held_bytes >= heap->active_bytes + recipe->rounded;
 }
 
 uintptr_t mp_take_common(mp_cache *cache, const mp_recipe *recipe) {

@@ -30,8 +30,8 @@ mp_block *mp_carve_hole(mp_cache *cache, mp_heap *heap, mp_block *block, mp_exte
 /* Makes the low end of a hole live, and returns its address. Needs a spare node. */
 uintptr_t mp_hand_out_hole(mp_cache *cache, const mp_recipe *recipe, mp_hole hole);
 
-/* Whether a request should leave the common heap alone if it can. While the GPU is behind, a busy stream never gives
- * back what it takes, so it would come to hold far more than it needs, in pieces. */
+/* Whether a request should leave the common heap alone if it can. A stream that never lends does not give back what it
+ * takes, nor does a busy one while the GPU is behind. It would come to hold far more than it needs, in pieces. */
 bool mp_should_stitch_own(const mp_cache *cache, const mp_recipe *recipe);
 
 /* Serves a request that its own heap cannot, with the common heap's help. Gives the address, or 0. Needs a spare node.

@@ -41,6 +41,7 @@ typedef struct {
   bool plain;        /* only a plain segment will do */
   size_t open_end;   /* idle bytes that new pages would follow */
   size_t borrowable; /* idle bytes of other streams that could serve it */
+  size_t usable;     /* what is reserved, and what is free on the device */
 } mp_miss;
 
 typedef enum { MP_GC_MISS, MP_GC_STEP, MP_GC_OOM, MP_GC_TRIM, MP_GC_ASK } mp_gc_reason;

@@ -15,8 +15,9 @@
 #include "alloc/sync/gate.h"
 
 enum { NAP_US = 100 };
-#define CLAIM_NS 2000000000      /* the longest that an asker may leave what it was given */
-#define OVERDUE_NS 10000000000   /* Beyond four times the last step, this long without one means that they have ended. \
+#define CLAIM_NS 2000000000 /* the longest that an asker may leave what it was given */
+#define OVERDUE_NS                                                                                                     \
+  10000000000                    /* Beyond four times the last step, this long without one means that they have ended. \
                                   */
 #define EXPECTATION_NS 500000000 /* Within this a neighbour that still waits looks again. */
 

@@ -57,13 +57,19 @@ static int search(mp_device *device, const mp_recipe *recipe, uintptr_t *address
   return status || *address ? status : MOONPOOL_ERROR_OOM;
 }
 
-static void describe_miss(mp_device *device, const mp_recipe *recipe, bool was_refused, mp_miss *miss) {
+/* Gives the device's free bytes, or 0 if the driver does not say. */
+static size_t describe_miss(mp_device *device, const mp_recipe *recipe, bool was_refused, mp_miss *miss) {
+  size_t free_bytes;
+  bool knows_free = !MP_DRIVE(&device->gpu, available, &free_bytes);
   mp_lock(&device->cache);
   bool with_totals = was_refused || device->view.grow_reads_totals;
   miss->memory = with_totals ? mp_usage(&device->view) : mp_brief_usage(&device->view);
   miss->open_end = mp_should_stitch_own(&device->cache, recipe) ? 0 : mp_open_end(recipe->heap).size;
   miss->borrowable = with_totals ? mp_borrowable(&device->pools, recipe) : 0;
   mp_unlock(&device->cache);
+  miss->usable =
+      knows_free ? free_bytes + miss->memory.reserved + mp_deferred_bytes(&device->backing) : miss->memory.capacity;
+  return knows_free ? free_bytes : 0;
 }
 
 static int grow_plain(mp_device *device, const mp_recipe *recipe, const mp_growth *growth, mp_refusal *refusal,
@@ -126,12 +132,9 @@ static int grow(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom
 }
 
 static void describe_refusal(mp_device *device, const mp_recipe *recipe, mp_oom_question *oom) {
-  bool knows_free = !MP_DRIVE(&device->gpu, available, &oom->free);
-  if (!knows_free) oom->free = 0;
-  describe_miss(device, recipe, true, &oom->miss);
+  oom->free = describe_miss(device, recipe, true, &oom->miss);
   const mp_memory *memory = &oom->miss.memory;
-  size_t most = knows_free ? oom->free + memory->reserved + mp_deferred_bytes(&device->backing) : memory->capacity;
-  most = mp_excess(most, oom->headroom);
+  size_t most = mp_excess(oom->miss.usable, oom->headroom);
   oom->room = mp_excess(mp_min(most, memory->limit), mp_excess(memory->live, memory->host_live + memory->asleep_live));
   size_t over_limit = mp_excess(memory->reserved + oom->needed, memory->limit);
   /* The driver can refuse what it says is free. */

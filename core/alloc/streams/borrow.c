@@ -104,6 +104,7 @@ void mp_share_at_miss(mp_pools *pools, mp_heap *own, const mp_growth *growth) {
   size_t turns = own->arena->stitch_bytes > growth->remember / 4 ? FINE_TURNS_PER_PEAK : TURNS_PER_PEAK;
   sharing->least_turn_bytes = shares ? mp_peak_live(&cache->ledger) / turns : SIZE_MAX;
   sharing->spares_busy_streams = !growth->may_unmap && own->arena->stitch_bytes > growth->remember / 2;
+  sharing->needs_lasting = slow_path->gpu->unseen_captures;
   sharing->keeps_apart = shares && growth->apart && !sharing->spares_busy_streams;
   sharing->joins_common = sharing->keeps_apart && !sharing->gpu_is_behind;
   mp_unlock(cache);

@@ -97,6 +97,7 @@ static int push_miss(lua_State *L, const question *q) {
   MP_SET_NUMBER(L, "attempt", miss->attempt);
   MP_SET_NUMBER(L, "open_end", miss->open_end);
   MP_SET_NUMBER(L, "borrowable", miss->borrowable);
+  MP_SET_NUMBER(L, "usable", miss->usable);
   mp_set_boolean(L, "plain", miss->plain);
   return 1;
 }

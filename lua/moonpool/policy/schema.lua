@@ -225,6 +225,7 @@ schema.structs = {
       { "plain", "boolean", "Whether only a plain segment will do." },
       { "open_end", "integer", "The stream's idle bytes that new pages would follow." },
       { "borrowable", "integer", "Other streams' idle bytes that could serve it." },
+      { "usable", "integer", "The card less what others hold: the reserved bytes and the free ones." },
     },
   },
   {

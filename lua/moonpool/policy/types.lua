@@ -81,6 +81,8 @@
 ---@field open_end integer
 ---Other streams' idle bytes that could serve it.
 ---@field borrowable integer
+---The card less what others hold: the reserved bytes and the free ones.
+---@field usable integer
 
 ---A moment at which garbage may be collected.
 ---@class moonpool.Occasion: moonpool.Memory

@@ -18,7 +18,7 @@ local LABELS = {
 
 local MiB = 2 ^ 20
 local SMALL_PAGE = 2 * MiB
-parts.PAGE = 20 * MiB -- PyTorch's, and the least of the default policy's
+parts.PAGE = 20 * MiB -- PyTorch's, and the largest of the default policy's
 
 ---@param bytes moonpool.Parts
 ---@return integer

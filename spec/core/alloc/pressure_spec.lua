@@ -69,6 +69,24 @@ describe("another stream's idle memory", function()
     end
   end)
 
+  it("is not drained by a stream that serves a graph, and so would never give it back", function()
+    local function peak_bytes(policy)
+      local gpu, random = spec.device({ policy = policy }), require("spec.support.workloads").generator(7)
+      local side, input = gpu:stream(), gpu:alloc("4MiB")
+      gpu:stream():capture(function() end)
+      gpu:free(input)
+      for turn = 1, 200 do
+        local stream, blocks = turn % 2 == 0 and gpu.default_stream or side, {}
+        for index = 1, stream == side and 8 or 20 do
+          blocks[index] = gpu:alloc(random(20, 120) * MiB, stream)
+        end
+        gpu:free(unpack(blocks))
+      end
+      return gpu:stats().reserved_bytes.all.peak
+    end
+    assert.is_true(peak_bytes("default") <= 1.02 * peak_bytes("pytorch:expandable_segments=true"))
+  end)
+
   it("that was joined to a later free for a growth that failed is as unsettled as that free", function()
     local gpu = spec.device()
     local side = gpu:stream()
