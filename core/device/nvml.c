@@ -16,7 +16,8 @@ typedef struct {
 typedef int list_fn(void *device, unsigned *count, process_info *out);
 
 static int (*find_device)(const char *uuid, void **device);
-static list_fn *lists[2]; /* of compute and of graphics processes */
+static const char *const kinds[] = {"Compute", "MPSCompute", "Graphics"};
+static list_fn *lists[MP_COUNT(kinds)];
 
 static list_fn *find_list(void *library, const char *kind) {
   list_fn *list = NULL;
@@ -34,8 +35,7 @@ static void load(void) {
   if (library) *(void **)&start = dlsym(library, "nvmlInit_v2");
   if (!start || start()) return;
   *(void **)&find_device = dlsym(library, "nvmlDeviceGetHandleByUUID");
-  lists[0] = find_list(library, "Compute");
-  lists[1] = find_list(library, "Graphics");
+  for (size_t at = 0; at < MP_COUNT(kinds); at++) lists[at] = find_list(library, kinds[at]);
 }
 
 /* CUDA gives a MIG instance its own UUID, which NVML knows under another prefix. */
@@ -66,7 +66,7 @@ size_t mp_nvml_processes(mp_driver *unused, const mp_card *card, mp_card_process
     process_info found[MP_MOST_CARD_PROCESSES];
     unsigned room = MP_MOST_CARD_PROCESSES;
     if (!lists[kind] || lists[kind](device, &room, found)) continue;
-    size_t earlier = count; /* A process that both computes and draws is in both lists. */
+    size_t earlier = count; /* A process may be in several lists. */
     for (size_t at = 0; at < mp_min(room, MP_MOST_CARD_PROCESSES) && count < MP_MOST_CARD_PROCESSES; at++) {
       if (found[at].bytes != UINT64_MAX && !is_listed(out, earlier, found[at].pid))
         out[count++] = (mp_card_process){(int)found[at].pid, found[at].bytes};

@@ -107,7 +107,7 @@ uint64_t this_machine(void) { return setting("MOONPOOL_FAKE_MACHINE", 0); }
 /* Processes have the same UUIDs only if they compete for the same cards. */
 void installed_uuid(int ordinal, char bytes[16]) {
   uint64_t job = this_job() ? this_job() : (uint64_t)getpid();
-  memcpy(bytes, (char[]){'f', 'a', 'k', 'e', !this_job()}, 5);
+  memcpy(bytes, (char[]){'f', 'a', 'k', 'e', (char)!this_job()}, 5);
   memcpy(bytes + 5, &job, sizeof job);
   memcpy(bytes + 13, (char[]){(char)(this_machine() >> 8), (char)this_machine(), (char)ordinal}, 3);
 }

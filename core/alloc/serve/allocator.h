@@ -111,6 +111,14 @@ static inline int64_t mp_run_clock_ns(moonpool *allocator) {
   return own_ns ? own_ns : mp_now_ns();
 }
 
+/* Takes the lock. */
+static inline size_t mp_reserved_on(mp_device *device) {
+  mp_lock(&device->cache);
+  size_t bytes = mp_reserved_bytes(&device->cache.ledger);
+  mp_unlock(&device->cache);
+  return bytes;
+}
+
 /* Opens a device of the driver's, unless it is open. */
 int mp_open_device(moonpool *allocator, int ordinal);
 

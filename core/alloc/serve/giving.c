@@ -15,10 +15,8 @@
 #include "alloc/sync/gate.h"
 
 enum { NAP_US = 100 };
-#define CLAIM_NS 2000000000 /* the longest that an asker may leave what it was given */
-#define OVERDUE_NS                                                                                                     \
-  10000000000                    /* Beyond four times the last step, this long without one means that they have ended. \
-                                  */
+#define CLAIM_NS 2000000000      /* the longest that an asker may leave what it was given */
+#define OVERDUE_NS 10000000000   /* beyond four times the last step; then the steps are taken to have ended */
 #define EXPECTATION_NS 500000000 /* Within this a neighbour that still waits looks again. */
 
 /* Under the lock. Gives their bytes. */
@@ -94,34 +92,27 @@ mp_standing mp_standing_of(mp_device *device, size_t wanted) {
                        (uint64_t)dealings->yields_since_ns};
 }
 
-static size_t reserved_on(mp_device *device) {
-  mp_lock(&device->cache);
-  size_t bytes = mp_reserved_bytes(&device->cache.ledger);
-  mp_unlock(&device->cache);
-  return bytes;
-}
-
 /* Nothing is set aside until the GPU has finished with it, since an idle job would never complete that release. */
 static size_t trim(mp_device *device, size_t bytes, int64_t timeout_us) {
   mp_lock_slow_path(&device->slow_path);
-  size_t before = reserved_on(device);
+  size_t before = mp_reserved_on(device);
   if (mp_exclude_captures(&device->gpu, NULL)) {
     mp_outcome outcome = mp_fence_settle(&device->slow_path, UINT32_MAX, timeout_us);
     mp_admit_captures(&device->gpu);
     if (!outcome && !mp_await_uses(&device->streams, NULL, SIZE_MAX, timeout_us / 8))
       mp_collect(device, NULL, MP_GC_ASK, NULL, bytes, MP_FOREVER);
   }
-  size_t after = reserved_on(device);
+  size_t after = mp_reserved_on(device);
   mp_unlock_slow_path(&device->slow_path);
   return mp_excess(before, after);
 }
 
 static size_t put_to_sleep(mp_device *device, uint32_t label) {
-  size_t before = reserved_on(device);
+  size_t before = mp_reserved_on(device);
   const char *name = mp_read_name(&device->view.state->names, label);
   if (name && mp_sleep_offered_region(device->allocator, name))
     fprintf(stderr, "moonpool: a region on offer could not sleep for another job: %s\n", moonpool_last_error());
-  return mp_excess(before, reserved_on(device));
+  return mp_excess(before, mp_reserved_on(device));
 }
 
 static size_t give_by_policy(mp_device *device, const mp_ask *ask) {

@@ -50,13 +50,6 @@ static bool is_job(const mp_neighbour *jobs, size_t count, int pid) {
   return count;
 }
 
-static size_t reserved_on(mp_device *device) {
-  mp_lock(&device->cache);
-  size_t bytes = mp_reserved_bytes(&device->cache.ledger);
-  mp_unlock(&device->cache);
-  return bytes;
-}
-
 mp_holders mp_find_holders(mp_device *device) {
   MP_ASSERT(mp_holds_none_from(MP_OPEN_LOCK));
   mp_holders holders = {.asks = device->view.ask_wait_us >= 0};
@@ -64,9 +57,9 @@ mp_holders mp_find_holders(mp_device *device) {
   if (!card->uuid[0]) return holders;
   mp_driver *driver = device->gpu.driver;
   process_list list;
-  size_t before = reserved_on(device); /* Other threads may grow or shrink the cache meanwhile. */
+  size_t before = mp_reserved_on(device); /* Other threads may grow or shrink the cache meanwhile. */
   list.count = driver->list_processes ? driver->list_processes(driver, card, list.items) : 0;
-  size_t after = reserved_on(device);
+  size_t after = mp_reserved_on(device);
   qsort(list.items, list.count, sizeof *list.items, most_first);
   if (has_our_ids(&list, mp_min(before, after))) {
     holders.outside = mp_excess(bytes_of(&list, getpid()), mp_max(before, after));

@@ -160,7 +160,8 @@ schema.settings = {
   {
     "ask_wait",
     "number?",
-    "If it is set, a request or a wake that is about to fail asks the other jobs on the card, for up to this many seconds.",
+    "If it is set, a request or a wake that is about to fail asks the other jobs on the card, for up to this many "
+      .. "seconds.",
   },
   { "metrics_only", "boolean?", "True calls its observers only while the program has a metrics function." },
   { "oversize", "number?", "The size from which blocks and segments count in the `oversize_*` statistics." },

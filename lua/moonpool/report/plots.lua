@@ -2,6 +2,7 @@
 
 local advice = require("moonpool.why.advice")
 local assets = require("moonpool.report.assets")
+local holders = require("moonpool.why.holders")
 local kinds = require("moonpool.snapshot.kinds")
 local live_kinds = require("moonpool.why.kinds")
 local markup = require("moonpool.report.markup")
@@ -106,7 +107,11 @@ end
 local function diagnosis_data(d)
   local data = { device = d.device, index = d.index, headline = advice.headline(d), verdict = advice.verdict(d) }
   data.parts, data.advice, data.unknown = list(parts.listed(d)), list(advice.actions(d)), list(d.unknown)
-  data.story, data.kinds, data.owners = advice.story(d), list(live_kinds.listed(d.kinds)), why.owners(d)
+  local story = { advice.story(d) }
+  local others = holders.sentences(d.card, size.format, #d.card.others)
+  table.move(others, 1, #others, #story + 1, story)
+  data.story = story[1] and table.concat(story, " ")
+  data.kinds, data.owners = list(live_kinds.listed(d.kinds)), why.owners(d)
   kinds.restore(data.owners)
   return data
 end

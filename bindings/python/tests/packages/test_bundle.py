@@ -21,7 +21,7 @@ NO_VALUES = "the fake GPU computes no values"
 ON_DATA = {
     *("stitching", "reuse_when_idle", "reuse_under_pressure", "record_stream", "replay", "churn"),
     *("out_of_memory", "empty_cache", "gpt: moonpool", "ranks: moonpool", "serving: moonpool", "C: default"),
-    *("seam", "full_card", "spill", "sleep"),
+    *("seam", "full_card", "spill", "sleep", "neighbours"),
 }
 WORKLOADS = "varied_length experts graph_net generation serving sharded offloading checkpointed resnet fixed_length"
 

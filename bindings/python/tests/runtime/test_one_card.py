@@ -70,6 +70,10 @@ def holds():
     yield from caches(600, 0)
 
 
+def moonpool_says(*words):
+    return command(MOONPOOL, *words, cwd=".", MOONPOOL_SOCKETS=os.environ["MOONPOOL_SOCKETS"]).stdout
+
+
 def oom(mib):
     with pytest.raises(torch.OutOfMemoryError) as error:
         alloc(mib)
@@ -90,9 +94,6 @@ def test_the_message_why_and_top_say_who_has_the_card():
     assert "This process held 50.00 MiB outside" in message and "--policy share" in message
 
     dump = message.partition("`moonpool why` on ")[2]
-    moonpool_says = lambda *words: (
-        command(MOONPOOL, *words, cwd=".", MOONPOOL_SOCKETS=os.environ["MOONPOOL_SOCKETS"]).stdout
-    )  # noqa: E731
     why = json.loads(moonpool_says("why", "--json", dump))
     [row] = [row for row in json.loads(moonpool_says("top", "--json")) if row["pid"] == os.getpid()]
     for said in why, row:
@@ -101,7 +102,12 @@ def test_the_message_why_and_top_say_who_has_the_card():
         assert said["outside_bytes"] == 50 * MIB
     assert why["share_would_help"] and f"Process {stranger.process.pid} " in moonpool_says("why", dump)
     assert re.search(rf"is shared\n(.*\n)+ +{stranger.process.pid} \({name}\) +110", moonpool_says("top"))
+    assert f"Process {stranger.process.pid} " in moonpool.report()
     assert "--policy share" not in oom(700)
+
+    for pid in job.process.pid, os.getpid():
+        moonpool_says("reload", pid, "share")
+    alloc(500)
 
 
 @on_one_card("share", MOONPOOL_FAKE_DEVICES="2")
