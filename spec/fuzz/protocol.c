@@ -29,7 +29,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
   mp_parse whole = mp_parse_request(bytes, size, &command), early = mp_parse_request(bytes, size / 2, &early_command);
   require(early == MP_INCOMPLETE || early == whole);
   require(whole != MP_INCOMPLETE || size < MP_HEADER_CHARS + MP_MOST_ARGUMENT_BYTES); /* The server has that room. */
-  if (whole == MP_COMPLETE && (command.kind == MP_RELOAD || command.kind >= MP_SLEEP_REGION))
+  if (whole == MP_COMPLETE &&
+      (command.kind == MP_RELOAD || command.kind == MP_SLEEP_REGION || command.kind == MP_WAKE_REGION))
     require(command.name + strlen(command.name) < bytes + size);
   if (whole == MP_COMPLETE && command.kind >= MP_TRIM) require(command.device >= -1);
 

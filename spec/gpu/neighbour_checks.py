@@ -47,14 +47,16 @@ def share() -> None:
         message = str(error)
     require(message, "a request fitted that needs the neighbour's live memory")
     shown("an OOM names the other job", f"Process {process.pid} " in message, message)
-    if "outside the allocator, for CUDA" in message or "NVML lists" in message:
-        shown("NVML lists the card's processes", True)
+    holders = moonpool.snapshot()["moonpool"]["devices"][0]["last_oom"]["holders"]
+    if holders["outside"] or holders["unmatched"]:
+        report("passed", "NVML lists the card's processes", str(holders))
     else:
         report("skipped", "NVML lists the card's processes", "it is missing, or hides them")
 
     most_mib = free_mib() + cache_mib + REGION_MIB // 2
-    block(free_mib() + cache_mib // 2)
-    shown("a neighbour gives up its idle cache", True)
+    before_mib = free_mib()
+    block(before_mib + cache_mib // 2)
+    shown("a neighbour gives up its idle cache", torch.cuda.memory_reserved() > before_mib * MIB)
 
     pipe.send(None)
     pipe.recv()
