@@ -11,9 +11,10 @@ return mp.policy({
   name = "share",
   ask_wait = options.wait,
 
-  -- The job's own cache goes first. But an ask costs far less than collecting Python's garbage, or a spill.
+  -- The job's own cache goes first, if that is enough. But an ask costs far less than collecting Python's garbage, or a spill.
   oom = function(oom)
-    local has_own = oom.pending + oom.releasable + oom.borrowable > 0 and oom.tried.release + oom.tried.host == 0
+    local has_own = oom.pending + oom.releasable + oom.borrowable >= oom.shortfall
+      and oom.tried.release + oom.tried.host == 0
     if oom.attempt > 1 and oom.tried.ask == 0 and oom.refused_by == "device" and (oom.capturing or not has_own) then
       return "ask"
     end

@@ -18,9 +18,9 @@ typedef struct {
 typedef struct {
   size_t outside; /* what this process holds outside the allocator, or 0 if that is unknown */
   bool asks;      /* This job's policy does. */
-  size_t count;
+  size_t count, unlisted;
   mp_holder others[MP_MOST_HOLDERS];
 
   /* NVML's entries, if its process ids are not those seen here. This process and those above may be among them. */
-  size_t unmatched_count, unmatched[MP_MOST_HOLDERS];
+  size_t unmatched_count, unmatched_unlisted, unmatched[MP_MOST_HOLDERS];
 } mp_holders;

@@ -38,7 +38,7 @@ static void add(mp_holders *holders, mp_holder holder, bool is_here) {
   memcpy(holder.name, process.name, sizeof holder.name);
   holder.is_stopped = process.is_stopped;
   size_t at = holders->count;
-  holders->count += at < MP_MOST_HOLDERS;
+  ++*(at < MP_MOST_HOLDERS ? &holders->count : &holders->unlisted);
   for (; at && holders->others[at - 1].bytes < holder.bytes; at--) {
     if (at < MP_MOST_HOLDERS) holders->others[at] = holders->others[at - 1];
   }
@@ -66,6 +66,7 @@ mp_holders mp_find_holders(mp_device *device) {
   } else {
     holders.unmatched_count = mp_min(list.count, MP_MOST_HOLDERS);
     for (size_t at = 0; at < holders.unmatched_count; at++) holders.unmatched[at] = list.items[at].bytes;
+    holders.unmatched_unlisted = list.count - holders.unmatched_count;
     list.count = 0;
   }
 

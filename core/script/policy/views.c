@@ -150,6 +150,8 @@ void mp_set_holders(lua_State *L, const mp_holders *holders) {
   if (!holders->outside && !holders->count && !holders->unmatched_count) return;
   lua_newtable(L);
   MP_SET_NUMBER(L, "outside", holders->outside);
+  MP_SET_NUMBER(L, "unlisted", holders->unlisted);
+  MP_SET_NUMBER(L, "unmatched_unlisted", holders->unmatched_unlisted);
   mp_set_boolean(L, "asks", holders->asks);
   lua_newtable(L);
   for (size_t at = 0; at < holders->count; at++) {

@@ -102,9 +102,10 @@ local function shared_cards(rows)
         }
       end
       local title = ("\n\nDevice %d of process %.0f is shared\n"):format(row.device, row.pid)
-      local doubt = holders.unmatched(card, size.format, "these")
       sections[#sections + 1] = title .. grid.format(lines, "llrrr", terminal.width())
-      sections[#sections + 1] = doubt and "\n  " .. grid.wrap(doubt, "  ", terminal.width())
+      local notes = { holders.rest(card, #card.others) }
+      notes[#notes + 1] = holders.unmatched(card, size.format, "these")
+      sections[#sections + 1] = notes[1] and "\n  " .. grid.wrap(table.concat(notes, " "), "  ", terminal.width())
     end
   end
   return table.concat(sections)

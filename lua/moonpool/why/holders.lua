@@ -21,6 +21,8 @@ local MOST_LISTED, LEAST_TOLD_BYTES = 8, 2 ^ 21
 ---@field outside integer What this process held outside the allocator, or 0 if that is unknown.
 ---@field asks boolean
 ---@field others moonpool.OtherProcess[] The largest first.
+---@field unlisted integer How many are left out of those.
+---@field unmatched_unlisted integer Likewise.
 ---@field unmatched integer[] The bytes of NVML's entries, where its ids are not those that the job sees.
 
 ---@param value any
@@ -40,6 +42,7 @@ end
 function holders.read(said)
   said = as_table(said)
   local card = { outside = as_whole(said.outside) or 0, asks = said.asks == true, others = {}, unmatched = {} }
+  card.unlisted, card.unmatched_unlisted = as_whole(said.unlisted) or 0, as_whole(said.unmatched_unlisted) or 0
   for at = 1, MOST_LISTED do
     local other = as_table(as_table(said.others)[at])
     card.others[#card.others + 1] = as_whole(other.pid)
@@ -77,8 +80,17 @@ function holders.unmatched(card, format, these)
   for at, bytes in ipairs(card.unmatched) do
     sizes[at] = format(bytes)
   end
+  sizes[#sizes + 1] = sizes[1] and card.unmatched_unlisted > 0 and "and smaller ones" or nil
   local sentence = "NVML lists %s of %s under ids that are not those seen here, as in a container; that may count %s."
   return sizes[1] and sentence:format(sizes[2] and "processes" or "a process", table.concat(sizes, ", "), these)
+end
+
+---@param card moonpool.CardHolders
+---@param most integer Of the other processes, that are named.
+---@return string?
+function holders.rest(card, most)
+  local count = math.max(0, #card.others - most) + card.unlisted
+  return count > 0 and ("That leaves out %.0f more process%s."):format(count, count > 1 and "es" or "") or nil
 end
 
 ---@param card moonpool.CardHolders
@@ -93,7 +105,7 @@ function holders.sentences(card, format, most)
     local idle = other.idle and (", of which %s was idle"):format(other.idle > 0 and format(other.idle) or "none") or ""
     sentences[at] = ("Process %s %s%s."):format(holders.label(other), held, idle)
   end
-  sentences[#sentences + 1] = card.others[most + 1] and "Smaller processes were on the card too." or nil
+  sentences[#sentences + 1] = holders.rest(card, most)
   sentences[#sentences + 1] = holders.unmatched(card, format, card.others[1] and "these and this one" or "this one")
   if card.outside >= LEAST_TOLD_BYTES then
     sentences[#sentences + 1] = ("This process held %s outside the allocator, for CUDA and its libraries."):format(
