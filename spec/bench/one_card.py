@@ -148,7 +148,7 @@ def main() -> None:
         rows.append([name, f"{result['finished']} of {JOBS}", *milliseconds(result)])
     print_table(f"{JOBS} jobs, {ROUNDS} peaks each", ["Jobs", "Finish", "A peak, mean ms", "Worst ms"], rows)
     rows = [
-        ["A new page of 20 MiB", *milliseconds(measure("share", pages, False))],
+        ["20 MiB of new pages", *milliseconds(measure("share", pages, False))],
         ["The same, with an ask for it", *milliseconds(measure("FOLDER/exact.lua", pages, True))],
         ["A caught OOM, alone on the card", *milliseconds(measure("default", ooms, 0))],
         ["The same, beside three jobs", *milliseconds(measure("default", ooms, 3))],
