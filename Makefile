@@ -6,6 +6,7 @@
 # make test         the specs; BUSTED_FLAGS=--filter=WORD picks some
 # make test-torch   the tests under real PyTorch, on the fake GPU; TORCH=2.16.0 picks the version
 # make test-slow    more of those, which do not fit in CI's time
+# make test-neighbours  vLLM, TRL, DeepSpeed, bitsandbytes and diffusers on the fake GPU, under both allocators
 # make DEBUG=1 ...  the same, with assertions of each function's locks and invariants
 # make test-pythons the reader of Python's stacks, on each Python that it knows; PYTHONS=3.14.2t picks some
 # make cuda-headers the cuda.h of each release of CUDA, against which `make test` then checks the back end

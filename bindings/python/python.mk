@@ -58,6 +58,18 @@ test-torch test-slow: all $(TORCH_READY)
 	@$(PACKAGES) busted
 	@$(TORCH_PYTHON) -m pytest -q -p no:cacheprovider -m '$(if $(filter test-torch,$@),not )slow' $(TORCH_TESTS) $(PYTEST_FLAGS)
 
+# Real packages beside moonpool, in an environment of their own. NEIGHBOURS_FLAGS=vllm picks some jobs.
+$(BUILD)/neighbours/ready: spec/neighbours/requirements.txt
+	@$(PACKAGES) torch
+	@echo "Installing vLLM, TRL, DeepSpeed, bitsandbytes and diffusers under $(@D); it takes about 10 GB" >&2
+	@python3 -m venv $(@D)
+	@$(@D)/bin/python -m pip install -q -r $<
+	@touch $@
+
+.PHONY: test-neighbours
+test-neighbours: all $(BUILD)/neighbours/ready
+	@$(BUILD)/neighbours/bin/python -B spec/neighbours/run.py $(BUILD) $(NEIGHBOURS_FLAGS)
+
 # The binding reads CPython's own structs. These are the ends of each release that it knows, and one that has crashed it.
 PYTHONS ?= 3.10.0 3.10.22 3.11.0 3.11.17 3.12.0 3.12.15 3.13.0 3.13.16 3.13.0t 3.13.13t 3.14.0 3.14.8 3.14.0t 3.14.2t \
   3.14.7t 3.15.0 3.15.1

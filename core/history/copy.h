@@ -55,6 +55,7 @@ typedef struct {
   size_t capacity, limit;
   size_t host_limit; /* These three are what the marks of their kinds last said. */
   uint32_t phase;
+  size_t max_split;
   bool plain;
 } mp_copy;
 

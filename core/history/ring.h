@@ -36,6 +36,7 @@ typedef enum {
   MP_EVENT_FENCE, /* whether the GPU had passed it, when asked */
   MP_EVENT_LIMIT,
   MP_EVENT_REQUIRE_PLAIN,
+  MP_EVENT_MAX_SPLIT,
   MP_EVENT_ON_HOST, /* the bytes of the block at `address` that lie in host pages */
   MP_EVENT_REGION,  /* that of the block at `address`. From here on, the value is a region's label. */
   MP_EVENT_SLEEP,   /* For these two, `address` holds the bytes that went or came. */

@@ -79,6 +79,10 @@ int moonpool_set_tag(moonpool *, const char *tag);
 /* While this is non-zero, new blocks lie in plain cuMemAlloc segments, which legacy IPC and some libraries need. */
 int moonpool_require_plain(moonpool *, int required);
 
+/* From now on, a plain block of at least this size is not split, and serves only a request that nearly fills it. So its
+ * segment is wholly idle once it is freed. This is PyTorch's max_split_size_mb; 0 is no limit. */
+int moonpool_set_max_split(moonpool *, size_t bytes);
+
 /* Lets `peer` use the mapped pages of `device`, now and later. Call it beside cuCtxEnablePeerAccess, which covers only
  * plain segments. */
 int moonpool_enable_peer(moonpool *, int device, int peer);

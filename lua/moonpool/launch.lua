@@ -73,6 +73,7 @@ local OFFLINE = {
   NEPTUNE_MODE = "offline",
   CLEARML_OFFLINE_MODE = "1",
   SWANLAB_MODE = "disabled",
+  VLLM_NO_USAGE_STATS = "1",
   TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE = "0",
   TORCHINDUCTOR_BUNDLED_AUTOTUNE_REMOTE_CACHE = "0",
   TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE = "0",
@@ -98,12 +99,14 @@ function launch.add_fake_gpus(variables, count, card)
   variables.TRITON_LIBCUDA_PATH = folder
   variables.MOONPOOL_STARTUP = "moonpool._fake.start"
     .. (setting("MOONPOOL_FIT_FOLDER") and " moonpool._fake.start_fit" or "")
-  -- What Inductor and Triton tune by the fake's timings must not reach a real run.
+  -- What compilers tune by the fake's timings must not reach a real run. These folders are kept for the next job.
   local tuned = ("%s/torchinductor_%s"):format(setting("TMPDIR") or "/tmp", setting("USER") or setting("LOGNAME") or "")
   variables.TORCHINDUCTOR_CACHE_DIR = (setting("TORCHINDUCTOR_CACHE_DIR") or tuned) .. "/moonpool-fake"
   local compiled = setting("TRITON_CACHE_DIR")
   variables.TRITON_CACHE_DIR = compiled and compiled .. "/moonpool-fake"
     or variables.TORCHINDUCTOR_CACHE_DIR .. "/triton"
+  variables.VLLM_CACHE_ROOT = variables.TORCHINDUCTOR_CACHE_DIR .. "/vllm"
+  variables.FLASHINFER_WORKSPACE_BASE = variables.TORCHINDUCTOR_CACHE_DIR .. "/flashinfer"
   variables.HF_HUB_DISABLE_SHARED_BLOBS = "1" -- A download must lie in its repository's folder, to be kept.
   for variable, value in pairs(OFFLINE) do
     variables[variable] = value

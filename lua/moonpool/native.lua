@@ -16,6 +16,7 @@
 ---@field set_reclaim fun(self, reclaim: fun(bytes: integer, device: integer)?): boolean?, string?, string?
 ---@field set_phase fun(self, phase: string?): boolean?, string?, string?
 ---@field set_tag fun(self, tag: string?): boolean?, string?, string?
+---@field set_max_split fun(self, bytes: integer): boolean?, string?, string?
 ---@field require_plain fun(self, required: boolean): boolean?, string?, string?
 ---@field enable_peer fun(self, device: integer, peer: integer): boolean?, string?, string?
 ---@field pool_retain fun(self, device: integer, pool: integer): boolean?, string?, string?

@@ -222,6 +222,7 @@ static void change_setting(void) {
   switch (below(7)) {
     case 0:
       job_require_plain(rarely(8));
+      job_did(moonpool_set_max_split(job.allocator, rarely(4) ? (size_t)20 << 20 : 0), 0);
       break;
     case 1:
       job_did(moonpool_set_phase(job.allocator, rarely(2) ? "forward" : NULL), 0);

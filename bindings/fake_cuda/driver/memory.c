@@ -3,11 +3,18 @@
 #include "bindings/fake_cuda/fake_cuda.h"
 #include "bindings/fake_cuda/state/unimplemented.h"
 
+/* A library of the job's, such as vLLM's allocator, calls by symbol too, and has only CUDA's rules to keep. */
+static void restore_rules(const bool *outer) { mp_fake_for_job = *outer; }
+#define UNDER_CALLERS_RULES()                                                          \
+  __attribute__((cleanup(restore_rules), unused)) bool outer_rules_ = mp_fake_for_job; \
+  mp_fake_for_job = mp_fake_for_job || is_job_library(__builtin_return_address(0))
+
 /* A copy would take an address beyond that for the host's. */
 static bool fits_below_host(uintptr_t address, size_t size) { return on_device(address + size - 1); }
 
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   if (mp_fake_for_job) fake_cuda_note_size_read();
   *total_bytes = this_card()->bytes;
   return result_of(driver->available(driver, device, free_bytes));
@@ -15,7 +22,7 @@ CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 
 static CUresult allocate(int device, CUdeviceptr *pointer, size_t size) {
   uintptr_t address = 0;
-  overhead_part *part = begin_allocation(device);
+  overhead_part *part = begin_allocation(device, false);
   mp_outcome outcome = driver->alloc(driver, device, size, &address);
   end_allocation(part, device, outcome == MP_DRIVER_NO_MEMORY);
   *pointer = address;
@@ -26,6 +33,7 @@ static CUresult allocate(int device, CUdeviceptr *pointer, size_t size) {
 
 CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   TRY(check_unsafe_call(__func__));
   return allocate(device, pointer, size);
 }
@@ -33,6 +41,7 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
 /* The job may free from any context, and counts on the call to wait for the device. The allocator may do neither. */
 CUresult cuMemFree(CUdeviceptr pointer) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   TRY(check_unsafe_call(__func__));
   if (!on_device(pointer) && host_memory_at(pointer, 1) == MANAGED) return free_managed(device, pointer);
   mp_fake_place place = mp_fake_locate(gpu, pointer);
@@ -104,6 +113,11 @@ static CUresult describe_pointer(void *out, CUpointer_attribute attribute, CUdev
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
       *(bool *)out = place.plain;
       break;
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+      if (pinned || managed) return (CUresult)fail_unimplemented("cuPointerGetAttribute for a range on the host");
+      *(uint64_t *)out = attribute == CU_POINTER_ATTRIBUTE_RANGE_SIZE ? place.span_size : place.span_base;
+      break;
     default:
       return (CUresult)fail_unimplemented("cuPointerGetAttribute for this attribute");
   }
@@ -143,6 +157,7 @@ CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *
 CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t size, size_t alignment, CUdeviceptr hint,
                              unsigned long long flags) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   if (flags || alignment & (alignment - 1)) return CUDA_ERROR_INVALID_VALUE;
   uintptr_t address = 0;
   mp_outcome outcome = driver->reserve(driver, device, size, &address);
@@ -154,6 +169,7 @@ CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t size, size_t alignment
 
 CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   return result_of(driver->unreserve(driver, device, pointer, size));
 }
 
@@ -170,6 +186,7 @@ static CUresult check_host_page(const CUmemAllocationProp *page) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *page,
                      unsigned long long flags) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   TRY(check_paging(__func__));
   bool on_host = page->location.type != CU_MEM_LOCATION_TYPE_DEVICE;
   if (page->type != CU_MEM_ALLOCATION_TYPE_PINNED) return CUDA_ERROR_INVALID_VALUE;
@@ -179,7 +196,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
     mp_fake_report(gpu, "a page is made that cannot be exported, or used for RDMA");
   }
   uint64_t made = 0;
-  overhead_part *part = on_host ? NULL : begin_allocation(page->location.id);
+  overhead_part *part = on_host ? NULL : begin_allocation(page->location.id, true);
   mp_outcome outcome = on_host ? driver->host_page_create(driver, device, size, &made)
                                : driver->page_create(driver, page->location.id, size, &made);
   end_allocation(part, page->location.id, outcome == MP_DRIVER_NO_MEMORY);
@@ -202,6 +219,7 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *page, CUmem
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   TRY(check_paging(__func__));
   return result_of(driver->page_release(driver, device, handle));
 }
@@ -209,6 +227,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   if (flags) return CUDA_ERROR_INVALID_VALUE;
   return offset ? CUDA_ERROR_NOT_SUPPORTED : result_of(driver->map(driver, device, pointer, size, handle));
 }
@@ -225,6 +244,7 @@ static CUresult grant_to_host(int device, CUdeviceptr pointer, size_t size, int 
 
 CUresult cuMemSetAccess(CUdeviceptr pointer, size_t size, const CUmemAccessDesc *grants, size_t count) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   uint64_t devices = 0;
   for (size_t i = 0; i < count; i++) {
     if (grants[i].flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE) return CUDA_ERROR_NOT_SUPPORTED;
@@ -252,6 +272,7 @@ CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *user, CU
 
 CUresult cuMemUnmap(CUdeviceptr pointer, size_t size) {
   IN_CONTEXT();
+  UNDER_CALLERS_RULES();
   TRY(check_paging(__func__));
   return result_of(driver->unmap(driver, device, pointer, size));
 }

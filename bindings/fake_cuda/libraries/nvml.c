@@ -158,6 +158,14 @@ EXPORT(nvmlDeviceGetCudaComputeCapability, uintptr_t handle, int *major, int *mi
 EXPORT(nvmlDeviceGetNvLinkRemoteDeviceType, void) { return NOT_SUPPORTED; }
 EXPORT(nvmlDeviceGetNvLinkRemotePciInfo_v2, void) { return NOT_SUPPORTED; }
 
+/* Devices read and write each other's memory over PCIe. */
+EXPORT(nvmlDeviceGetP2PStatus, uintptr_t first, uintptr_t second, unsigned capability, int *status) {
+  enum { NVLINK = 2, ATOMICS = 3, CAPABILITIES = 5, STATUS_NOT_SUPPORTED = 5 };
+  if (!is_device(first) || !is_device(second) || capability >= CAPABILITIES || !status) return INVALID_ARGUMENT;
+  *status = capability == NVLINK || capability == ATOMICS ? STATUS_NOT_SUPPORTED : 0;
+  return 0;
+}
+
 /* How nvmlGpuFabricInfoV_t begins. A state of 0 says that there is no fabric. */
 typedef struct {
   unsigned version;

@@ -1,7 +1,10 @@
 /* Points the loaded libraries' imports of unimplemented CUDA functions at stubs.
  *
  * Left alone, such a call would reach the real cuBLAS or cuFFT with a fake handle, and crash. Reading each library's
- * relocations finds every name in use, for any version of any library, with no header and no list. */
+ * relocations finds every name in use, for any version of any library, with no header and no list.
+ *
+ * A job may also open the runtime or NCCL and look a function up there, as vLLM does with ctypes. Preloading does not
+ * reach that, so the symbols of those two are pointed at the fake's. */
 #include <dlfcn.h>
 #include <link.h>
 #include <stdatomic.h>
@@ -16,6 +19,7 @@ typedef struct {
   ElfW(Addr) base;
   const ElfW(Phdr) * headers;
   size_t header_count;
+  bool is_replaced; /* The fake stands in for all of it. */
 } object;
 
 typedef MP_ARRAY(object) objects;
@@ -48,6 +52,30 @@ static void patch_table(const image *in, const ElfW(Rela) * table, size_t size) 
   }
 }
 
+/* A symbol's value is an offset from its library's base, and may wrap around. */
+static void replace_symbol(const image *in, ElfW(Sym) * symbol) {
+  const char *name = in->names + symbol->st_name;
+  if (ELF64_ST_TYPE(symbol->st_info) != STT_FUNC || !symbol->st_value) return;
+  void *function = implementation_of(name);
+  if (!function && is_cuda_call(name)) function = stub_for(name);
+  if (!function || in->base + symbol->st_value == (uintptr_t)function) return;
+  int rights = PROT_READ | PROT_WRITE | PROT_EXEC; /* The table may share a page with code. */
+  if (!mprotect((void *)page_of((uintptr_t)&symbol->st_value), 1, rights))
+    symbol->st_value = (uintptr_t)function - in->base;
+}
+
+/* The GNU hash table has a header, a filter, the first symbol of each bucket, and a word for each symbol, which is odd
+ * at a bucket's end. */
+static void replace_symbols(const image *in, const uint32_t *hashes) {
+  uint32_t bucket_count = hashes[0], first = hashes[1];
+  const uint32_t *buckets = hashes + 4 + hashes[2] * (sizeof(ElfW(Addr)) / sizeof *hashes);
+  const uint32_t *words = buckets + bucket_count;
+  for (uint32_t bucket = 0; bucket < bucket_count; bucket++) {
+    for (uint32_t at = buckets[bucket]; at; at = words[at - first] & 1 ? 0 : at + 1)
+      replace_symbol(in, (ElfW(Sym) *)&in->symbols[at]);
+  }
+}
+
 /* The loader adds the base to these entries in most objects, but not in all. */
 static const void *address_in(const image *in, uintptr_t entry) {
   return (const void *)(entry && entry < in->base ? in->base + entry : entry);
@@ -55,7 +83,7 @@ static const void *address_in(const image *in, uintptr_t entry) {
 
 static void patch_object(const object *loaded) {
   image in = {.base = loaded->base};
-  uintptr_t entries[DT_NUM] = {0};
+  uintptr_t entries[DT_NUM] = {0}, hashes = 0;
   for (const ElfW(Phdr) *header = loaded->headers; header < loaded->headers + loaded->header_count; header++) {
     uintptr_t begin = in.base + header->p_vaddr;
     if (header->p_type == PT_GNU_RELRO) {
@@ -64,6 +92,7 @@ static void patch_object(const object *loaded) {
     }
     for (const ElfW(Dyn) *entry = (void *)begin; header->p_type == PT_DYNAMIC && entry->d_tag != DT_NULL; entry++) {
       if (entry->d_tag > 0 && entry->d_tag < DT_NUM) entries[entry->d_tag] = entry->d_un.d_val;
+      if (entry->d_tag == DT_GNU_HASH) hashes = entry->d_un.d_ptr;
     }
   }
   in.symbols = address_in(&in, entries[DT_SYMTAB]);
@@ -71,6 +100,7 @@ static void patch_object(const object *loaded) {
   if (!in.symbols || !in.names) return;
   patch_table(&in, address_in(&in, entries[DT_RELA]), entries[DT_RELASZ]);
   if (entries[DT_PLTREL] == DT_RELA) patch_table(&in, address_in(&in, entries[DT_JMPREL]), entries[DT_PLTRELSZ]);
+  if (loaded->is_replaced && hashes) replace_symbols(&in, address_in(&in, hashes));
 }
 
 static int count_loads(struct dl_phdr_info *info, size_t size, void *loads) {
@@ -83,7 +113,8 @@ static int list_object(struct dl_phdr_info *info, size_t size, void *data) {
   objects *list = data;
   if (strstr(info->dlpi_name, "/libcudnn_")) return 0;
   if (!MP_MAKE_ROOM(list, 1)) return 1;
-  list->items[list->count++] = (object){info->dlpi_addr, info->dlpi_phdr, info->dlpi_phnum};
+  bool is_replaced = strstr(info->dlpi_name, "/libcudart.so") || strstr(info->dlpi_name, "/libnccl.so");
+  list->items[list->count++] = (object){info->dlpi_addr, info->dlpi_phdr, info->dlpi_phnum, is_replaced};
   return 0;
 }
 

@@ -25,6 +25,7 @@ static struct {
   overhead_part parts[MOST_PARTS];
   int count;
   size_t peak_bytes;
+  overhead_part *_Atomic supplier;
 } devices[MP_MAX_DEVICES];
 
 /* Nothing is called while it is held. */
@@ -117,10 +118,17 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *frame, void *data
   return walk->is_allocator || (walk->caller && ++walk->frames == MOST_FRAMES) ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
-overhead_part *begin_allocation(int device) {
+bool is_job_library(const void *caller) {
+  const char *file = file_at((uintptr_t)caller - 1);
+  return !begins_with(file, "libmoonpool.so") && strstr(file, ".so") && !begins_with(file, "libcuda.so");
+}
+
+overhead_part *begin_allocation(int device, bool is_page) {
   if (device < 0 || device >= driver->device_count) return NULL;
   stack_walk walk = {0};
   _Unwind_Backtrace(visit_frame, &walk);
+  if (walk.is_allocator && is_page && !begins_with(walk.caller, "libmoonpool.so"))
+    devices[device].supplier = part_named(device, walk.caller);
   if (walk.is_allocator) return NULL;
   overhead_part *part = part_named(device, walk.caller ? walk.caller : "unknown code");
   mp_fake_tally = &part->bytes;
@@ -143,6 +151,11 @@ int fake_cuda_peaks(int device, uint64_t *added_bytes, uint64_t *own_bytes, uint
   *own_bytes = reading.own_peak_bytes;
   *card_bytes = reading.shared_peak_bytes;
   return installed_ordinal(device);
+}
+
+const char *fake_cuda_supplier(int device) {
+  const overhead_part *part = is_running(device) ? devices[device].supplier : NULL;
+  return part ? part->name : NULL;
 }
 
 void fake_cuda_note_size_read(void) {

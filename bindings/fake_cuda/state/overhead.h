@@ -16,8 +16,11 @@ typedef struct overhead_part overhead_part;
 
 /* Memory that the thread makes between these two counts under the file of the code that called the fake, until it is
  * freed. It counts nowhere if the allocator is among the callers. */
-overhead_part *begin_allocation(int device);
+overhead_part *begin_allocation(int device, bool is_page);
 void end_allocation(overhead_part *part, int device, bool was_refused);
+
+/* Whether a return address is in a shared library, other than the allocator and the fake. */
+bool is_job_library(const void *caller);
 
 #pragma GCC visibility push(default)
 
@@ -30,6 +33,10 @@ int fake_cuda_overhead(int device, int index, const char **name, uint64_t *bytes
  * raised its peak above the allocator's, which is less than their own peak if that came at another time. The second is
  * of all that this process held there. The third has the other processes too, at the times when this one grew. */
 int fake_cuda_peaks(int device, uint64_t *added_bytes, uint64_t *own_bytes, uint64_t *card_bytes);
+
+/* The library that has made pages for the allocator there, or NULL. It may release them and make them again unseen, as
+ * vLLM does to sleep. */
+const char *fake_cuda_supplier(int device);
 
 /* Tells `fit` that the job has asked how large its card is, and so may act otherwise on another. */
 void fake_cuda_note_size_read(void);

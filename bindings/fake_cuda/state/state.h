@@ -4,6 +4,7 @@
  *
  * The driver's functions are the implementation. Called by symbol, as the allocator calls them, they apply the
  * allocator's rules. The runtime, and the pointers that cuGetProcAddress hands out, call them AS_JOB, under CUDA's.
+ * Those for memory apply CUDA's to any other library that calls them by symbol, too.
  *
  * Only cuda.h is included: one binary serves the runtimes of CUDA 12 and 13, whose headers disagree. The runtime's
  * handles, flags and error numbers are the driver's. */

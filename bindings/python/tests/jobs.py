@@ -154,8 +154,7 @@ def is_moonpool():
     return torch.cuda.get_allocator_backend() == "moonpool"
 
 
-@functools.cache
-def probe():
+def probe_library():
     """probe.cpp, compiled for this PyTorch."""
     import torch
 
@@ -168,7 +167,12 @@ def probe():
         library.parent.mkdir(exist_ok=True)
         subprocess.run(["c++", *source, "-o", made, *compiler.torch_flags()], check=True)
         made.replace(library)
-    return ctypes.CDLL(str(library))
+    return library
+
+
+@functools.cache
+def probe():
+    return ctypes.CDLL(str(probe_library()))
 
 
 def be_job(module, name, options, policy, variables, folder, has_values):

@@ -1,5 +1,6 @@
 // What only C++ can reach: a trace tracker, as NCCL has, and an allocator for a MemPool.
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <cuda.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -84,6 +85,25 @@ void *supply_downwards(size_t size, int, void *) {
   static char *next;
   if (!next && !cudaMalloc(&next, 512 << 20)) next += 512 << 20;
   return next -= size;
+}
+
+// One segment, whose page can be released and made again behind the allocator's back, as vLLM's can.
+static CUdeviceptr sleeper;
+static size_t sleeper_bytes;
+static CUmemGenericAllocationHandle sleeper_page;
+
+int wake_up() {
+  CUmemAllocationProp page{.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+  CUmemAccessDesc access{page.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  return cuMemCreate(&sleeper_page, sleeper_bytes, &page, 0) || cuMemMap(sleeper, sleeper_bytes, 0, sleeper_page, 0) ||
+         cuMemSetAccess(sleeper, sleeper_bytes, &access, 1);
+}
+
+int fall_asleep() { return cuMemUnmap(sleeper, sleeper_bytes) || cuMemRelease(sleeper_page); }
+
+void *supply_sleeper(size_t size, int, void *) {
+  sleeper_bytes = size;
+  return cuMemAddressReserve(&sleeper, size, 0, 0, 0) || wake_up() ? nullptr : reinterpret_cast<void *>(sleeper);
 }
 
 void keep(void *, size_t, int, void *) {}

@@ -51,6 +51,18 @@ int moonpool_require_plain(moonpool *allocator, int required) {
   return MOONPOOL_OK;
 }
 
+int moonpool_set_max_split(moonpool *allocator, size_t bytes) {
+  MP_REQUIRE_USABLE(allocator);
+  mp_policy_state *state = &allocator->policy;
+  bytes = bytes > MP_SIZE_MAX ? 0 : bytes;
+  mp_lock_policy(state);
+  if (state->max_split != bytes) mp_clear_memos(state);
+  state->max_split = bytes;
+  mp_log_mark_on_all(state, MP_EVENT_MAX_SPLIT, bytes);
+  mp_unlock_policy(state);
+  return MOONPOOL_OK;
+}
+
 int moonpool_enable_peer(moonpool *allocator, int ordinal, int peer) {
   MP_OPEN(allocator, ordinal);
   if (peer < 0 || peer >= allocator->driver->device_count) return MP_MISUSE("there is no device %d", peer);

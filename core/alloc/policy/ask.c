@@ -29,6 +29,14 @@ static mp_split ask_split(mp_policy *policy, const mp_request *request) {
                     split.on_host};
 }
 
+static void obey_max_split(mp_recipe *recipe, size_t max_split) {
+  enum { MOST_UNUSED_BYTES = 20 * MP_MIB }; /* PyTorch's max_non_split_rounding_mb */
+  if (!max_split || recipe->rounded <= MP_SMALL_MAX) return;
+  bool is_oversize = recipe->rounded >= max_split;
+  recipe->max_block = mp_min(recipe->max_block, (is_oversize ? recipe->rounded + MOST_UNUSED_BYTES : max_split) - 1);
+  if (is_oversize) recipe->min_remainder = SIZE_MAX;
+}
+
 /* The policy lock is held until the recipe is stored, so that a reload cannot come between. */
 int mp_ask_recipe(mp_policy_view *view, mp_pool *pool, mp_request_key key, mp_recipe *out) {
   mp_policy *policy = mp_lock_policy(view->state);
@@ -40,6 +48,7 @@ int mp_ask_recipe(mp_policy_view *view, mp_pool *pool, mp_request_key key, mp_re
   mp_lock(view->cache);
   bool plain = split.plain || !mp_pool_may_map(pool) || (forbidden && !pool->arena.region) || !view->gpu->granularity;
   if (split.on_host && !plain && !mp_private_id(pool->id)) out->key.pool |= MP_PREFERS_HOST;
+  if (plain) obey_max_split(out, view->state->max_split);
   if (pool->options.no_split) out->min_remainder = SIZE_MAX;
   out->heap = mp_heap_of(view->pools, pool, key.stream, request.rounded <= MP_SMALL_MAX ? MP_SMALL : MP_LARGE,
                          plain ? MP_PLAIN : MP_ON_DEVICE);

@@ -28,6 +28,7 @@ void mp_add_view(mp_policy_view *view) {
   adopt_settings(view);
   if (state->phase) mp_log_mark(view->cache, MP_EVENT_PHASE, state->phase);
   if (state->plain) mp_log_mark(view->cache, MP_EVENT_REQUIRE_PLAIN, true);
+  if (state->max_split) mp_log_mark(view->cache, MP_EVENT_MAX_SPLIT, state->max_split);
 }
 
 void mp_clear_memos(mp_policy_state *state) {

@@ -27,6 +27,7 @@ typedef struct {
   mp_policy *policy;            /* or NULL, for the core's own answers */
   struct mp_policy_view *views; /* of the open devices */
   _Atomic int64_t faults;
+  atomic_size_t max_split;  /* the host's limit on plain blocks that are split, or 0 */
   atomic_bool plain;        /* the host forbids mapped pages */
   bool host_reads_settings; /* and so says itself whether the environment forbids mapped pages */
   bool abandoned;           /* in the child of a fork, where the lock may never be let go */

@@ -70,6 +70,7 @@ static void fill(const mp_device *device, mp_copy *copy) {
   copy->host_limit = device->cache.ledger.host_limit;
   copy->phase = mp_phase_of(&device->view.state->names, device->cache.labels);
   copy->plain = device->view.state->plain;
+  copy->max_split = device->view.state->max_split;
   copy->limit = mp_limit_bytes(&device->cache.ledger);
   mp_stacks_copy(&device->attribution.stacks, &copy->stacks);
   mp_block_copy *next_block = copy->blocks;

@@ -168,6 +168,7 @@ static void set_marks(lua_State *L, const mp_copy *copy, const moonpool *allocat
   if (copy->host_limit != SIZE_MAX) add_lasting_mark(&list, MP_EVENT_LIMIT, copy->host_limit);
   if (mp_label_name(allocator, copy->phase)) add_lasting_mark(&list, MP_EVENT_PHASE, copy->phase);
   if (copy->plain) add_lasting_mark(&list, MP_EVENT_REQUIRE_PLAIN, 1);
+  if (copy->max_split) add_lasting_mark(&list, MP_EVENT_MAX_SPLIT, copy->max_split);
   size_t at = 0;
   for (size_t i = 0; i < copy->event_count; i++) {
     const mp_event *event = &copy->events[i];

@@ -181,8 +181,9 @@ mp_fake_reading mp_fake_read(mp_fake *fake, int device);
 typedef struct {
   uintptr_t base, physical; /* Physical addresses are never reused. */
   uint64_t span;            /* names its segment or reservation, and no later one at the same addresses */
-  size_t size;              /* 0 if there is none */
-  int device, location;     /* see mp_fake_page_facts */
+  uintptr_t span_base, span_size;
+  size_t size;          /* 0 if there is none */
+  int device, location; /* see mp_fake_page_facts */
   bool plain, imported, on_host, host_access;
 } mp_fake_place;
 

@@ -172,6 +172,8 @@ mp_fake_place mp_fake_locate(mp_fake *fake, uintptr_t address) {
   const fake_range *span = fake_first_within(&fake->spans, address, 1);
   return (mp_fake_place){.base = range->extent.address,
                          .span = span->serial,
+                         .span_base = span->extent.address,
+                         .span_size = span->extent.size,
                          .physical = range->memory->extent.address,
                          .size = range->extent.size,
                          .device = range->device,

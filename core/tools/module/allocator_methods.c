@@ -230,6 +230,7 @@ METHOD(record_stream, pointer_at(L, 2), ordinal_at(L, 3), pointer_at(L, 4))
 METHOD(set_phase, luaL_optstring(L, 2, NULL))
 METHOD(set_tag, luaL_optstring(L, 2, NULL))
 METHOD(require_plain, lua_toboolean(L, 2))
+METHOD(set_max_split, (size_t)luaL_checknumber(L, 2))
 METHOD(enable_peer, ordinal_at(L, 2), ordinal_at(L, 3))
 METHOD(empty_cache, ordinal_at(L, 2))
 METHOD(step)
@@ -262,6 +263,7 @@ const luaL_Reg mp_allocator_methods[] = {{"load", load},
                                          {"set_phase", set_phase},
                                          {"set_tag", set_tag},
                                          {"require_plain", require_plain},
+                                         {"set_max_split", set_max_split},
                                          {"enable_peer", enable_peer},
                                          {"set_limit", set_limit},
                                          {"set_limit_fraction", set_limit_fraction},

@@ -60,6 +60,7 @@ function present.notes(trial)
   for _, user in ipairs(trial.users) do
     seen.ooms = seen.ooms + user.process.ooms
     seen.sleeps = seen.sleeps or user.demand.sleeps
+    seen.pool_sleeps = seen.pool_sleeps or (user.overhead.pool_bytes or 0) < 0
     seen.cut = seen.cut or not user.is_whole
   end
   if trial.rerun_fault then
@@ -96,6 +97,8 @@ function present.notes(trial)
     "It ran out on this card, though its trace from a larger one fits: it may limit or size itself by its card."
   )
   note(seen.sleeps, "PyTorch's allocator cannot sleep, so its need is with all regions awake.")
+  note(seen.pool_sleeps, "A library puts a pool to sleep, so the needs follow from the most that it held on this card.")
+  note(trial.engine, "%s sizes its KV cache by the card, so these needs hold for this card only.", trial.engine)
   note(seen.cut, "Its trace was too long to keep whole, so the needs come from the part with its peak, and the latest.")
   note(trial.lacking[1], "It went on without %s, which the fake GPU lacks.", table.concat(trial.lacking, ", "))
   note(
@@ -194,8 +197,12 @@ local function kind_rows(answer)
     rows[#rows + 1] =
       { part.name == "context" and context or text.one_line(part.name), size.format(part.bytes_at_peak) }
   end
-  local apart = trial:overhead().peak_bytes - trial:overhead().bytes
+  local pool_bytes = trial:overhead().pool_bytes or 0
+  local apart = trial:overhead().peak_bytes - trial:overhead().bytes + pool_bytes
   if apart > 0 then rows[#rows + 1] = { "of those, held at other times", size.format(-apart) } end
+  if pool_bytes ~= 0 then
+    rows[#rows + 1] = { pool_bytes < 0 and "less what a library has asleep" or "idle", size.format(pool_bytes) }
+  end
   local others_bytes = sharing.others_bytes(trial.users[1], "default")
   if others_bytes > 0 then rows[#rows + 1] = { "other processes", size.format(others_bytes) } end
   return rows
@@ -244,7 +251,8 @@ function present.json(answer)
 
   local object, remarks = verdict("default"), present.notes(trial)
   object.pytorch, object.notes = verdict("pytorch"), remarks
-  object.card_bytes, object.overhead_bytes = trial.card_bytes, trial:overhead().bytes
+  object.card_bytes, object.overhead_bytes =
+    trial.card_bytes, trial:overhead().bytes - (trial:overhead().pool_bytes or 0)
   object.cards = { { card = trial.what.card.label, fits = object.fits, needed_bytes = object.needed_bytes } }
   object.overhead = {}
   for _, part in ipairs(trial:overhead().parts) do

@@ -27,6 +27,7 @@ local reports = {}
 ---@field awaits_optimizer boolean One has yet to step.
 ---@field overhead moonpool.OverheadPart[]
 ---@field devices moonpool.DevicePeaks[] From 1.
+---@field engine string? An inference engine in it, whose KV cache takes a share of any card.
 ---@field script string? In the first.
 ---@field phase string What it has been doing since its last report.
 ---@field spans moonpool.Span[]? For each device, except in an OOM.

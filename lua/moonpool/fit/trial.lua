@@ -28,6 +28,7 @@ local trial = {}
 ---@field rerun_fault moonpool.FitFault? Why a larger card did not show it.
 ---@field users moonpool.FitUser[] The largest on the fullest card is first.
 ---@field holds_for_any_size boolean The job neither asked for its card's size nor was refused memory.
+---@field engine string? An inference engine in the job, whose KV cache takes a share of any card.
 ---@field steps integer
 ---@field was_stopped boolean
 ---@field lacking string[]
@@ -90,6 +91,7 @@ local function see(what, capacity_bytes, label)
   self.holds_for_any_size = worst and not self.refused and not files.exists(run.folder .. "/size-read") or false
   for _, process in ipairs(run.processes) do
     self.holds_for_any_size = self.holds_for_any_size and process.ooms == 0
+    self.engine = self.engine or process.last.engine
   end
   for _, topic in ipairs(TOPICS) do
     if topic.gather then topic.gather(self, run) end
@@ -123,6 +125,10 @@ function trial.run(what, label, hints)
   end
   local actual = see(what, what.card.bytes, label)
   if not actual.trial.ran_out then return actual.fault and give_no_verdict(actual.fault) or actual.trial end
+  if actual.trial.engine then
+    actual.trial.rerun_fault = { reason = actual.trial.engine .. " would take more for its KV cache" }
+    return actual.fault and give_no_verdict(actual.fault) or actual.trial
+  end
   if not ample then
     terminal.say(label .. " ran out of memory; running it on a larger card, to learn its need")
     ample = see(what, ample_bytes, label)

@@ -56,7 +56,7 @@ local function user_of(run, process, snap, device)
     process = process,
     demand = latest,
     demands = { latest },
-    overhead = overhead.of(process.last, device),
+    overhead = overhead.beside(process.last, latest),
     path = stem .. ".last",
     shared_cards = {},
     is_whole = own.dropped_events == 0,
@@ -65,7 +65,7 @@ local function user_of(run, process, snap, device)
   local path = stem .. ".peak" .. device
   user.demands[2] = files.exists(path) and demand_of(snapshot.open(path), device) or nil
   if user.demands[2] and user.demands[2].peak_live >= latest.peak_live then
-    user.demand, user.path = user.demands[2], path
+    user.demand, user.path, user.overhead = user.demands[2], path, overhead.beside(process.last, user.demands[2])
   end
   local is_lost = not user.demand.sleeps and own.peak_live > user.demand.peak_live * MOST_ROUNDING + MOST_ROUNDING_BYTES
   local reason = ("the trace of %s no longer held its peak of %s"):format(run.label, size.format(own.peak_live))

@@ -69,6 +69,8 @@ function Host:call(mark)
     machine:set_phase(value)
   elseif kind == "require_plain" then
     machine:require_plain(value == 1)
+  elseif kind == "max_split" then
+    machine:set_max_split(value)
   elseif kind == "limit" then
     machine:set_limit(device, value < 0 and math.huge or value)
   elseif kind == "sleep" then

@@ -6,7 +6,7 @@ local traces = require("moonpool.snapshot.trace")
 local trim = {}
 
 ---The marks that still hold after their place has been cut off.
-local LASTING = { phase = true, limit = true, require_plain = true }
+local LASTING = { phase = true, limit = true, require_plain = true, max_split = true }
 
 ---@param items any
 ---@param device integer

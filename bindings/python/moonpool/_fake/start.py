@@ -56,6 +56,12 @@ def _run_deepspeed_as_module(_: object) -> None:
         sys.exit(importlib.import_module(name).main())
 
 
+def _choose_tokens(scheduler: object) -> None:
+    from moonpool._fake.guesses import engines
+
+    engines.choose_tokens(scheduler)
+
+
 def _leave_ports_alone(launch: "Any") -> None:
     """Accelerate tries the master's port by connecting to it."""
     launch.is_port_in_use = lambda *_: False
@@ -67,6 +73,7 @@ if sys.version_info >= (3, 10):  # noqa: UP036
     _take_offline("huggingface_hub.utils._http", "refuse_changes")
     _take_offline("wandb", "disable_wandb")
     _take_offline("mlflow.tracking._tracking_service.utils", "keep_mlflow_local")
+    after("vllm.v1.core.sched.scheduler", _choose_tokens)
     after("torch", _keep_job_on_this_machine)
     if "MOONPOOL_FIT_FOLDER" in os.environ:
         after("torch.distributed.launcher.api", _replace_torchrun)

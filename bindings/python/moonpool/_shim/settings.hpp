@@ -43,6 +43,9 @@ class Settings {
 
     bool plain = !may_map_ || plain_ == Plain::EVERYTHING;
     if (core && !is_forked && plain != std::exchange(core_is_plain_, plain)) check(moonpool_require_plain(core, plain));
+    if (changes) max_split_ = mentions(*changes, split_key) ? Parsed::max_split_size() : 0;
+    if (core && !is_forked && max_split_ != std::exchange(core_max_split_, max_split_))
+      check(moonpool_set_max_split(core, max_split_));
     publish(!plain && is_mapping());
     if (core) limits.read_settings();
   }
@@ -56,7 +59,7 @@ class Settings {
   bool graph_pools_are_plain() const { return plain_ >= Plain::GRAPH_POOLS; }
 
  private:
-  static constexpr char flag[] = "expandable_segments";
+  static constexpr char flag[] = "expandable_segments", split_key[] = "max_split_size_mb";
 
   // One key may begin with another.
   static size_t find_key(const std::string &settings, const std::string &key) {
@@ -81,7 +84,7 @@ class Settings {
   static void warn_of_ignored(const std::string &changes) {
     for (const auto &key : Parsed::getKeys()) {
       bool is_limit = key == "per_process_memory_fraction" || key == "throw_on_cudamalloc_oom";
-      if (key == flag || key == "backend" || key.starts_with("pinned_") || is_limit) continue;
+      if (key == flag || key == split_key || key == "backend" || key.starts_with("pinned_") || is_limit) continue;
       if (mentions(changes, key) && !mentions(environment(), key)) {
         TORCH_WARN_ONCE("moonpool ignores ", key, " when it is set at run time");
       }
@@ -111,6 +114,7 @@ class Settings {
   std::atomic<Plain> plain_{Plain::NOTHING};
   std::mutex mutex_;  // It guards the rest.
   bool has_read_environment_ = false, may_map_ = true, core_is_plain_ = false;
+  size_t max_split_ = 0, core_max_split_ = 0;
 };
 
 }  // namespace moonpool_torch

@@ -5,7 +5,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from jobs import MIB, MOONPOOL, TORCHRUN, command
+from jobs import MIB, MOONPOOL, TORCHRUN, command, probe_library
 
 # Each process is forked before CUDA starts, so that PyTorch is imported once.
 PROCESSES = """
@@ -44,6 +44,36 @@ for step in range(5):
     optimizer.zero_grad()
 """
 
+# As TRL runs vLLM: the engine's pool sleeps while the trainer peaks.
+COLOCATED = """
+import ctypes, sys, torch
+sys.modules["vllm.v1.worker.gpu_worker"] = sys
+engine = ctypes.CDLL(sys.argv[1])
+source = torch.cuda.memory.CUDAPluggableAllocator(sys.argv[1], "supply_sleeper", "keep")
+pool = torch.cuda.MemPool(source.allocator())
+with torch.cuda.use_mem_pool(pool):
+    cache = torch.empty(1000 << 20, dtype=torch.uint8, device="cuda")
+for _ in range(2):
+    assert not engine.fall_asleep()
+    torch.empty(1600 << 20, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    assert not engine.wake_up()
+"""
+
+# As vLLM reads its sampler's kernel, and passes the tokens on.
+SCHEDULER = """
+import torch, types
+class Scheduler:
+    vllm_config = types.SimpleNamespace(model_config=types.SimpleNamespace(get_vocab_size=lambda: 1000))
+    def update_from_output(self, scheduled, output):
+        return output.sampled_token_ids
+    def step(self):
+        count = torch.ones(1, dtype=torch.long, device="cuda")
+        torch.ops.moonpool_values.stand_in_for([count])
+        tokens = torch.zeros(count.item(), dtype=torch.long, device="cuda")
+        return self.update_from_output(None, types.SimpleNamespace(sampled_token_ids=[tokens.tolist(), []]))
+"""
+
 
 def fit(script, options, *arguments, cwd, status=0, through=()):
     (cwd / "train.py").write_text(script)
@@ -66,6 +96,29 @@ def test_a_verdict_that_rests_on_taking_turns_says_so(tmp_path):
     printed = " ".join(fit(PROCESSES, "--card 2400MiB --overhead 100MiB", "turns", cwd=tmp_path).split())
     assert "It fits on 2,400 MiB, as long as its processes take turns." in printed
     assert "moonpool 1,800 MiB" in printed and "it needs 3,000 MiB" in printed
+
+
+def test_a_pool_that_its_library_puts_to_sleep_does_not_count_meanwhile(tmp_path):
+    answer = json.loads(fit(COLOCATED, "--card 2GiB --overhead 100MiB --json", probe_library(), cwd=tmp_path))
+    assert answer["needed_bytes"] == answer["pytorch"]["needed_bytes"] == 1700 * MIB and answer["pytorch"]["fits"]
+    assert answer["overhead"] == [{"name": "context", "bytes": 100 * MIB}] and answer["overhead_bytes"] == 100 * MIB
+    assert "vLLM sizes its KV cache by the card" in " ".join(answer["notes"])
+
+
+def test_an_engine_that_runs_out_has_no_need_from_a_larger_card(tmp_path):
+    printed = fit(COLOCATED, "--card 1500MiB --overhead 100MiB", probe_library(), cwd=tmp_path, status=1)
+    assert "Its need is unknown: on a larger card, vLLM would take more" in printed
+
+
+def test_vllms_tokens_are_a_choice_from_the_middle_of_the_vocabulary(tmp_path):
+    (folder := tmp_path / "site-packages/vllm/v1/core/sched").mkdir(parents=True)
+    (folder / "scheduler.py").write_text(SCHEDULER)
+    script = f"""import sys
+sys.path.insert(0, "{tmp_path}/site-packages")
+from vllm.v1.core.sched.scheduler import Scheduler
+assert Scheduler().step() == [[500], []]"""
+    answer = json.loads(fit(script, "--card 1GiB --json", cwd=tmp_path))
+    assert answer["fits"] and {guess["basis"] for guess in answer["guesses"]} == {"choice"}
 
 
 def test_a_rank_that_strays_is_named_with_its_line(tmp_path):

@@ -1,5 +1,6 @@
 """PyTorch's calls of NVIDIA's libraries on the fake GPU, and the room that they take."""
 
+import ctypes
 import json
 import sys
 import warnings
@@ -161,3 +162,48 @@ def call_each_library() -> str:
 
 def test_ordinary_operators_call_nothing_that_the_fake_lacks() -> None:
     assert "moonpool: the fake GPU lacks" not in run(call_each_library, "h100")
+
+
+# ---- Libraries that a job opens by itself ----
+
+
+def call_through_ctypes() -> tuple[int, int, int]:
+    """As vLLM calls the runtime and NCCL."""
+    runtime = ctypes.CDLL(f"libcudart.so.{(torch.version.cuda or '').split('.')[0]}")
+    source, target = torch.tensor([7], device="cuda"), ctypes.c_int64()
+    assert runtime.cudaMemcpy(ctypes.byref(target), ctypes.c_void_p(source.data_ptr()), ctypes.c_size_t(8), 4) == 0
+    lacking = runtime.cudaMallocPitch()
+    assert "the fake GPU lacks cudaMallocPitch" in printed()
+    functions = [library.ncclCommInitRank for library in (ctypes.CDLL("libnccl.so.2"), jobs.driver())]
+    return target.value, lacking, len({ctypes.cast(function, ctypes.c_void_p).value for function in functions})
+
+
+def test_a_function_that_is_looked_up_in_the_runtime_or_nccl_is_the_fakes() -> None:
+    not_supported = 801
+    assert run(call_through_ctypes, "l4") == (7, not_supported, 1)
+
+
+def make_private_page() -> str:
+    torch.empty(1, device="cuda")
+    pinned_on_device_0, handle = (ctypes.c_int * 8)(1, 0, 1, 0), ctypes.c_uint64()
+    assert jobs.driver().cuMemCreate(ctypes.byref(handle), ctypes.c_size_t(2 * MIB), pinned_on_device_0, 0) == 0
+    return printed()
+
+
+def test_a_jobs_library_may_make_a_page_that_cannot_be_exported() -> None:
+    assert "violation" not in run(make_private_page, "l4")
+
+
+def find_range() -> list[int]:
+    """As vLLM's all-reduce finds the segment that it shares."""
+    first, second = jobs.alloc(2), jobs.alloc(2)
+    start_address, size, found = 11, 12, [ctypes.c_uint64(), ctypes.c_uint64()]
+    for attribute, out in zip((start_address, size), found, strict=True):
+        assert (
+            jobs.driver().cuPointerGetAttribute(ctypes.byref(out), attribute, ctypes.c_uint64(second.data_ptr())) == 0
+        )
+    return [found[0].value - first.data_ptr(), found[1].value]
+
+
+def test_a_pointers_range_is_its_segment() -> None:
+    assert run(find_range, "l4") == [0, 20 * MIB]

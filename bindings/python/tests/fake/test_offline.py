@@ -59,6 +59,17 @@ def test_a_tracker_is_off_whatever_the_job_or_its_user_says(tmp_path):
     assert launch(script, cwd=tmp_path, WANDB_MODE="online").stdout.split() == ["disabled", "disabled"]
 
 
+def test_vllm_reports_no_fake_card_and_keeps_its_tuned_kernels_apart(tmp_path):
+    script = """import os
+print(os.environ["VLLM_NO_USAGE_STATS"])
+for name in "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE":
+    os.makedirs(os.environ[name] + "/kernel")
+"""
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "VLLM_CACHE_ROOT": str(tmp_path / "real")}
+    assert launch(script, cwd=tmp_path, VLLM_NO_USAGE_STATS="0", **variables).stdout == "1\n"
+    assert [path.parents[1].name for path in tmp_path.rglob("kernel")] == ["moonpool-fake"] * 2
+
+
 def test_a_job_joins_no_store_on_another_machine(tmp_path):
     script = """import datetime, socket, torch
 class Foreign(socket.socket):

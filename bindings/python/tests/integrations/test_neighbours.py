@@ -87,9 +87,25 @@ def test_a_change_before_cuda_starts_is_obeyed():
 def test_another_key_is_named_as_ignored_and_leaves_memory_mapped():
     alloc(1)
     with warnings.catch_warnings(record=True) as caught:
-        set_settings("max_split_size_mb:64")
+        set_settings("garbage_collection_threshold:0.5")
     assert settings_and_memory() == (True, True)
-    assert "ignores max_split_size_mb" in printed() + str([warning.message for warning in caught])
+    assert "ignores garbage_collection_threshold" in printed() + str([warning.message for warning in caught])
+
+
+@as_native()
+def test_max_split_size_mb_keeps_weights_out_of_a_freed_temporary_until_it_is_lifted():
+    """As vLLM loads a model that it quantises, into a pool whose idle segments it then releases."""
+    pool = torch.cuda.MemPool()
+    with warnings.catch_warnings(record=True) as caught, torch.cuda.use_mem_pool(pool):
+        set_settings("max_split_size_mb:20")
+        temporary = alloc(200).data_ptr()
+        weights = [alloc(12), alloc(100)]
+        assert [s["total_size"] for s in pool.snapshot() if not s["allocated_size"]] == [200 * MIB]
+        assert segment_of(nearly := alloc(190))["allocated_size"] == 200 * MIB
+        del nearly
+        set_settings(f"max_split_size_mb:{(2**64 - 1) >> 20}")
+        assert alloc(12).data_ptr() == temporary and weights
+    assert not caught and "ignores" not in printed()
 
 
 # ---- The table ----
@@ -226,10 +242,29 @@ def test_torch_memory_savers_pause_frees_the_memory(tmp_path, enabled, scope):
         freed = torch.cuda.mem_get_info()[0] - before
         saver.resume()
         print(torch.cuda.get_allocator_backend(), freed >> 20, before - torch.cuda.mem_get_info()[0], flush=True)"""
-    # The strict fake wants pages that can be exported, as moonpool's are and the saver's are not.
-    result = launch(script, cwd=tmp_path, TMS_INIT_ENABLE=enabled, MOONPOOL_FAKE_STRICT="0")
-    assert result.stdout == "moonpool 400 0\n"
-    assert all("cannot be exported" in line for line in result.stderr.splitlines() if "violation" in line)
+    assert launch(script, cwd=tmp_path, TMS_INIT_ENABLE=enabled).stdout == "moonpool 400 0\n"
+
+
+CUMEM = """import torch, types
+class CuMemAllocator:
+    pointer_to_data = {
+        1: types.SimpleNamespace(handle=(0, 100 << 20), tag="weights", is_asleep=True),
+        2: types.SimpleNamespace(handle=(0, 600 << 20), tag="kv_cache", is_asleep=True),
+    }
+    def wake_up(self, tags=None):
+        return torch.cuda.mem_get_info()[0] >> 20
+"""
+
+
+@on_moonpool()
+def test_vllm_finds_the_cache_emptied_only_if_what_it_wakes_would_not_fit():
+    Path("vllm/device_allocator").mkdir(parents=True)
+    Path("vllm/__init__.py").touch()
+    Path("vllm/device_allocator/cumem.py").write_text(CUMEM)
+    sys.path.insert(0, os.getcwd())
+    allocator = importlib.import_module("vllm.device_allocator.cumem").CuMemAllocator()
+    alloc(800)
+    assert allocator.wake_up(tags=["weights"]) == 1024 - 800 and allocator.wake_up() == 1024
 
 
 def test_the_manual_has_each_row_of_the_table():

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 
 import torch
 
@@ -12,7 +13,9 @@ _LIMIT = Patch("torch._C._cuda_setMemoryFraction", "fraction device", "know of a
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    library = ctypes.CDLL("libcuda.so.1")
+    library.fake_cuda_supplier.restype = ctypes.c_char_p
+    return library
 
 
 def _overhead(device: int) -> list[dict[str, object]]:
@@ -21,6 +24,7 @@ def _overhead(device: int) -> list[dict[str, object]]:
     parts: list[dict[str, object]] = []
     while not _driver().fake_cuda_overhead(device, len(parts), ctypes.byref(name), *map(ctypes.byref, counts.values())):
         part = {"device": device, "name": (name.value or b"").decode(errors="replace")}
+        part["is_supplier"] = name.value == _driver().fake_cuda_supplier(device)
         parts.append(part | {key: count.value for key, count in counts.items()})
     return parts
 
@@ -33,7 +37,11 @@ def _peaks(device: int) -> dict[str, int]:
 
 def readings() -> dict[str, object]:
     devices = range(torch.cuda.device_count())
-    return {"overhead": [part for d in devices for part in _overhead(d)], "devices": [_peaks(d) for d in devices]}
+    return {
+        "overhead": [part for d in devices for part in _overhead(d)],
+        "devices": [_peaks(d) for d in devices],
+        "engine": "vLLM" if "vllm.v1.worker.gpu_worker" in sys.modules else None,
+    }
 
 
 def watch() -> None:

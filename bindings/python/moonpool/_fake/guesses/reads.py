@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moonpool._fake.guesses import loops
+from moonpool._fake.guesses import engines, loops
 from moonpool._fake.guesses.forks import Forks, Note
 from moonpool._fake.guesses.lattice import Known, Unclear
 from moonpool._fake.guesses.statements import follow, names_in
@@ -27,7 +27,7 @@ from moonpool._runtime.imports import after
 
 _PURPOSES = "shape", "branch", "value", "count"
 _SHAPE, _VALUE = 0, 2
-_WEIGHTS, _THRESHOLD, _CHOICE = 1, 2, 3
+_WEIGHTS, _THRESHOLD, _CHOICE, _KERNEL = 1, 2, 3, 5
 _TYPES = None, bool, int, float  # of an answer that may be changed
 _BASES = "data", "weights", "threshold", "choice", "size", "kernel"  # as in the fake's values.h
 _Listener = ctypes.CFUNCTYPE(*[ctypes.c_int] * 5, ctypes.POINTER(ctypes.c_double))
@@ -183,6 +183,8 @@ class Watcher:
         )
 
     def _tell(self, number: int, basis: int, decides: str) -> None:
+        if basis == _KERNEL and (package := self._places[number].package) and engines.reads_tokens(package.filename):
+            basis = _CHOICE
         if (key := (number, decides, basis)) not in self._reported:
             self._reported.add(key)
             lines = {name: line._asdict() for name, line in self._places[number]._asdict().items() if line}
