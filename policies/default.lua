@@ -12,7 +12,7 @@ local options = mp.options({
   stitch = { type = "integer", default = 2, min = 1 }, -- the fewest idle pages in a row that are worth stitching
 })
 
-local SMALL_PAGE, PAGE = 2 * MiB, options.page or 20 * MiB
+local SMALL_PAGE, PAGE = 2 * MiB, options.page or (20 * MiB)
 local PAGES_PER_CARD = 2560
 local LEAST_STITCH = options.stitch * PAGE
 local SEGMENT = 20 * MiB -- what blocks share where they cannot have pages

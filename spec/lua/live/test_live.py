@@ -117,7 +117,7 @@ class Live(unittest.TestCase):
         self.open_repl()
         self.assertEqual(self.enter("sna\t:bl\t():wh\t{ req\t = '100MiB' }[1].sit\t"), "train.py:7 load_weights")
         self.terminal.send("snap:p\t")
-        self.terminal.expect_exact("peak pools")
+        self.terminal.expect_exact("peak pinned pools")
 
     def test_an_error_or_ctrl_c_returns_to_the_prompt(self):
         self.open_repl()
