@@ -18,6 +18,7 @@ typedef enum {
   FAKE_CUDA_DATA,      /* the job's own data */
   FAKE_CUDA_WEIGHTS,   /* a stand-in for what a layer computes */
   FAKE_CUDA_THRESHOLD, /* a comparison of stand-ins */
+  FAKE_CUDA_CUTOFF,    /* one with a number of the job's own, which any share of them might pass */
   FAKE_CUDA_CHOICE,    /* the places of the largest stand-ins */
   FAKE_CUDA_SIZE,      /* data that was too large to keep */
   FAKE_CUDA_KERNEL     /* a kernel that the host cannot follow */

@@ -98,7 +98,7 @@ function launch.add_fake_gpus(variables, count, card)
   variables.LD_PRELOAD = launch.before("LD_PRELOAD", (folder:find(" ") and "" or folder .. "/") .. "libcuda.so.1")
   variables.TRITON_LIBCUDA_PATH = folder
   variables.MOONPOOL_STARTUP = "moonpool._fake.start"
-    .. (setting("MOONPOOL_FIT_FOLDER") and " moonpool._fake.start_fit" or "")
+    .. (setting("MOONPOOL_FIT_FOLDER") and " moonpool._fake.start_fit moonpool._fake.start_intents" or "")
   -- What compilers tune by the fake's timings must not reach a real run. These folders are kept for the next job.
   local tuned = ("%s/torchinductor_%s"):format(setting("TMPDIR") or "/tmp", setting("USER") or setting("LOGNAME") or "")
   variables.TORCHINDUCTOR_CACHE_DIR = (setting("TORCHINDUCTOR_CACHE_DIR") or tuned) .. "/moonpool-fake"

@@ -1,5 +1,6 @@
 -- Why a run shows nothing of what the job needs.
 
+local guesses = require("moonpool.fit.guesses")
 local size = require("moonpool.size")
 
 local faults = { BY_SIGNAL = 128 }
@@ -61,7 +62,7 @@ end
 ---@param run moonpool.FitRun
 ---@return moonpool.FitFault?
 function faults.of(run)
-  return faults.of_failure(run) or unstepped(run)
+  return faults.of_failure(run) or unstepped(run) or run.limits:unstarted(run)
 end
 
 ---@param run moonpool.FitRun
@@ -69,7 +70,7 @@ end
 ---@return moonpool.FitFault fault With what the job's output and its folder add.
 function faults.explain(run, fault)
   local printed, explained = run.output, { reason = fault.reason, shown = fault.shown or run.output.tail }
-  explained.advice = fault.advice
+  explained.advice = fault.advice or faults.of_failure(run) and guesses.advice_on_failure(run.guesses)
   if
     run.has_filled_disk
     or printed:mentions("No space left on device", "Disk quota exceeded", "unable to allocate shared memory")

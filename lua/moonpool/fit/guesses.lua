@@ -12,7 +12,8 @@ local MOST_LINES = 6
 ---@field line integer
 
 ---@class moonpool.Guess
----@field decides "shape"|"branch"|"count"|"loop"|"layers"|"exit"|"skipped"|"taken"
+---@field decides "shape"|"selection"|"part"|"branch"|"count"|"loop"|"layers"|"exit"|"skipped"|"taken"
+---A selection by a threshold was given every item, and a part is one that could not be.
 ---A loop was kept going, layers were made to run, or an exit ended a loop. The last two name a branch that has work.
 ---@field basis "weights"|"threshold"|"choice"|"size"|"kernel"
 ---@field own moonpool.SourceLine? The innermost line of the job's own code.
@@ -30,9 +31,11 @@ local RESTS_ON = {
 
 local STEERED = {
   loop = "A loop that a guess at %s could have ended was taken to run to its limit.",
+  selection = "Every item was taken to pass the threshold for the selection at %s.",
   layers = "Work that a guess at %s could have skipped was taken to run.",
 }
 local DOUBTS = { shape = " With real weights it may need more.", count = " If it sets a size, the need is wrong." }
+DOUBTS.part = DOUBTS.shape
 
 ---@param place moonpool.SourceLine
 ---@return string
@@ -108,7 +111,12 @@ function guesses.notes(list)
     local doubt, steered = DOUBTS[first.decides] or "", STEERED[first.decides]
     sentences[at] = steered and steered:format(lines_of(group)) .. " With real weights it may need less."
       or first.decides == "skipped" and ("A guess skipped the work at %s."):format(lines_of(group))
-      or ("A %s at %s rested on %s.%s"):format(first.decides, lines_of(group), RESTS_ON[first.basis], doubt)
+      or ("A %s at %s rested on %s.%s"):format(
+        first.decides == "part" and "shape" or first.decides,
+        lines_of(group),
+        RESTS_ON[first.basis],
+        doubt
+      )
   end
   return sentences
 end
@@ -128,8 +136,23 @@ function guesses.fault(list)
         reason = ("the number of turns of a loop rested on a guess at %s"):format(line_of(guess)),
         advice = "For a verdict, have the loop run for the most turns that you expect",
       }
+    elseif guess.decides == "part" then
+      return {
+        reason = ("a shape at %s rested on how many guessed values pass a threshold"):format(line_of(guess)),
+        advice = "For a verdict, set a threshold that lets the most through that you expect",
+      }
     elseif guess.decides == "shape" and (guess.basis == "kernel" or guess.basis == "size") then
       return { reason = ("a shape at %s rested on %s"):format(line_of(guess), RESTS_ON[guess.basis]) }
+    end
+  end
+end
+
+---@param list moonpool.Guess[]
+---@return string? advice For a job that has failed, perhaps because it counted a selection before it made it.
+function guesses.advice_on_failure(list)
+  for _, guess in ipairs(list) do
+    if guess.decides == "selection" then
+      return ("fit let every item pass the threshold at %s, which the job may not allow for"):format(line_of(guess))
     end
   end
 end

@@ -121,6 +121,8 @@ function Run:read_reports()
       guesses.add(self.guesses, report.guess)
     elseif event == "import" then
       self.standstill:add_newcomer(report.pid, self.now_s)
+    elseif event == "intent" then
+      self.limits:expect(report.pid, self.now_s)
     elseif event == "cpu_step" then
       self.cpu_steps = { first_s = self.cpu_steps and self.cpu_steps.first_s or self.now_s, last_s = self.now_s }
     elseif event == "start" then
@@ -237,6 +239,7 @@ function Run:follow_courses()
 end
 
 function Run:give_orders()
+  if not self.is_ending then self.limits:follow_expected(self) end
   self:end_if_seen()
   if not self.is_ending then self:follow_courses() end
   local have_ended = true

@@ -2,6 +2,7 @@
 
 local host = require("moonpool.fit.host")
 local size = require("moonpool.size")
+local process_of = require("moonpool.fit.standstill").process
 
 local limits = {}
 
@@ -14,15 +15,54 @@ local QUIET_S, EMPTY_QUIET_S, WAKING_S, LOADING_S = 10, 30, 5, 120 -- for a proc
 ---@class moonpool.Limits
 ---@field began_s number
 ---@field steered_s number? When the job was first taken ahead.
+---@field cuda_s number? When its first process started CUDA.
 ---@field host_checked_s number
 ---@field host_limit_bytes number?
+---@field expected table<integer, number> When each process began whose code names the GPU, until it starts CUDA.
+---@field overdue table<integer, true> Those that were waited for in vain, though they may have been ended since.
 local Limits = {}
 Limits.__index = Limits
 
 ---@param now_s number
 ---@return moonpool.Limits
 function limits.new(now_s)
-  return setmetatable({ began_s = now_s, host_checked_s = now_s }, Limits)
+  return setmetatable({ began_s = now_s, host_checked_s = now_s, expected = {}, overdue = {} }, Limits)
+end
+
+---@param pid integer
+---@param now_s number
+function Limits:expect(pid, now_s)
+  self.expected[pid] = now_s
+end
+
+---Forgets those that have started CUDA, have launched a process that did, or have ended in time.
+---@param run moonpool.FitRun
+function Limits:follow_expected(run)
+  self.cuda_s = self.cuda_s or run.processes[1] and run.now_s
+  for pid, began_s in pairs(self.expected) do
+    local found = process_of(pid)
+    if run.standstill:has_started_any(pid, run.processes) then
+      self.expected[pid], self.overdue[pid] = nil, nil
+    elseif not found or found.is_zombie then
+      self.expected[pid] = nil
+    elseif run.processes[1] and run.now_s >= math.max(began_s, self.cuda_s or 0) + LOADING_S then
+      self.overdue[pid] = true
+    end
+  end
+end
+
+---@param run moonpool.FitRun
+---@return moonpool.FitFault?
+function Limits:unstarted(run)
+  local pid = next(self.overdue) or run.is_ending and next(self.expected)
+  return pid
+      and {
+        reason = ("process %d of %s has code for the GPU, but had not started CUDA"):format(pid, run.label),
+        advice = ("fit waits %d s. Start it sooner, or hide the GPU from it with CUDA_VISIBLE_DEVICES="):format(
+          LOADING_S
+        ),
+      }
+    or nil
 end
 
 ---A job that prepares its data reads it, writes it or holds more of it.
@@ -104,6 +144,9 @@ function limits.is_any_loading(run)
       local quiet_s = is_preparing and LOADING_S or process:is_empty() and EMPTY_QUIET_S or QUIET_S
       if now_s < process.grew_s + quiet_s then return true end
     end
+  end
+  for pid in pairs(run.limits.expected) do
+    if not run.limits.overdue[pid] then return true end
   end
   -- A script may sleep before it starts its next process. One that sleeps again and again is only watching.
   if standstill.slept_s and now_s < math.min(standstill.slept_s + WAKING_S, run.limits.began_s + LOADING_S) then

@@ -6,6 +6,7 @@ local job = require("moonpool.fit.job")
 local json = require("moonpool.json")
 local ranks = require("moonpool.fit.ranks")
 local terminal = require("moonpool.terminal")
+local text = require("moonpool.text")
 
 local MOST_MACHINES, MOST_DEVICES, MOST_CHOSEN = 16384, 64, 256
 
@@ -146,6 +147,28 @@ local function of_other_kinds(run, plan)
   return ranks.of_other_kinds(plan, groups)
 end
 
+---The played ranks for which a test in the job's source comes out as it does for none that runs.
+---@param run moonpool.FitRun
+---@return integer[] ranks
+---@return string? line The first one's test.
+local function with_own_work(run)
+  local list, found = {}, reported(run, "own_work")
+  for at, report in ipairs(found) do
+    list[at] = report.peer
+  end
+  return list, found[1] and text.one_line(("%s:%d"):format(found[1].filename:match("[^/]*$"), found[1].line))
+end
+
+---@param run moonpool.FitRun
+---@param why string
+local function give_up(run, why)
+  run.fault = {
+    reason = ("%s would take more than %d ranks to run, since %s"):format(run.label, ranks.MOST, why),
+    advice = "--ranks runs those that you choose",
+    shown = "",
+  }
+end
+
 ---Follows a launcher that had no plan for its layout.
 ---@param layout moonpool.FitMachines
 ---@param run moonpool.FitRun
@@ -181,17 +204,16 @@ end
 local function follow_ranks(plan, run)
   if plan.is_fixed or ranks.all_run(plan) then return nil end
   local needs = reported(run, "need")
-  if not needs[1] then
-    local others = of_other_kinds(run, plan)
-    return others[1] and ranks.add(plan, others) and ("rank %d is in other groups"):format(others[1]) or nil
+  if needs[1] then
+    local why = ("rank %d needs rank %d"):format(needs[1].rank, needs[1].peer)
+    return ranks.widen(plan, needs) and why or give_up(run, why)
   end
-  local why = ("rank %d needs rank %d"):format(needs[1].rank, needs[1].peer)
-  if ranks.widen(plan, needs) then return why end
-  run.fault = {
-    reason = ("%s would take more than %d ranks to run, since %s"):format(run.label, ranks.MOST, why),
-    advice = "--ranks runs those that you choose",
-    shown = "",
-  }
+  local others = of_other_kinds(run, plan)
+  if others[1] and ranks.add(plan, others) then return ("rank %d is in other groups"):format(others[1]) end
+  local singled_out, line = with_own_work(run)
+  if not line then return nil end
+  local why = ("%s singles out rank %d"):format(line, singled_out[1])
+  return ranks.add(plan, singled_out) and why or give_up(run, why)
 end
 
 ---Starts again for as long as a run shows that it had the wrong ranks.
@@ -247,6 +269,8 @@ local function unseen_kinds(plan, run)
   end
   local other = of_other_kinds(run, plan)[1]
   kinds[#kinds + 1] = other and ("rank %d, which is in other groups"):format(other)
+  local singled_out, line = with_own_work(run)
+  kinds[#kinds + 1] = line and ("rank %d, which %s singles out"):format(singled_out[1], line)
   for _, rank in ipairs(plan.running) do
     has_second = has_second or rank % plan.per_machine > 0
   end
@@ -283,7 +307,8 @@ function machines.notes(trial)
   if layout.given.ranks and not layout.plan then
     list[#list + 1] = "--ranks had no effect, since the job has no launcher that fit knows, and no --nnodes."
   elseif seen.are_played and not layout.given.ranks then
-    list[#list + 1] = "If another rank has work of its own, name it with --ranks."
+    list[#list + 1] =
+      "If a package or a value that is computed late gives a rank work of its own, name it with --ranks."
   end
   return list
 end

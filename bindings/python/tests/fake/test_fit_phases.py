@@ -353,6 +353,38 @@ def test_an_engine_that_has_only_just_been_started_is_waited_for(tmp_path, loop)
     assert answer["needed_bytes"] / MIB == pytest.approx(10000, abs=100)
 
 
+ENGINES = {
+    "script": "import subprocess\nengine = subprocess.Popen([sys.executable, 'engine.py'])",
+    "function": "import multiprocessing\nfrom serving import serve\n"
+    "(engine := multiprocessing.Process(target=serve, daemon=True)).start()",
+}
+
+
+def beside_a_sleeper(folder, kind, seconds, work="torch.empty(8000 << 18, device='cuda')", **options):
+    serving = f"import time\ndef load():\n    import torch\n    return {work}\n"
+    serving += f"def serve():\n    time.sleep({seconds})\n    kept = load()\n    time.sleep(1e6)"
+    (folder / "serving.py").write_text(serving)
+    (folder / "engine.py").write_text("import serving\nserving.serve()")
+    return fit(f"{ENGINES[kind]}{MODEL}for it in range(10**6):\n    train(2000)\nengine.terminate()", folder, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ENGINES)
+def test_an_engine_that_sleeps_before_it_starts_cuda_is_waited_for(tmp_path, kind):
+    assert beside_a_sleeper(tmp_path, kind, 40)["needed_bytes"] / MIB == pytest.approx(10000, abs=100)
+
+
+@pytest.mark.slow
+def test_an_engine_that_sleeps_for_too_long_leaves_no_verdict(tmp_path):
+    assert "had not started CUDA" in beside_a_sleeper(tmp_path, "script", 1000, status=2)["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ENGINES)
+def test_a_sleeper_without_code_for_the_gpu_does_not_cost_the_verdict(tmp_path, kind):
+    assert beside_a_sleeper(tmp_path, kind, 1000, work="torch.ones(1)")["fits"]
+
+
 @pytest.mark.slow
 def test_an_engine_that_never_loads_stands_in_the_verdict(tmp_path):
     (tmp_path / "engine.py").write_text(PRELUDE + "kept = block(1)\ntime.sleep(1e6)")

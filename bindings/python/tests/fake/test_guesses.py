@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from jobs import MOONPOOL, command
+from jobs import MIB, MOONPOOL, command
 
 JOB = """import math, torch
 layer = torch.nn.Linear(64, 8, device="cuda")
@@ -27,7 +27,7 @@ for step in range(4):
     torch.empty(64, device="cuda")
     for _ in range(scores.argmax().item() // 500):  # branch choice
         pass
-    scores[(scores[:, 0] > 0.5).cpu()]  # shape threshold
+    scores[(scores[:, 0] > scores[:, 1]).cpu()]  # shape threshold
     assert loss.isfinite()  # branch weights
     rows = int(scores.argmax(-1).sum()) + 1  # shape choice
     torch.empty(rows * 64, device="cuda")
@@ -69,6 +69,53 @@ def test_only_the_lines_that_decide_something_by_a_guess_are_named(tmp_path):
 def test_a_shape_that_rests_on_integers_that_nothing_is_known_of_leaves_no_verdict(tmp_path, use):
     script = "import torch\ncounts = torch.empty(8, dtype=torch.long, device='cuda')\n" + use
     assert "a shape at train.py:3 rested on the result of a kernel" in fit(script, tmp_path, status=2).stderr
+
+
+PSEUDO_LABELS = """import torch
+model = torch.nn.Linear(64, 8, device="cuda")
+x = torch.ones(1000, 64, device="cuda")
+confidence, labels = model(x).softmax(-1).max(-1)
+def block(rows):
+    return torch.empty(rows, 1 << 18, device="cuda")  # a MiB for each
+"""
+
+
+def test_every_item_passes_a_threshold_on_the_weights_but_not_one_on_chance_or_a_table_of_routes(tmp_path):
+    script = """mask = confidence > 0.95
+block(len(x[mask]))
+assert len(labels[mask]) == mask.sum() == 1000
+assert len((torch.rand(1000, 1000, device="cuda") < 0.15).nonzero()) < 200_000
+assert len((torch.zeros(1000, 8, device="cuda").scatter(1, labels[:, None], confidence[:, None]) > 0).nonzero()) == 1000
+# What a classifier does with its hits makes no shape.
+hits, correct, kept = confidence > 0.5, 0, []
+correct += (hits == (x[:, 0] > 0)).sum().item()
+total = torch.tensor([correct, len(x)], device="cuda")
+print(torch.tensor(correct / len(x)).cuda(), hits.long().unique(), torch.bincount(hits.long(), minlength=2))
+kept.append(hits.cpu())
+print(torch.cat(kept).numpy().mean(), torch.tensor(hits.tolist()), torch.from_numpy(hits.cpu().numpy()).cuda())
+"""
+    answer = json.loads(fit(PSEUDO_LABELS + script, tmp_path, "--json", "--overhead=0").stdout)
+    assert answer["needed_bytes"] / MIB == pytest.approx(1000, abs=40)
+    assert answer["notes"][0].startswith("Every item was taken to pass the threshold for the selection at train.py:8")
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("block((confidence > 0.95).sum().item())", "train.py:7 rested on how many guessed values pass"),
+        pytest.param("x[(confidence > 0.95).cpu()]", "train.py:7 rested on how many", marks=pytest.mark.slow),
+        pytest.param(
+            "while x.numel():\n    x = x[model(x)[:, 0] > 0.9]", "number of turns of a loop", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "mask = confidence > 0.95\nassert mask.sum().item() == len(x[mask])",
+            "let every item pass the threshold at train.py:8",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_selection_that_the_host_has_counted_leaves_no_verdict(tmp_path, script, words):
+    assert words in " ".join(fit(PSEUDO_LABELS + script, tmp_path, status=2).stderr.split())
 
 
 def test_weights_that_were_too_large_to_keep_are_not_taken_for_data(tmp_path):

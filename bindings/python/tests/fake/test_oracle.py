@@ -55,7 +55,7 @@ def compare(name):
     reads.watch(guessed.append)
     model, method, *inputs = (FIXED | VARYING)[name]()
     (cpu, cpu_gradients), (fake, fake_gradients) = (logged(model, method, inputs, each) for each in ("cpu", "cuda"))
-    shapes = [guess for guess in guessed if guess["decides"] == "shape"]
+    shapes = [guess for guess in guessed if guess["decides"] in ("shape", "selection", "part")]
     if name in VARYING:
         assert shapes
         assert {call for call, _ in fake.calls} >= {call for call, _ in cpu.calls}

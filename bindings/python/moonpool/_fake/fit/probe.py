@@ -27,6 +27,7 @@ from moonpool._fake import reports
 from moonpool._fake.course import steering
 from moonpool._fake.fit import cards, experiments
 from moonpool._fake.guesses import reads
+from moonpool._fake.ranks import own_work
 from moonpool._fake.reports import send as send
 from moonpool._runtime import abi, core, current, labels
 from moonpool._runtime.patches import Patch
@@ -229,6 +230,8 @@ class Probe:
     def after_step(self) -> None:
         if self._rank is not None:
             time.sleep(_WATCHDOG_S)
+        if not self._steps:
+            own_work.look(sys._getframe())
         outlook = self._guide.end_step()
         with self._lock:
             self._steps += 1
@@ -279,6 +282,7 @@ class Probe:
             if self._is_between_steps:
                 self._save_step()
             self._save("last")
+            own_work.look()
             spans = self._take_spans()
             self._has_ended = True
             # A thread's error has ended the job's work if nothing has been allocated since.

@@ -25,11 +25,13 @@ from moonpool._fake.source.syntax import name_of, trains
 from moonpool._runtime import layout
 from moonpool._runtime.imports import after
 
-_PURPOSES = "shape", "branch", "value", "count"
-_SHAPE, _VALUE = 0, 2
-_WEIGHTS, _THRESHOLD, _CHOICE, _KERNEL = 1, 2, 3, 5
+_PURPOSES = "shape", "branch", "value", "count", "selection", "part"
+_VALUE, _SELECTION = 2, 4
+_SHAPES = 0, 4, 5
+_WEIGHTS, _THRESHOLD, _CUTOFF, _CHOICE, _KERNEL = 1, 2, 3, 4, 6
+_MOST_SELECTIONS = 256  # in one step. Past those it may be a loop that goes on until no item is left.
 _TYPES = None, bool, int, float  # of an answer that may be changed
-_BASES = "data", "weights", "threshold", "choice", "size", "kernel"  # as in the fake's values.h
+_BASES = "data", "weights", "threshold", "threshold", "choice", "size", "kernel"  # as in the fake's values.h
 _Listener = ctypes.CFUNCTYPE(*[ctypes.c_int] * 5, ctypes.POINTER(ctypes.c_double))
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -88,7 +90,8 @@ class Read:
         self._codes = [each.f_code for each in frames]  # Their ids are its key.
         self._spots: dict[int, spots.Spot | None] = {}
         # What is made of a guessed shape is a tensor, which the observer follows from there.
-        is_shape = purpose == _SHAPE
+        is_shape = purpose in _SHAPES
+        self._selections, self._step = 0, loops.steps
         unclear = Unclear.SIZED if is_shape else Unclear.VALUE
         self.first = follow(
             Walk(_is_closed, self._codes), self._with_spots(frames[:1] if is_shape else frames), unclear
@@ -113,6 +116,10 @@ class Read:
         walk = functools.cache(functools.partial(self._walk, frames))
         number = self.gate.answer(frames, number, is_choice, walk) if self.gate else number
         return self.forks.answer(frames, number, walk) if self.forks else number
+
+    def may_select_all(self) -> bool:
+        self._selections, self._step = self._selections + 1 if self._step == loops.steps else 1, loops.steps
+        return self._selections <= _MOST_SELECTIONS and all(loops.is_counted(way.loop) for way in self.first.unclear)
 
     def watch(self, frames: list[FrameType], is_choice: bool) -> None:
         if self.gate:
@@ -157,8 +164,11 @@ class Watcher:
             if frames and _is_harmless(frames[0].f_code.co_filename):
                 return -1
             read = self._reads[whole] = self._first_read(frames, purpose, basis)
+        if purpose == _SELECTION:
+            answer[0], kind = read.may_select_all(), 0
+            self._tell(read.number, basis, "selection" if answer[0] else "shape")
         is_guard = _TYPES[kind] is bool and basis == _WEIGHTS
-        if (read.gate or read.forks) and not is_guard and (purpose != _SHAPE or basis == _THRESHOLD):
+        if (read.gate or read.forks) and not is_guard and (purpose not in _SHAPES or basis in (_THRESHOLD, _CUTOFF)):
             if (of_type := _TYPES[kind]) and read.is_answer:
                 answer[0] = read.answer(frames, of_type(answer[0]), basis == _CHOICE)
             else:
@@ -169,11 +179,11 @@ class Watcher:
         number = self._number_of(_place_of(frames[0] if frames else None))
         tell = functools.partial(self._tell, number, basis)
         read = Read(frames, number, purpose, basis, tell, functools.partial(self._note, basis))
-        if purpose != _VALUE:
+        if purpose not in (_VALUE, _SELECTION):
             tell(_PURPOSES[purpose])
         if _PURPOSES[purpose] in ("value", "count"):
             for each in sorted(read.first.decides):
-                tell(each)
+                tell("part" if each == "shape" and basis == _CUTOFF else each)
         return read
 
     def _note(self, basis: int, side: Side, outcome: str) -> None:

@@ -32,7 +32,7 @@ class Spot(NamedTuple):
 
 
 @functools.cache
-def _tree(filename: str, is_main: bool) -> ast.Module | None:
+def tree_of(filename: str, is_main: bool) -> ast.Module | None:
     text = "".join(linecache.getlines(filename))
     if filename == "<string>" and is_main and sys.argv[:1] == ["-c"]:
         text = sys.orig_argv[-len(sys.argv)]
@@ -74,7 +74,7 @@ def _narrowed(trail: list[ast.AST], line: int, column: int) -> list[ast.AST]:
 def spot_of(frame: FrameType) -> Spot | None:
     """None without source, or in a lambda or a comprehension that has a frame of its own."""
     code = frame.f_code
-    tree = _tree(code.co_filename, frame.f_globals.get("__name__") == "__main__")
+    tree = tree_of(code.co_filename, frame.f_globals.get("__name__") == "__main__")
     if not tree:
         return None
     done = [each for each in dis.get_instructions(code) if each.offset <= frame.f_lasti]
@@ -98,7 +98,7 @@ def spot_of(frame: FrameType) -> Spot | None:
 
 @functools.cache
 def definition_of(code: CodeType) -> ast.FunctionDef | None:
-    for node in ast.walk(_tree(code.co_filename, True) or ast.Pass()):
+    for node in ast.walk(tree_of(code.co_filename, True) or ast.Pass()):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
                 return node

@@ -17,7 +17,7 @@ class Following : public Observation {
     if (role_ == Role::READ_SCALAR) begin_read(arguments[0].toTensor());
     if (role_ == Role::KERNEL || role_ == Role::COUNTED) record(op, arguments);
     if (role_ == Role::COUNTED) begin_counted(arguments);
-    if (role_ == Role::KERNEL && op.is_dynamic) tell(Purpose::SHAPE, of_masks_on_host());
+    if (role_ == Role::KERNEL && op.is_dynamic) tell_of_masks_on_host();
     if (op.is_mode && role_ == Role::KERNEL) begin_mode();
     enter(1);
   }
@@ -169,10 +169,23 @@ class Following : public Observation {
     answer_ = at::full({4}, 1, at::kLong);
   }
 
-  Basis of_masks_on_host() {
+  void tell_of_masks_on_host() {
     const Call &call = *recordings_[0].step().call;
     auto is_mask = [](const Operand &each) { return each.host.defined() && each.host.scalar_type() == at::kBool; };
-    return std::ranges::any_of(call.operands, is_mask) ? call.basis : FAKE_CUDA_DATA;
+    if (std::ranges::none_of(call.operands, is_mask)) return;
+    tell(call.basis == FAKE_CUDA_CUTOFF ? Purpose::PART : Purpose::SHAPE, call.basis);
+  }
+
+  // Real weights might pass every item. The mask's own value changes, so that whatever reads it later agrees.
+  void select_all(c10::ArrayRef<const c10::IValue> arguments) {
+    at::Tensor all = (Aside(), at::full({1}, true, at::kBool)), agreed = all;
+    ask(Purpose::SELECTION, FAKE_CUDA_CUTOFF, agreed);
+    Aside aside;
+    const ValuePtr &mask = recordings_[0].step().before[0];
+    if (!agreed.item<bool>() || !mask) return;
+    mask->set_bytes(all.storage());
+    mask->repeats = true;
+    count(arguments);
   }
 
   // The CPU's kernel runs first, so that the device's can be told the length that it reads.
@@ -180,6 +193,8 @@ class Following : public Observation {
     answer_ = thread.next_compiled_read();
     if (answer_.defined() || is_capturing()) return;
     Basis basis = count(arguments);
+    bool selects = op_.schema().name() == "aten::nonzero" && arguments[0].toTensor().scalar_type() == at::kBool;
+    if (selects && basis == FAKE_CUDA_CUTOFF) return select_all(arguments);
     if (answer_.scalar_type() != at::kBool) return (void)tell(Purpose::SHAPE, basis);
     ask(Purpose::BRANCH, basis == FAKE_CUDA_DATA ? basis : std::max(basis, FAKE_CUDA_THRESHOLD), answer_);
   }

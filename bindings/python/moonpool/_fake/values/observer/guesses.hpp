@@ -12,8 +12,9 @@
 namespace moonpool_values {
 
 // _fake/guesses/reads.py has the same numbers. A VALUE may only be printed, or may turn out to be a size.
-// A COUNT is an integer that nothing is known of.
-enum class Purpose : uint8_t { SHAPE, BRANCH, VALUE, COUNT };
+// A COUNT is an integer that nothing is known of. A SELECTION is the shape of the items that pass a cutoff, which is
+// that of them all unless the listener answers false. A PART is such a shape that cannot be changed.
+enum class Purpose : uint8_t { SHAPE, BRANCH, VALUE, COUNT, SELECTION, PART };
 
 // It is given a place that it has returned before, or -1 for where the thread stands, and returns that place.
 // If the job reads one number, the listener may change it, so that a loop goes on.

@@ -39,7 +39,7 @@ struct Operator {
   bool is_extreme = false;                        // Repeating its input's items leaves its result as it is.
   bool is_product = false, is_heavy = false;      // The second takes more than linear time.
   bool is_loss = false, is_mean = false, is_sum = false, is_sampler = false, is_suppression = false;
-  bool is_equality = false, is_guard = false, is_and = false, is_or = false;
+  bool is_order = false, is_equality = false, is_guard = false, is_and = false, is_or = false;
   int dim_argument = -1;
   int beta_argument = -1;  // of a product: what its first argument is multiplied by
   std::vector<size_t> size_arguments;
@@ -114,6 +114,7 @@ inline Operator describe(const c10::OperatorHandle &handle) {
   op.is_loss = has_one_of(name, {"loss", "cross_entropy"}) && !has_one_of(name, {"backward"});
   op.is_mean = is_one_of(name, {"mean", "_foreach_norm"});
   op.is_sum = is_one_of(name, {"sum", "linalg_vector_norm"});
+  op.is_order = is_one_of(name, {"gt", "ge", "lt", "le"});
   op.is_equality = is_one_of(name, {"eq", "ne"});
   op.is_guard = is_one_of(name, {"isnan", "isinf", "isposinf", "isneginf"});
   op.is_and = has_one_of(name, {"bitwise_and", "logical_and"});

@@ -66,7 +66,7 @@ class Decision {
   // Data of the job's own that is not in integers is followed up to this many items in a tensor.
   static constexpr int64_t MOST_FLOATS = 1 << 26;
 
-  static bool is_decided(Basis basis) { return basis == FAKE_CUDA_THRESHOLD || basis == FAKE_CUDA_CHOICE; }
+  static bool is_decided(Basis basis) { return basis >= FAKE_CUDA_THRESHOLD && basis <= FAKE_CUDA_CHOICE; }
 
   void weigh(size_t at) {
     const Operand &operand = call_.operands[at];
@@ -85,6 +85,8 @@ class Decision {
     has_weights_ |= operand.requires_grad;
     if (value) depth_ = std::max(depth_, value->depth), cost_ = std::max(cost_, value->cost);
     bool is_guess = is_repeating_guess(value, layout);
+    guesses_read_ += is_guess && operand.is_read();
+    reads_weights_ |= is_guess && operand.is_read() && !(value && value->is_drawn);
     reads_stand_ins_ |= is_guess && operand.is_read() && layout.is_float() && !is_decided(basis_of(value, layout));
     if ((operand.is_written() ? layout.storage_items() : layout.items) > SMALL_ITEMS) {
       has_large_guess_ |= is_guess;
@@ -130,6 +132,14 @@ class Decision {
   bool is_same_view() const {
     const Layout &left = call_.operands[0].layout, &right = call_.operands[1].layout;
     return left.offset == right.offset && left.strides == right.strides;
+  }
+
+  // Zero, or next to it, asks only whether an item is there, as in a table of routes.
+  bool is_cutoff() const {
+    constexpr double LEAST = 0.01;
+    if (!op_.is_order || guesses_read_ != 1 || !reads_weights_) return false;
+    const c10::IValue &other = call_.arguments[1].plain;
+    return !other.isScalar() || std::abs(other.toScalar().toDouble()) >= LEAST;
   }
 
   // A product of data is followed if it is small, or has as few terms in each sum as geometry and rotations have.
@@ -230,7 +240,10 @@ class Decision {
     made->basis = basis_;
     bool compares = op_.is_pointwise || layout.type == at::kBool;
     if (reads_stand_ins_ && !layout.is_float() && !is_guard())
-      made->basis = std::max(basis_, compares ? FAKE_CUDA_THRESHOLD : FAKE_CUDA_CHOICE);
+      made->basis = std::max(basis_, is_cutoff() ? FAKE_CUDA_CUTOFF
+                                     : compares  ? FAKE_CUDA_THRESHOLD
+                                                 : FAKE_CUDA_CHOICE);
+    made->is_drawn = !reads_weights_;
     made->pending = pending;
     made->repeats = !pending->corner.empty();
     made->row = layout.row();
@@ -243,8 +256,9 @@ class Decision {
   const Call &call_;
   const Operator &op_;
   Basis basis_;
-  int depth_ = 0;
+  int depth_ = 0, guesses_read_ = 0;
   int64_t cost_ = 0, largest_ = 0, most_written_ = 0;
+  bool reads_weights_ = false;
   bool has_weights_ = false, reads_stand_ins_ = false, has_large_guess_ = false, has_large_data_ = false;
   bool writes_whole_ = true, writes_integers_ = false, writes_large_float_ = false;
 };

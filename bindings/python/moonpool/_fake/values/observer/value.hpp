@@ -62,10 +62,11 @@ struct Value {
   Basis basis = FAKE_CUDA_DATA;
   at::Storage bytes;
   std::shared_ptr<Pending> pending;
-  bool repeats = true;  // It takes little memory, however large the storage is.
-  int64_t row = 0;      // of a stand-in: the length of the last dimension, if it is known
-  double loss = 0;      // of a stand-in for a loss: every item
-  int depth = 0;        // of the pending calls, and the items that the costliest chain of them works on
+  bool repeats = true;    // It takes little memory, however large the storage is.
+  bool is_drawn = false;  // It is a guess only because its random numbers were too many to draw.
+  int64_t row = 0;        // of a stand-in: the length of the last dimension, if it is known
+  double loss = 0;        // of a stand-in for a loss: every item
+  int depth = 0;          // of the pending calls, and the items that the costliest chain of them works on
   int64_t cost = 0;
 
   Value() = default;
