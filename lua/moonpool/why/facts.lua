@@ -31,7 +31,7 @@ local facts = {}
 ---@field handles_oom boolean? The thread was in the `except` of an OOM.
 ---@field wants_workspace boolean? The thread was asking for a convolution's, which PyTorch can do without.
 ---@field full table<integer, integer> How many weights of each size are in 32 bits.
----@field frozen table<integer, integer> The same, of those that need no gradient.
+---@field frozen table<integer, integer> The same, of those that need no gradient and are no moving average.
 ---@field views table<integer, integer> For a size of storage that slices keep alive, the bytes of one slice.
 ---@field vocabulary integer
 ---@field models moonpool.ModelFacts[] The largest first.

@@ -46,10 +46,32 @@ def unoptimized() -> list[nn.Parameter]:
     return [weight for key, weight in known.items() if is_plain and weight.requires_grad and key not in stepped]
 
 
+def _twins(modules: list[nn.Module]) -> set[int]:
+    """The weights of each frozen model that has the shapes of one that trains.
+
+    It may be a moving average, whose small updates 16 bits would round away. A frozen layer beside others is none.
+    """
+    trained = {id(weight): weight.nbytes for each in modules for weight in _weights(each) if weight.requires_grad}
+    if not trained or all(weight.requires_grad for each in modules for weight in _weights(each)):
+        return set()
+    held = {id(each): list(each.parameters()) for each in modules}
+    shares = {key: sum(trained.get(id(weight), 0) for weight in own) for key, own in held.items()}
+    least = sum(trained.values()) / 4
+    shapes = {tuple(weight.shape for weight in held[key]) for key, share in shares.items() if share >= least}
+    inner = {
+        id(child)
+        for each in modules
+        if not shares[id(each)] or isinstance(each, nn.Sequential | nn.ModuleList)
+        for child in _children(each)
+    }
+    frozen = (own for key, own in held.items() if not shares[key] and key not in inner)
+    return {id(weight) for own in frozen if tuple(each.shape for each in own) in shapes for weight in own}
+
+
 def describe() -> dict[str, Any]:
-    """`full` and `frozen` count the weights in 32 bits by their size; the second, those that need no gradient."""
+    """`full` and `frozen` count the weights in 32 bits by their size; the second, those that never change."""
     modules, unused = kinds.modules(), set(map(id, unoptimized()))
-    roots, counted, vocabularies = _roots(modules), set(), set()
+    roots, twins, counted, vocabularies = _roots(modules), _twins(modules), set(), set()
     full, frozen = collections.Counter[int](), collections.Counter[int]()
     held: dict[int, list[nn.Parameter]] = collections.defaultdict(list)
     for module in modules:
@@ -61,7 +83,7 @@ def describe() -> dict[str, Any]:
                 held[id(roots[id(module)])].append(weight)
                 if weight.dtype == torch.float32:
                     full[weight.nbytes] += 1
-                    frozen[weight.nbytes] += not weight.requires_grad
+                    frozen[weight.nbytes] += not weight.requires_grad and id(weight) not in twins
     names = {id(root): type(root).__name__ for root in roots.values()}
     models: list[dict[str, Any]] = [
         {

@@ -1,5 +1,6 @@
 -- The known mistakes, from the cheapest to mend to the dearest. A new one is a file beside this one, a line in the list
--- below, and a case in bindings/python/tests/census/test_mistakes.py. `make bench-cures` holds its figure to a rerun.
+-- below, and a case in bindings/python/tests/census/mistakes/test_known.py.
+-- `make bench-cures` holds its figure to a rerun.
 
 ---A mistake is its sign, its edit of the job's trace, and its words. plan.lua judges whether it is worth telling.
 ---
