@@ -160,6 +160,28 @@ def test_fit_judges_a_job(installed: Installed) -> None:
     assert result["fits"] and 300 <= (result["needed_bytes"] - result["overhead_bytes"]) >> 20 < 330
 
 
+SHARING_JOB = """
+import multiprocessing, torch
+def peak():
+    torch.empty(600 << 20, dtype=torch.uint8, device="cuda")
+def neighbour(pipe):
+    pipe.send(peak())
+    pipe.recv()
+    pipe.send(torch.cuda.memory_reserved() >> 20)
+ours, theirs = multiprocessing.Pipe()
+multiprocessing.get_context("fork").Process(target=neighbour, args=(theirs,), daemon=True).start()
+ours.recv()
+ours.send(peak())
+print(ours.recv())
+"""
+
+
+def test_two_jobs_share_a_card_that_cannot_hold_both_peaks(installed: Installed) -> None:
+    words = installed.command, "run", "--fake", "1GiB", "--policy", "share", "--", installed.python, "-c", SHARING_JOB
+    kept_mib = installed.run(*words, PYTHONPATH=sysconfig.get_path("purelib"), MOONPOOL_SOCKETS="sockets")
+    assert int(kept_mib) <= 1024 - 600
+
+
 TRAINER_JOB = """
 import torch, transformers
 from moonpool.transformers import MoonpoolCallback
