@@ -54,8 +54,6 @@ def _target_names_gpu(process: "Any") -> bool:
     found = [getattr(process, "_target", None) or type(process)]
     for held in found:
         each = getattr(held, "__func__", getattr(held, "func", held))  # of a method or a partial
-        if str(getattr(each, "__module__", "")).startswith(_ENGINES):
-            return True
         more = list(vars(each).values()) if isinstance(each, type) else []
         if isinstance(each, FunctionType) and (text := _source((code := each.__code__).co_filename)):
             last = max(line or 0 for *_, line in code.co_lines())
