@@ -252,10 +252,19 @@ def has_a_stopper(turn):
             break
 
 
+def runs_out_of_rows(turn):
+    rows = score(4, 8)
+    for _ in range(TURNS):
+        turn()
+        rows = rows[rows[:, 0].sigmoid() < 0.5]
+        if len(rows) == 0:
+            break
+
+
 KEPT_GOING = [
     *(breaks, returns, goes_on_only_if, has_a_flag, sets_a_flag, counts_for_itself, has_both_in_one_test),
     *(waits_for_all, has_its_limit_in_a_tensor, converges, has_converged_at_once, is_close, chooses_to_halt),
-    *(asks_a_method, looks_at_an_attribute, unpacks, loses_patience, has_a_stopper, counts_strikes),
+    *(asks_a_method, looks_at_an_attribute, unpacks, loses_patience, has_a_stopper, counts_strikes, runs_out_of_rows),
     *(has_a_least_length, skips_the_other_turns, works_until_it_halts),
 ]
 
@@ -293,15 +302,6 @@ def goes_through_a_function(turn):
             return
 
 
-def runs_out_of_rows(turn):
-    rows = score(4, 8)
-    for _ in range(TURNS):
-        turn()
-        rows = rows[rows[:, 0].sigmoid() < 0.5]
-        if len(rows) == 0:
-            break
-
-
 def adds_up_its_metric(turn):
     best, best_at = -1, 0
     for at in range(TURNS):
@@ -328,7 +328,7 @@ def searches_along_a_line(_):
 
 ENDED = [
     *(has_no_limit, never_converges, goes_through_numpy, goes_through_a_list, goes_through_a_function),
-    *(runs_out_of_rows, adds_up_its_metric, searches_along_a_line),
+    *(adds_up_its_metric, searches_along_a_line),
 ]
 
 

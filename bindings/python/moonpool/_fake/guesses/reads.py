@@ -167,6 +167,8 @@ class Watcher:
         if purpose == _SELECTION:
             answer[0], kind = read.may_select_all(), 0
             self._tell(read.number, basis, "selection" if answer[0] else "shape")
+            if answer[0] and read.gate:
+                self._tell(read.number, basis, "loop")
         is_guard = _TYPES[kind] is bool and basis == _WEIGHTS
         if (read.gate or read.forks) and not is_guard and (purpose not in _SHAPES or basis in (_THRESHOLD, _CUTOFF)):
             if (of_type := _TYPES[kind]) and read.is_answer:

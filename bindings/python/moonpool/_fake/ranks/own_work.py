@@ -3,7 +3,6 @@
 import ast
 import functools
 import linecache
-import operator
 import sys
 import sysconfig
 from collections import ChainMap
@@ -14,6 +13,7 @@ from typing import Any
 from moonpool._fake import reports
 from moonpool._fake.ranks import roster
 from moonpool._fake.source import spots
+from moonpool._fake.source.expressions import OPERATORS
 from moonpool._fake.source.syntax import name_of, pairs_of
 from moonpool._runtime import layout
 
@@ -22,23 +22,6 @@ Formula = Callable[[int], Any]  # of the rank
 
 _NOT_OWN = sysconfig.get_path("stdlib"), str(layout.PACKAGE)
 _CONVERSIONS: dict[str, Callable[..., Any]] = {"int": int, "range": range}
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.USub: operator.neg,
-    ast.Not: operator.not_,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.In: lambda a, b: a in b,
-    ast.NotIn: lambda a, b: a not in b,
-}
 
 _reported: set[tuple[str, int]] = set()
 
@@ -107,15 +90,15 @@ class _Reader:
 
     @staticmethod
     def _parts(node: ast.expr) -> tuple[Callable[..., Any], list[ast.expr]]:
-        if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-            return _OPERATORS[type(node.op)], [node.left, node.right]
-        if isinstance(node, ast.UnaryOp) and type(node.op) in _OPERATORS:
-            return _OPERATORS[type(node.op)], [node.operand]
+        if isinstance(node, ast.BinOp) and type(node.op) in OPERATORS:
+            return OPERATORS[type(node.op)], [node.left, node.right]
+        if isinstance(node, ast.UnaryOp) and type(node.op) in OPERATORS:
+            return OPERATORS[type(node.op)], [node.operand]
         if isinstance(node, ast.BoolOp):
             joined = all if isinstance(node.op, ast.And) else any
             return lambda *values: joined(values), node.values
-        if isinstance(node, ast.Compare) and all(type(each) in _OPERATORS for each in node.ops):
-            tests = [_OPERATORS[type(each)] for each in node.ops]
+        if isinstance(node, ast.Compare) and all(type(each) in OPERATORS for each in node.ops):
+            tests = [OPERATORS[type(each)] for each in node.ops]
             sides = [node.left, *node.comparators]
             return lambda *values: all(test(*values[at : at + 2]) for at, test in enumerate(tests)), sides
         if isinstance(node, ast.Tuple | ast.List | ast.Set):
@@ -147,7 +130,7 @@ def _look_in(filename: str, names: Names, plan: roster.Plan) -> None:
     for test in _tests_in(tree) if tree else ():
         try:
             rank = _first_to_differ(reader.formula(test), plan) if reader else None
-        except (_Unknown, TypeError, ValueError, ZeroDivisionError):
+        except (_Unknown, TypeError, ValueError, ArithmeticError):
             continue
         if rank is not None and (filename, rank) not in _reported:
             _reported.add((filename, rank))

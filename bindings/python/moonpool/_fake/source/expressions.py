@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
+OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -147,12 +147,12 @@ class Evaluator:
             case ast.Tuple(items) | ast.List(items) | ast.Set(items):
                 return [self.plain(item, scope) for item in items]
             case ast.UnaryOp(op, operand):
-                return _OPERATORS[type(op)](self.plain(operand, scope))
+                return OPERATORS[type(op)](self.plain(operand, scope))
             case ast.BinOp(left, op, right):
-                return _OPERATORS[type(op)](self.plain(left, scope), self.plain(right, scope))
+                return OPERATORS[type(op)](self.plain(left, scope), self.plain(right, scope))
             case ast.Compare(left, ops, others):
                 values = [self.plain(each, scope) for each in (left, *others)]
-                return all(_OPERATORS[type(op)](*values[at : at + 2]) for at, op in enumerate(ops))
+                return all(OPERATORS[type(op)](*values[at : at + 2]) for at, op in enumerate(ops))
             case ast.BoolOp(op, operands):
                 for operand in operands:
                     if bool(result := self.plain(operand, scope)) == isinstance(op, ast.Or):
