@@ -81,6 +81,8 @@ typedef enum { PAGEABLE, REGISTERED, PINNED, MANAGED } host_memory;
 
 /* PAGEABLE unless all these bytes lie in one allocation that CUDA knows. */
 host_memory host_memory_at(uintptr_t address, size_t size);
+/* The device that was current when it was allocated or registered. */
+int host_memory_device(uintptr_t address);
 CUresult allocate_on_host(void **out, size_t size, host_memory kind);
 CUresult free_on_host(void *address, host_memory kind);
 CUresult free_managed(int device, CUdeviceptr pointer);

@@ -90,6 +90,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr point
 static CUresult describe_pointer(void *out, CUpointer_attribute attribute, CUdeviceptr pointer, bool *known) {
   mp_fake_place place = on_device(pointer) ? mp_fake_locate(gpu, pointer) : (mp_fake_place){0};
   bool pinned = !place.size && is_pinned(pointer), managed = !place.size && host_memory_at(pointer, 1) == MANAGED;
+  if (pinned || managed) place.device = host_memory_device(pointer);
   *known = place.size || pinned || managed;
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:

@@ -9,6 +9,7 @@ typedef struct {
   uintptr_t address;
   size_t size;
   host_memory kind;
+  int device;
 } region;
 
 static void *regions; /* a tsearch tree, in which regions that overlap are equal */
@@ -24,6 +25,12 @@ host_memory host_memory_at(uintptr_t address, size_t size) {
   return found && size <= (*found)->address + (*found)->size - address ? (*found)->kind : PAGEABLE;
 }
 
+int host_memory_device(uintptr_t address) {
+  LISTS_LOCKED();
+  region **found = tfind(&(region){address, 1}, &regions, compare);
+  return found ? (*found)->device : 0;
+}
+
 bool is_pinned(uintptr_t address) {
   host_memory kind = host_memory_at(address, 1);
   return kind == PINNED || kind == REGISTERED;
@@ -37,6 +44,7 @@ bool discard_pinned(uintptr_t address, size_t size) {
 }
 
 static CUresult add(region wanted) {
+  wanted.device = current_device();
   LISTS_LOCKED();
   if (tfind(&wanted, &regions, compare)) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
   region *made = malloc(sizeof *made);

@@ -24,5 +24,12 @@ def _after_torch(_: object) -> None:
     probe.install()
 
 
+def _after_vllm(_: object) -> None:
+    from moonpool._fake.fit import children
+
+    children.install()
+
+
 _show_stacks_on_request()
 after("torch", _after_torch)
+after("vllm", _after_vllm)

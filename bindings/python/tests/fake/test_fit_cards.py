@@ -121,6 +121,19 @@ assert Scheduler().step() == [[500], []]"""
     assert answer["fits"] and {guess["basis"] for guess in answer["guesses"]} == {"choice"}
 
 
+def test_an_engine_that_vllm_has_to_kill_still_gives_its_need(tmp_path):
+    (tmp_path / "vllm.py").touch()
+    script = """import multiprocessing, signal, time, torch, vllm
+def serve():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    kept = torch.empty(600 << 20, dtype=torch.uint8, device="cuda")
+    ready.set(), time.sleep(600)
+context = multiprocessing.get_context("fork")
+ready, engine = context.Event(), context.Process(target=serve)
+engine.start(), ready.wait(), engine.terminate(), engine.join(1), engine.kill(), engine.join()"""
+    assert json.loads(fit(script, "--card 1GiB --overhead 0 --json", cwd=tmp_path))["needed_bytes"] == 600 * MIB
+
+
 def test_a_rank_that_strays_is_named_with_its_line(tmp_path):
     script = """import os, torch
 pretrained = torch.empty(500 << 18, device="cuda")

@@ -207,3 +207,15 @@ def find_range() -> list[int]:
 
 def test_a_pointers_range_is_its_segment() -> None:
     assert run(find_range, "l4") == [0, 20 * MIB]
+
+
+def find_device_of_pinned() -> int:
+    """vLLM's second rank makes a tensor of its own card from pinned memory."""
+    torch.cuda.set_device(1)
+    pinned, device_ordinal, found = torch.empty(1024, pin_memory=True), 9, ctypes.c_int(-1)
+    jobs.driver().cuPointerGetAttribute(ctypes.byref(found), device_ordinal, ctypes.c_uint64(pinned.data_ptr()))
+    return found.value
+
+
+def test_pinned_memory_belongs_to_the_device_that_was_current() -> None:
+    assert run(find_device_of_pinned, "l4", MOONPOOL_FAKE_DEVICES="2") == 1
