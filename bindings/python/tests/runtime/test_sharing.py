@@ -344,7 +344,7 @@ def pages_given_for(handle: bytes) -> int:
 
 
 @as_root
-@on_moonpool()
+@on_moonpool("default:page=20MiB")
 def test_another_user_gets_no_page_even_with_the_handle() -> None:
     peer = Peer()
     tensor = alloc(50)
