@@ -18,6 +18,7 @@ int device_of(CUcontext context) { return (int)(context - contexts) % MP_MAX_DEV
 CUcontext green_context_of(int device) { return &contexts[MP_MAX_DEVICES + device]; }
 
 CUcontext context_of(int device) { return &contexts[device]; }
+bool has_context(int device) { return contexts[device].active; }
 
 int current_device(void) { return thread.depth ? device_of(thread.stack[thread.depth - 1]) : 0; }
 

@@ -26,6 +26,7 @@ CUcontext context_of(int device);
 CUcontext green_context_of(int device);
 /* The device of the thread's context, or 0 if it has none. */
 int current_device(void);
+bool has_context(int device);
 /* Makes a device's primary context if it has none, which takes some of its memory. */
 CUresult make_context(int device);
 CUresult select_device(int device);

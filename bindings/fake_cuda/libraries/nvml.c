@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "bindings/fake_cuda/driver/driver.h"
 #include "bindings/fake_cuda/state/ledger.h"
 #include "bindings/fake_cuda/state/overhead.h"
 #include "bindings/fake_cuda/state/state.h"
@@ -64,22 +65,17 @@ EXPORT(nvmlDeviceGetHandleByUUID, const char *uuid, uintptr_t *handle) {
   return NOT_FOUND;
 }
 
-/* All that this process holds there, with its context. */
-static uint64_t used_bytes_of(uintptr_t handle) {
+/* This process comes last, if it has a context there, even one that takes no memory. */
+static unsigned holders_of(uintptr_t handle, holder found[MOST_HOLDERS + 1]) {
+  size_t count = read_ledger(this_job(), this_machine(), (int)handle - 1, found);
   for (int device = 0; process_stage == RUNNING && device < driver->device_count; device++) {
     if (installed_ordinal(device) != (int)handle - 1) continue;
     mp_fake_collect_exports(gpu);
     mp_fake_reading reading = mp_fake_read(gpu, device);
-    return reading.used_bytes + reading.charged_bytes;
+    found[count] = (holder){(unsigned)getpid(), reading.used_bytes + reading.charged_bytes};
+    return (unsigned)count + (found[count].bytes || has_context(device));
   }
-  return 0;
-}
-
-/* This process comes last, if it has started CUDA. */
-static unsigned holders_of(uintptr_t handle, holder found[MOST_HOLDERS + 1]) {
-  size_t count = read_ledger(this_job(), this_machine(), (int)handle - 1, found);
-  found[count] = (holder){(unsigned)getpid(), used_bytes_of(handle)};
-  return (unsigned)count + (found[count].bytes > 0);
+  return (unsigned)count;
 }
 
 /* Each later version of the entries adds to the end of the first. */

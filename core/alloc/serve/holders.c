@@ -27,10 +27,12 @@ static size_t bytes_of(const process_list *list, int pid) {
 /* In a container NVML may give the host's ids, of which any one may match a process here by chance. So they count only
  * if every one does, and this process is listed with at least what it has reserved. */
 static bool has_our_ids(const process_list *list, size_t reserved) {
-  for (size_t at = 0; at < list->count; at++) {
-    if (!mp_read_process(list->items[at].pid).exists) return false;
+  bool is_listed = false;
+  for (const mp_card_process *each = list->items; each < list->items + list->count; each++) {
+    if (!mp_read_process(each->pid).exists) return false;
+    is_listed |= each->pid == getpid() && each->bytes >= reserved;
   }
-  return bytes_of(list, getpid()) >= mp_max(reserved, 1);
+  return is_listed;
 }
 
 static void add(mp_holders *holders, mp_holder holder, bool is_here) {
