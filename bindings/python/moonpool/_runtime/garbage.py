@@ -1,5 +1,7 @@
 """Collecting Python's garbage before an OOM, at a cost that a loop of OOMs can bear."""
 
+import _thread
+import ctypes
 import gc
 from time import monotonic
 
@@ -25,6 +27,14 @@ class Collector:
         return int(self._core.stats(device).allocated_bytes.all.current)
 
     def collect(self, device: int, size: int) -> None:
+        try:
+            self._collect(device, size)
+        except KeyboardInterrupt:
+            # ctypes drops what a callback raises. A new thread gets the GIL after the return, and raises it here.
+            thread, error = ctypes.c_ulong(_thread.get_ident()), ctypes.py_object(KeyboardInterrupt)
+            _thread.start_new_thread(ctypes.pythonapi.PyThreadState_SetAsyncExc, (thread, error))
+
+    def _collect(self, device: int, size: int) -> None:
         if captures.is_any_open():  # The core saw none, but one may have begun while this thread waited for the GIL.
             return
         facts.note_views()
