@@ -2,6 +2,8 @@
  * of its step, where it holds least, until there is room for the whole of its next. */
 #include "alloc/serve/turns.h"
 
+#include <stdlib.h>
+
 #include "alloc/serve/giving.h"
 #include "alloc/serve/survey.h"
 
@@ -50,19 +52,26 @@ static void watch_neighbours(mp_device *device, const mp_survey *survey, activit
   seen->allocations = allocations;
 }
 
+/* The ranks of a job may make way a step apart. The later one then waits in a collective, and gives only once it is
+ * quiet. A turn must outlast that, or two such jobs would do little but wait. */
+static int64_t least_turn_ns(void) {
+  const char *ranks = getenv("WORLD_SIZE");
+  return ranks && strtol(ranks, NULL, 10) > 1 ? 3LL * MP_QUIET_NS : MP_QUIET_NS;
+}
+
 /* It ends early if this job's policy refuses an ask. */
 static void await_turn(mp_device *device) {
   mp_dealings *dealings = &device->dealings;
   mp_interrupt_watch watch = {0};
   mp_begin_watch(&watch);
-  int64_t now_ns = mp_now_ns(), end_ns = now_ns + 1000 * device->view.ask_wait_us;
+  int64_t now_ns = mp_now_ns(), end_ns = now_ns + 1000 * device->view.ask_wait_us, turn_ns = least_turn_ns();
   activity seen = {.grew_ns = now_ns, .worked_ns = now_ns};
   mp_survey survey;
   for (size_t lacks = 0; now_ns < end_ns && now_ns >= dealings->rests_until_ns && !mp_is_interrupted(&watch);) {
     mp_take_survey(device, (mp_survey_terms){lacks, true, (end_ns - now_ns) / 1000, &watch}, &survey);
     watch_neighbours(device, &survey, &seen);
     now_ns = mp_now_ns();
-    bool is_due = now_ns - seen.grew_ns >= MP_QUIET_NS;
+    bool is_due = now_ns - seen.grew_ns >= turn_ns;
     lacks = is_due ? mp_excess(dealings->step_need, survey.reserved + survey.free + survey.spare) : 0;
     if (!survey.count || (is_due && (!lacks || now_ns - seen.worked_ns >= MP_QUIET_NS))) break;
     mp_sleep_us(PAUSE_US);

@@ -1,5 +1,6 @@
 """Several PyTorch processes on one fake card."""
 
+import gc
 import json
 import os
 import re
@@ -110,6 +111,14 @@ def test_the_message_why_and_top_say_who_has_the_card():
     alloc(500)
 
 
+@on_one_card()
+def test_a_job_that_holds_nothing_yet_knows_that_it_is_in_no_container():
+    stranger = Neighbour(holds, MOONPOOL_SOCKETS="none")
+    stranger()
+    message = oom(600)
+    assert f"Process {stranger.process.pid} " in message and "container" not in message
+
+
 @on_one_card("share", MOONPOOL_FAKE_DEVICES="2")
 def test_a_card_is_known_by_its_uuid_whatever_its_number():
     same, other = Neighbour(caches, CUDA_VISIBLE_DEVICES="1"), Neighbour(caches, CUDA_VISIBLE_DEVICES="0")
@@ -161,6 +170,24 @@ def test_ctrl_c_ends_a_wait_in_a_backward_pass():
     assert moonpool.stats()["num_ooms"] == 0  # It did not wait to the end.
 
 
+@on_one_card("share:wait=100")
+def test_ctrl_c_is_not_lost_in_the_garbage_collection_before_a_wait():
+    def collect():
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(10)
+
+    Neighbour(holds)()
+    alloc(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.collect = collect
+    with pytest.raises(KeyboardInterrupt):
+        try:
+            alloc(600)
+        except torch.OutOfMemoryError:  # as a search for the batch size would
+            for _ in range(500):
+                time.sleep(0.01)
+
+
 @on_one_card("share:wait=1000")
 def test_a_convolutions_workspace_is_not_waited_for():
     Neighbour(holds)()
@@ -189,6 +216,29 @@ def test_two_trainers_that_do_not_fit_together_take_turns():
         while steps[turn % 2] < before + 3:
             assert all(trainer.process.is_alive() for trainer in trainers)
             time.sleep(0.01)
+
+
+@on_one_card("share:wait=100")
+def test_a_rank_stays_out_of_the_way_while_its_neighbour_waits_in_a_collective():
+    steps = torch.multiprocessing.RawValue("l")
+
+    def trains():
+        while steps.value >= 0:
+            alloc(600)
+            time.sleep(0.01)
+            steps.value += 1
+            moonpool.step()
+        yield None
+
+    Neighbour(trains, WORLD_SIZE="2").pipe.send(True)
+    while steps.value < 2:
+        time.sleep(0.01)
+    alloc(600)
+    before = steps.value
+    time.sleep(1.5)  # Its other ranks get their cards a second later.
+    assert steps.value == before
+    while steps.value == before:
+        time.sleep(0.01)
 
 
 @on_one_card(f"{DEMO}/priority.lua:quiet=0.5", card_mib=24 << 10)
