@@ -112,6 +112,7 @@ def test_an_engine_that_runs_out_has_no_need_from_a_larger_card(tmp_path):
 
 def test_vllms_tokens_are_a_choice_from_the_middle_of_the_vocabulary(tmp_path):
     (folder := tmp_path / "site-packages/vllm/v1/core/sched").mkdir(parents=True)
+    (tmp_path / "site-packages/vllm/__init__.py").touch()
     (folder / "scheduler.py").write_text(SCHEDULER)
     script = f"""import sys
 sys.path.insert(0, "{tmp_path}/site-packages")
