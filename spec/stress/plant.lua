@@ -38,7 +38,7 @@ local function try_cases(flags, program, prefix)
   end
 end
 
--- All are part of `make test` or `make sanitize`.
+-- All are part of `make test` or `make sanitize`. The quickest come first.
 local CATCHERS = {
   {
     "the model",
@@ -47,9 +47,6 @@ local CATCHERS = {
       return try("build/spec/model 0 $((2 * $(build/spec/model | wc -l))) 1000")
     end,
   },
-  { "TSan", try_cases, TSAN, "tsan/spec/process_cases", UNDER_TSAN },
-  { "the sweep", try_cases, PLAIN, "build/spec/sweep_cases", "" },
-  { "a case in C", try_cases, PLAIN, "build/spec/core_cases", "" },
   {
     "a spec of pages or streams",
     function()
@@ -60,6 +57,9 @@ local CATCHERS = {
       return result.status ~= 0 and (result.out:match("not ok %d+ %- ([^\n]+)") or "status " .. result.status) or nil
     end,
   },
+  { "a case in C", try_cases, PLAIN, "build/spec/core_cases", "" },
+  { "TSan", try_cases, TSAN, "tsan/spec/process_cases", UNDER_TSAN },
+  { "the sweep", try_cases, PLAIN, "build/spec/sweep_cases", "" },
 }
 
 local function catch()
