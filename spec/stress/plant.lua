@@ -70,7 +70,10 @@ local function catch()
 end
 
 shell.must(
-  ("mkdir -p %s && cp -R Makefile bindings core lua policies spec %s"):format(shell.quote(folder), shell.quote(folder))
+  ("mkdir -p %s && cp -R Makefile bindings core docs lua policies spec %s"):format(
+    shell.quote(folder),
+    shell.quote(folder)
+  )
 )
 local problem = catch()
 assert(not problem, "the tests fail with no fault planted, in " .. tostring(problem))
