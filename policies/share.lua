@@ -11,7 +11,8 @@ return mp.policy({
   name = "share",
   ask_wait = options.wait,
 
-  -- The job's own cache goes first, if that is enough. But an ask costs far less than collecting Python's garbage, or a spill.
+  -- The job's own cache goes first, if that is enough. But an ask costs far less than collecting Python's garbage,
+  -- or a spill.
   oom = function(oom)
     local has_own = oom.pending + oom.releasable + oom.borrowable >= oom.shortfall
       and oom.tried.release + oom.tried.host == 0

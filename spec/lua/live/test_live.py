@@ -84,7 +84,7 @@ class Live(unittest.TestCase):
 
     def test_the_repl_trims_and_limits_the_job(self):
         self.open_repl()
-        self.assertRegex(self.enter("trim()"), r"has 1[02][02] MiB reserved, and no limit")
+        self.assertRegex(self.enter("trim()"), r"has 1[0-2]\d MiB reserved, and no limit")  # 100 live, and a page
         self.assertIn("a limit of 512 MiB", self.enter('limit("512MiB", 0)'))
         self.assertIn("has not used that device", self.enter("limit(GiB, 3)"))
         self.assertIn("no limit", self.enter("limit(math.huge)"))

@@ -90,8 +90,6 @@ TABLE = [
 def attach(session: "Session") -> None:
     import torch
 
-    from moonpool._integrations import engines
-
     watcher = session.plain
 
     def check_engines(*_: object) -> None:
@@ -99,7 +97,12 @@ def attach(session: "Session") -> None:
         if "vllm.config" in sys.modules or "sglang.srt" in sys.modules:
             watcher.check()
 
-    imports.after("vllm.device_allocator.cumem", engines.make_room_for_wakes)
+    def attach_to_sleep_mode(cumem: object) -> None:
+        from moonpool._integrations import engines
+
+        engines.make_room_for_wakes(cumem)
+
+    imports.after("vllm.device_allocator.cumem", attach_to_sleep_mode)
     watcher.neighbours = TABLE
     torch.nn.modules.module.register_module_parameter_registration_hook(check_engines)
     for neighbour in TABLE:
