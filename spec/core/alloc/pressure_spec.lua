@@ -60,6 +60,15 @@ describe("another stream's idle memory", function()
     assert.equal(close.address, gpu:alloc("30MiB").address)
   end)
 
+  it("is shared when that stream's turn ends, without a miss", function()
+    local gpu = spec.device()
+    gpu:free(gpu:alloc("200MiB", gpu:stream()))
+    local own, _, theirs = gpu:alloc("60MiB"), gpu:alloc("20MiB"), gpu:alloc("30MiB", gpu:stream())
+    gpu:alloc("20MiB")
+    gpu:free(own, theirs)
+    assert.equal(theirs.address, gpu:alloc("30MiB").address)
+  end)
+
   it("merges with a free beside it, if the stream has needed about that much", function()
     for mib, layout in pairs({ [100] = "110MiB idle", [50] = "50MiB idle, 60MiB idle" }) do
       local gpu = spec.device()
