@@ -163,7 +163,7 @@ static void expect_marks(void *block, size_t size, unsigned char mark) {
 }
 
 static void begin_with_default(void) {
-  setenv("MOONPOOL_POLICY", "default", 1);
+  setenv("MOONPOOL_POLICY", "default:page=20MiB", 1);
   setenv("MOONPOOL_FAKE_BACKED", "1", 1);
   begin();
 }

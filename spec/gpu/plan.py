@@ -10,8 +10,8 @@ import driver_checks
 from launcher import EXIT_SKIPPED, Launcher
 from results import NO_VALUES, Results
 
+LARGE_PAGES = {"MOONPOOL_POLICY": "default:page=20MiB"}  # for a check that counts on them, on any card
 CHECKS = [
-    "memory_checks.stitching",
     "stream_checks.reuse_when_idle",
     "stream_checks.reuse_under_pressure",
     "stream_checks.record_stream",
@@ -38,9 +38,9 @@ class Plan:
         checks = [self.job(function.split(".")[1], "moonpool", function, 40) for function in CHECKS]
         card_mib = self.figure("machine", "MiB")
         return [
-            checks[0],
+            self.job("stitching", "moonpool", "memory_checks.stitching", 40, variables=LARGE_PAGES),
             ("answers", partial(driver_checks.answers, self.launcher, self.results, card_mib)),
-            *checks[1:],
+            *checks,
             ("gpt", partial(self.repeatable, "gpt", "training.gpt")),
             self.job("sharing: mapped", "moonpool", "sharing_checks.mapped", 60, backed=True),
             *(self.job(name, "moonpool", f"past_the_card.{name}", 60) for name in PAST_THE_CARD.split()),
@@ -118,7 +118,7 @@ class Plan:
 
     def ranks(self) -> None:
         for allocator in ["moonpool"] if self.options.quick else ["moonpool", "native"]:
-            self.python(f"ranks: {allocator}", allocator, "rank_checks.ranks", 60)
+            self.python(f"ranks: {allocator}", allocator, "rank_checks.ranks", 60, backed=True)
         native, ours = (self.figure(f"ranks: {name}", "bits") for name in ("native", "moonpool"))
         self.compare_bits("ranks", "moonpool's losses equal native's", native, ours)
 
