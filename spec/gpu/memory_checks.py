@@ -29,7 +29,7 @@ def stitching() -> None:
     marks = stitched.cpu() >> 32
     values("its pages are the freed blocks' own", int(torch.count_nonzero((marks != 1) & (marks != 3))))
 
-    others |= {mark: write(block(10), mark) for mark in (5, 6)}  # What is left of each hole.
+    others |= {mark: write(block(10), mark) for mark in (5, 6)}  # What is left of the second hole.
     write(stitched, 7)
     values("it and its neighbours keep their data", sum(wrong_words(t, m) for m, t in {**others, 7: stitched}.items()))
 
@@ -37,7 +37,7 @@ def stitching() -> None:
     reserved, busy = torch.cuda.memory_reserved(), Busy(torch.cuda.current_stream())
     write(stitched, 8)
     del stitched
-    homes = {mark: write(block(100), mark) for mark in (9, 10)}
+    homes = {mark: write(block(mib), mark) for mark, mib in ((9, 110), (10, 90))}
     apart = all(abs(tensor.data_ptr() - address) >= 200 * MIB for tensor in homes.values())
     reused = apart and torch.cuda.memory_reserved() == reserved
     shown("its pages are reused at their first address while its write is queued", reused and busy.lasts())
