@@ -35,6 +35,13 @@ describe("a snapshot of an earlier release", function()
     shell.remove(folder)
   end)
 
+  -- On a card of 1,024 MiB, the job holds 300 and others 400. After three steps, it asks for 500.
+  it("from 0.3 has its steps, and gets the answer that it got", function()
+    local snap, why = snapshot.open("spec/data/release3.pickle"), shell.json("why", "spec/data/release3.pickle")
+    assert.same({ "0.3.0", 3, 300 * MiB }, { snap.tree.moonpool.version, #snap.own[0].steps, snap:blocks():sum() })
+    assert.same({ "foreign", 500 * MiB, 176 * MiB }, { why.cause, why.request_bytes, why.shortfall_bytes })
+  end)
+
   it("from 0.1 gets its steps and its peak from the trace, and its tree stays as it was", function()
     local snap = snapshot.open("spec/data/format1.pickle")
     local own, written = snap.own[0], snap.tree.moonpool.devices[1]
